@@ -1,0 +1,34 @@
+"""Every test sees 8 simulated CPU devices, and a TPU compiler that asks no cloud service."""
+
+import logging
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+import pytest
+
+from tpuframe.parallel.offline import OFFLINE_ENVIRONMENT, has_tpu_compiler
+
+os.environ.update(OFFLINE_ENVIRONMENT)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tpu_compiler") and not has_tpu_compiler():
+        pytest.skip("libtpu is not installed; it comes with the tpu extra on Linux x86-64")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_backend():
+    """Fixes the device count before a test can simulate a smaller slice."""
+    import jax
+
+    jax.devices()
+
+
+@pytest.fixture(autouse=True)
+def _restore_logging():
+    """`cli.main` takes the package's logger over, which would hide records from `caplog`."""
+    yield
+    logger = logging.getLogger("tpuframe")
+    logger.handlers, logger.propagate = [], True

@@ -1,0 +1,1 @@
+"""Chips, slices, meshes and shardings."""

@@ -1,0 +1,91 @@
+"""The sizes of the mesh axes, and how `auto` ones are chosen."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+from tpuframe.config import PositiveInt, Section
+from tpuframe.errors import ConfigError
+
+AXES = ("data", "fsdp", "tensor")
+BATCH_AXES = ("data", "fsdp")
+
+# Weights, gradients and optimizer state may take this share of HBM; the rest is for activations.
+_STATE_SHARE_OF_HBM = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig(Section):
+    """Devices along each axis. `data` replicates weights; `fsdp` and `tensor` split them."""
+
+    data: PositiveInt | Literal["auto"] = "auto"
+    fsdp: PositiveInt | Literal["auto"] = "auto"
+    tensor: PositiveInt | Literal["auto"] = "auto"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What the choice of a mesh needs to know about a model and its batch."""
+
+    state_bytes: int = 0
+    """Weights, gradients and optimizer state, unsharded."""
+    fsdp_dimensions: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Sizes that the fsdp axis must divide, by config key."""
+    tensor_dimensions: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    microbatch_size: int | None = None
+
+
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
+
+
+def uneven_splits(axes: MeshConfig, workload: Workload) -> list[tuple[str, str]]:
+    """A problem for each fixed axis that does not divide what it splits."""
+    problems = []
+    for axis, sizes in [("fsdp", workload.fsdp_dimensions), ("tensor", workload.tensor_dimensions)]:
+        size = getattr(axes, axis)
+        uneven = [f"{key}={n}" for key, n in sizes.items() if size != "auto" and n % size]
+        if uneven:
+            valid = ", ".join(map(str, divisors(math.gcd(*sizes.values()))))
+            message = f"{size} does not divide {' or '.join(uneven)}; valid sizes are {valid}."
+            problems.append((f"mesh.{axis}", message))
+    return problems
+
+
+def choose_shape(
+    axes: MeshConfig, devices: int, slices: int, hbm_bytes: int | None, workload: Workload
+) -> tuple[int, int, int]:
+    """The (data, fsdp, tensor) sizes: the least splitting of weights that leaves room in HBM."""
+    if problems := uneven_splits(axes, workload):
+        raise ConfigError(problems)
+    shapes = [
+        (devices // (fsdp * tensor), fsdp, tensor)
+        for tensor in divisors(devices // slices)
+        for fsdp in divisors(devices // slices // tensor)
+    ]
+    wanted = (axes.data, axes.fsdp, axes.tensor)
+    shapes = [s for s in shapes if all(w in ("auto", n) for w, n in zip(wanted, s, strict=True))]
+    if not shapes:
+        across = f", and only data may cross the {slices} slices" if slices > 1 else ""
+        asked = " x ".join(f"{axis}={size}" for axis, size in zip(AXES, wanted, strict=True))
+        message = f"{asked} must multiply to the {devices} device(s) in use{across}."
+        hint = " To simulate more, set tpu.simulate=true and tpu.num_cores." if devices == 1 else ""
+        raise ConfigError([("mesh", f"{message} Change a size or leave it at auto.{hint}")])
+
+    def splits_evenly(shape: tuple[int, int, int]) -> bool:
+        return not uneven_splits(MeshConfig(*shape), workload)
+
+    def cost(shape: tuple[int, int, int]) -> tuple[bool, float, int, int]:
+        data, fsdp, tensor = shape
+        idle_replicas = data * fsdp > (workload.microbatch_size or devices)
+        room = hbm_bytes * _STATE_SHARE_OF_HBM if hbm_bytes else math.inf
+        excess = max(0.0, workload.state_bytes / (fsdp * tensor) - room)
+        # Tensor parallelism communicates in every layer's critical path, so it comes last.
+        return idle_replicas, excess, tensor, fsdp
+
+    even = [shape for shape in shapes if splits_evenly(shape)]
+    if not even:
+        raise ConfigError(uneven_splits(MeshConfig(*min(shapes, key=cost)), workload))
+    return min(even, key=cost)
