@@ -1,0 +1,49 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+
+from tests.kernels.softmax.reference import NAMES, forward
+from tpuframe.parallel.chips import CHIPS, format_topology
+from tpuframe.parallel.offline import offline_devices
+from tpuframe.parallel.tpu_config import TPUConfig
+
+pytestmark = [pytest.mark.slow, pytest.mark.tpu_compiler]
+DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def compile_softmaxes(generation, cases):
+    """Compiles each (kind, keys, dtype), forward and backward, on scores sharded over a slice."""
+    topology = format_topology(CHIPS[generation].slice_of(4))
+    devices = offline_devices(TPUConfig(tpu_version=generation, pod_topology=topology))
+    sharding = NamedSharding(Mesh(np.array(devices), ("data",)), jax.P("data"))
+
+    def run(arguments):
+        results = []
+        for (kind, *_), (x, mask) in zip(cases, arguments, strict=True):
+            y, vjp = jax.vjp(lambda x, kind=kind, mask=mask: forward(kind, x, mask, -0.5), x)
+            results.append((y, vjp(x)))
+        return results
+
+    arguments = []
+    for kind, keys, dtype in cases:
+        shape = (len(devices), 1, keys if kind == "triangular" else 75, keys)
+        arguments.append([jax.ShapeDtypeStruct(shape, t, sharding=sharding) for t in (dtype, bool)])
+    return jax.jit(run).lower(arguments).compile().as_text().count('"tpu_custom_call"')
+
+
+@pytest.mark.parametrize("generation", CHIPS)
+def test_every_generation_compiles_every_softmax(generation):
+    # Kinds and dtypes rotate, so that the generations together meet each at each length.
+    turn = list(CHIPS).index(generation)
+    kinds = list(NAMES)
+    cases = [
+        (kinds[(turn + i) % 4], keys, DTYPES[(turn + i) % 3])
+        for i, keys in enumerate((114, 512, 16_384, 114))
+    ]
+    assert compile_softmaxes(generation, cases) == 2 * len(cases)
+
+
+def test_rows_longer_than_a_block_compile():
+    assert compile_softmaxes("v5e", [("masked", 40_000, jnp.bfloat16)]) == 4
