@@ -1,0 +1,149 @@
+"""The `data` section of a run's config."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tpuframe.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Section
+from tpuframe.data.recipes import Objective, Recipe, recipes_for
+
+FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record"]
+
+BYTE_SENTINELS = 125
+SENTENCEPIECE_SENTINELS = 100
+
+
+@dataclass(frozen=True)
+class SourceConfig(Section):
+    """One entry of a weighted list. A key left at None takes its value from the `data` section."""
+
+    path: str | tuple[str, ...]
+    weight: PositiveFloat = 1.0
+    objective: Objective | None = None
+    prefix: str | None = None
+    text_field: str | None = None
+    input_field: str | None = None
+    target_field: str | None = None
+
+
+DataSpec = str | tuple[str | SourceConfig, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source with every setting decided."""
+
+    paths: tuple[str, ...]
+    weight: float
+    objective: Objective
+    prefix: str
+    fields: tuple[str, ...]
+    recipes: tuple[Recipe, ...]
+
+    @property
+    def name(self) -> str:
+        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return self.paths[0] + more
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    """Where the examples come from and how they become batches. docs/data.md has every key."""
+
+    train: DataSpec | None = None
+    eval: DataSpec | None = None
+    objective: Objective = "span_corruption"
+    tokenizer: str | None = None
+    input_length: PositiveInt = 512
+    target_length: PositiveInt | None = None
+    text_field: str = "text"
+    input_field: str = "input"
+    target_field: str = "target"
+    pack: bool = True
+    prefix: str = ""
+    noise_density: Fraction = 0.15
+    mean_span_length: PositiveFloat = 3.0
+    overlong: Literal["truncate", "error"] = "truncate"
+    skip_bad_records: bool = False
+    workers: NonNegativeInt = 0
+    format: FileFormat | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+    columns: tuple[str, ...] | None = None
+
+    def lengths(self) -> tuple[int, int]:
+        """The input and target length of a row. Reads neither the data nor the tokenizer."""
+        derived = (recipe.target_length(self.input_length) for recipe in self._recipes())
+        return self.input_length, self.target_length or max(derived)
+
+    def sources(self, spec: DataSpec) -> list[Source]:
+        """The sources that a value of `train` or `eval` stands for."""
+        return [self._source(entry) for entry in source_entries(spec)]
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        yield from self._file_problems()
+        problems = list(self._value_problems())
+        yield from problems
+        if not problems:
+            limits = *self.lengths(), self._most_sentinels()
+            misfits = (recipe.misfit(*limits) for recipe in self._recipes())
+            yield from dict(sorted(filter(None, misfits))).items()
+
+    def _source(self, entry: SourceConfig) -> Source:
+        def setting(key: str) -> Any:
+            own = getattr(entry, key)
+            return getattr(self, key) if own is None else own
+
+        objective = setting("objective")
+        keys = ("input_field", "target_field") if objective == "seq2seq" else ("text_field",)
+        return Source(
+            paths=(entry.path,) if isinstance(entry.path, str) else entry.path,
+            weight=entry.weight,
+            objective=objective,
+            prefix=setting("prefix"),
+            fields=tuple(setting(key) for key in keys),
+            recipes=recipes_for(objective, self.noise_density, self.mean_span_length),
+        )
+
+    def _recipes(self) -> list[Recipe]:
+        sources = self.sources(self.train or "") + (self.sources(self.eval) if self.eval else [])
+        return [recipe for source in sources for recipe in source.recipes]
+
+    def _most_sentinels(self) -> int:
+        """An upper bound from the tokenizer's name; the loader checks the real count."""
+        name = self.tokenizer or "bytes"
+        is_folder = os.path.isdir(name) or ("://" in name and not name.endswith(".model"))
+        may_be_bytes = name == "bytes" or "byt5" in name.lower() or is_folder
+        return BYTE_SENTINELS if may_be_bytes else SENTENCEPIECE_SENTINELS
+
+    def _value_problems(self) -> Iterator[tuple[str, str]]:
+        for key, spec in (("train", self.train), ("eval", self.eval)):
+            if spec is not None and not all(entry.path for entry in source_entries(spec)):
+                yield key, "is empty; give a file, a folder, a glob or builtin:NAME"
+        for key, length in (("input", self.input_length), ("target", self.target_length)):
+            if length == 1:
+                yield f"{key}_length", "must be at least 2, for a token and the EOS after it"
+        if not 0 < self.noise_density < 1:
+            yield "noise_density", "must lie between 0 and 1, both excluded"
+        if self.mean_span_length < 1:
+            yield "mean_span_length", "must be at least 1"
+
+    def _file_problems(self) -> Iterator[tuple[str, str]]:
+        if self.delimiter not in (None, "tab") and len(self.delimiter or "") != 1:
+            yield "delimiter", f"must be one character or the word tab, not {self.delimiter!r}"
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            yield "encoding", f"{self.encoding!r} is not a text encoding; try utf-8 or cp1252"
+
+
+def source_entries(spec: DataSpec) -> list[SourceConfig]:
+    """A list of bare paths is one source. With any mapping in it, each entry is its own."""
+    entries = (spec,) if isinstance(spec, str) else spec
+    paths = tuple(entry for entry in entries if isinstance(entry, str))
+    if len(paths) == len(entries):
+        return [SourceConfig(spec if isinstance(spec, str) else paths)]
+    return [SourceConfig(entry) if isinstance(entry, str) else entry for entry in entries]

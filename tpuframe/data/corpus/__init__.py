@@ -1,0 +1,1 @@
+"""Tokenised documents with random access, wherever they are kept."""

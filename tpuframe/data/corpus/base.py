@@ -1,0 +1,55 @@
+"""What the loader needs from a corpus."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from tpuframe.data.ragged import Ragged
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Token ids without EOS: one `Ragged` for text, or two for inputs and targets.
+
+    `tally` counts what was met in tokenising them: records, tokens, unknown, empty and skipped.
+    """
+
+    fields: tuple[Ragged, ...]
+    tally: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A corpus cut into the numbered parts that are shuffled. `read` can be pickled."""
+
+    count: int
+    tokens_each: float
+    read: Callable[[Sequence[int]], Documents]
+
+    def sample(self, tokens: int) -> list[int]:
+        """Evenly spaced blocks that hold about this many tokens, or all of them."""
+        return spread(self.count, int(tokens / self.tokens_each) + 1)
+
+
+class Corpus(Protocol):
+    @property
+    def totals(self) -> Counter[str] | None:
+        """The tally of the whole corpus, if it is known without reading everything."""
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether reading is free, so that a block can be a single example."""
+
+    def fingerprint(self) -> str:
+        """Describes the content, and nothing about where it is kept."""
+
+    def blocks(self, text_length: int) -> Blocks:
+        """The blocks for an objective that takes `text_length` tokens of text at a time."""
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` evenly spaced numbers below `count`."""
+    return np.linspace(0, count, min(count, most), endpoint=False, dtype=np.int64).tolist()

@@ -1,0 +1,185 @@
+"""The folder that `tpuframe prepare` writes: token files, and last of all a manifest."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from tpuframe import storage
+from tpuframe.data.config import DataConfig, DataSpec, Source, SourceConfig, source_entries
+from tpuframe.data.corpus.base import Documents
+from tpuframe.data.corpus.encoding import RecordEncoder
+from tpuframe.data.corpus.tokens import (
+    OFFSET_TYPE,
+    FileArray,
+    TokenCorpus,
+    TokenFacts,
+    write_tokens,
+)
+from tpuframe.data.records import BadRecords, read_records
+from tpuframe.data.records.builtin import BUILTIN
+from tpuframe.data.records.indexed import GRAIN
+from tpuframe.data.tokenizers import Tokenizer
+from tpuframe.errors import ConfigError, DataError
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "tpuframe_corpus.json"
+_TOKENS = "tokens.bin"
+_OFFSETS = "offsets.bin"
+_PART = "source-{}"
+_MOST_TOKENS_LOADED = 1 << 23
+
+
+def prepare(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    folder: str,
+    progress: Callable[[Counter[str]], None] = lambda tally: None,
+) -> Counter[str]:
+    """Tokenises `config.train` into a folder, and returns the count of records and tokens.
+
+    A mixture gets a folder for each source, and a manifest with their weights and objectives.
+    """
+    if config.train is None:
+        raise ConfigError("data.train: is not set, so there is nothing to prepare")
+    root = storage.to_path(folder)
+    _check_unused(root)
+    sources = config.sources(config.train)
+    if prepared := next((path for s in sources for path in s.paths if is_prepared(path)), None):
+        raise DataError(f"data.train: {prepared} is already prepared")
+    entries = source_entries(config.train)
+    if entries == [SourceConfig(entries[0].path)]:
+        return _prepare_source(sources[0], config, tokenizer, root, progress)
+    totals, parts = Counter[str](), []
+    for index, (entry, source) in enumerate(zip(entries, sources, strict=True)):
+        name = _PART.format(index)
+        totals += _prepare_source(source, config, tokenizer, root / name, progress)
+        parts.append(entry.to_mapping() | {"path": name})
+    _write_manifest(root, {"sources": parts})
+    return totals
+
+
+def is_prepared(path: str) -> bool:
+    """Whether `prepare` has written, or has begun to write, to this path."""
+    if path.startswith((BUILTIN, GRAIN)):
+        return False
+    folder = storage.to_path(path)
+    names = (_MANIFEST, _TOKENS, _PART.format(0) + "/" + _TOKENS)
+    return folder.is_dir() and any((folder / name).exists() for name in names)
+
+
+def expand_mixture(spec: DataSpec) -> DataSpec:
+    """A prepared mixture stands for its weighted list. Anything else stands for itself."""
+    if not isinstance(spec, str) or not is_prepared(spec):
+        return spec
+    root = storage.to_path(spec)
+    parts = _read_manifest(root).get("sources")
+    if parts is None:
+        return spec
+    return tuple(SourceConfig.from_mapping(p | {"path": str(root / p["path"])}) for p in parts)
+
+
+def open_prepared(path: str, tokenizer: Tokenizer, num_fields: int) -> TokenCorpus:
+    root = storage.to_path(path)
+    manifest = _read_manifest(root)
+    if "sources" in manifest:
+        raise DataError(
+            f"{path} is a prepared mixture. Give it alone, or list its source-N folders"
+        )
+    try:
+        prepared_with, stored = manifest["tokenizer"], manifest["tokens"]
+        facts = TokenFacts(
+            **stored | {"totals": Counter(stored["totals"]), "longest": tuple(stored["longest"])}
+        )
+    except (KeyError, TypeError) as error:
+        raise _damaged(root / _MANIFEST) from error
+    if prepared_with != tokenizer.fingerprint:
+        raise DataError(
+            f"{path} was prepared with the tokenizer {prepared_with}, but this run uses "
+            f"{tokenizer.fingerprint}. Set data.tokenizer to the first, or prepare the corpus again"
+        )
+    if len(facts.longest) != num_fields:
+        held = "pairs, for seq2seq" if num_fields == 1 else "plain text, not pairs for seq2seq"
+        raise DataError(f"{path} holds {held}. Change data.objective, or prepare it again")
+
+    is_small = facts.num_tokens <= _MOST_TOKENS_LOADED
+    tokens = _array(root / _TOKENS, facts.dtype, facts.num_tokens, load=is_small)
+    if isinstance(tokens, np.ndarray) and hashlib.sha256(tokens.data).hexdigest() != facts.digest:
+        raise _damaged(root / _TOKENS)
+    if num_fields == 1:
+        return TokenCorpus(tokens, None, facts)
+    offsets = _array(root / _OFFSETS, OFFSET_TYPE, facts.totals["records"] + 1, load=is_small)
+    return TokenCorpus(tokens, offsets, facts)
+
+
+def _prepare_source(
+    source: Source,
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    folder: epath.Path,
+    progress: Callable[[Counter[str]], None],
+) -> Counter[str]:
+    def reported(chunks: Iterable[Documents]) -> Iterator[Documents]:
+        for documents in chunks:
+            progress(documents.tally)
+            yield documents
+
+    bad = BadRecords(config.skip_bad_records)
+    records = read_records(source.paths, source.fields, config, bad=bad)
+    # A mistyped path should fail here, before anything is written.
+    records = itertools.chain([next(records)], records)
+    chunks = RecordEncoder(tokenizer, source.fields).encode_chunks(records)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MANIFEST).unlink(missing_ok=True)
+    with (folder / _TOKENS).open("wb") as tokens, (folder / _OFFSETS).open("wb") as offsets:
+        facts = write_tokens(reported(chunks), tokenizer, tokens, offsets)
+        if not storage.is_remote(folder):
+            for file in (tokens, offsets):
+                file.flush()
+                os.fsync(file.fileno())
+    facts.totals.update(skipped=bad.count)
+    _write_manifest(folder, {"tokenizer": tokenizer.fingerprint, "tokens": vars(facts)})
+    return facts.totals
+
+
+def _check_unused(root: epath.Path) -> None:
+    if (root / _MANIFEST).exists():
+        raise DataError(f"{root} already holds a prepared corpus. Delete it, or choose another")
+    if root.exists() and not is_prepared(str(root)) and (not root.is_dir() or any(root.iterdir())):
+        raise DataError(f"{root} is in use. Choose a new or an empty folder")
+
+
+def _write_manifest(folder: epath.Path, content: dict[str, Any]) -> None:
+    manifest = {"format_version": FORMAT_VERSION} | content
+    storage.write_atomically(folder / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
+
+def _read_manifest(root: epath.Path) -> dict[str, Any]:
+    if not (root / _MANIFEST).exists():
+        raise DataError(f"`tpuframe prepare` has not finished writing {root}. Run it again")
+    try:
+        manifest = json.loads((root / _MANIFEST).read_text())
+        is_newer = manifest["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(root / _MANIFEST) from error
+    if is_newer:
+        raise DataError(f"a newer tpuframe prepared {root}. Upgrade, or prepare the corpus again")
+    return manifest
+
+
+def _array(path: epath.Path, dtype: str, size: int, *, load: bool) -> np.ndarray | FileArray:
+    if not path.exists() or path.stat().length != size * np.dtype(dtype).itemsize:
+        raise _damaged(path)
+    array = FileArray(str(path), dtype, size)
+    return array.read([(0, size)])[0] if load else array
+
+
+def _damaged(path: object) -> DataError:
+    return DataError(f"{path} is missing, cut short or damaged. Copy or prepare the corpus again")

@@ -1,0 +1,139 @@
+"""Corpora that stay where they are, and are tokenised a block at a time."""
+
+import bisect
+import hashlib
+import io
+import itertools
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator, Sequence
+
+from tpuframe.data.config import DataConfig
+from tpuframe.data.corpus.base import Blocks, Documents, spread
+from tpuframe.data.corpus.encoding import RecordEncoder
+from tpuframe.data.records.files import COMPRESSED, DataFile, read_ranges
+from tpuframe.data.records.indexed import IndexedSource
+from tpuframe.data.records.line_formats import is_json_document, read_lines
+from tpuframe.data.records.lines import decode_lines, detect_encoding
+from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Fields, Record
+from tpuframe.errors import DataError
+
+_BLOCK_BYTES = 16 << 10
+_LOOK_AHEAD = 2 << 10
+_BYTES_PER_SUBWORD = 4
+_SAMPLES = 64
+
+
+class _StreamedCorpus:
+    totals = None
+    in_memory = False
+
+    def __init__(self, encoder: RecordEncoder, config: DataConfig) -> None:
+        self._encoder = encoder
+        self._config = config
+        self._fields = Fields(encoder.fields)
+
+    def _read(self, blocks: Sequence[int]) -> Documents:
+        bad = BadRecords(self._config.skip_bad_records, quiet=True)
+        documents = self._encoder.encode(list(self._records(blocks, bad)))
+        documents.tally.update(skipped=bad.count)
+        return documents
+
+    def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
+        raise NotImplementedError
+
+
+class IndexedCorpus(_StreamedCorpus):
+    """ArrayRecord files or a Grain source. A block is one record."""
+
+    def __init__(self, source: IndexedSource, encoder: RecordEncoder, config: DataConfig) -> None:
+        super().__init__(encoder, config)
+        self._source = source
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for field in self._sample().fields:
+            digest.update(field.values.astype("<i4").tobytes())
+        return f"{len(self._source)} records, sampled sha256 {digest.hexdigest()[:16]}"
+
+    def blocks(self, text_length: int) -> Blocks:
+        tokens_each = self._sample().tally["tokens"] / max(1, min(len(self._source), _SAMPLES))
+        return Blocks(len(self._source), tokens_each + 1, self._read)
+
+    def _sample(self) -> Documents:
+        return self._read(spread(len(self._source), _SAMPLES))
+
+    def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
+        return self._source.read(blocks, self._fields, bad)
+
+
+class LineCorpus(_StreamedCorpus):
+    """Large text or JSONL files. A block is the lines that start within a range of bytes, so a
+    host finds its share without an index and without reading the rest."""
+
+    def __init__(
+        self, files: Sequence[DataFile], encoder: RecordEncoder, config: DataConfig
+    ) -> None:
+        super().__init__(encoder, config)
+        self._files = files
+        counts = (-(-file.size // _BLOCK_BYTES) for file in files)
+        self._first_blocks = [0, *itertools.accumulate(counts)]
+        self._encodings: dict[str, str] = {}
+
+    @staticmethod
+    def can_read(file: DataFile) -> bool:
+        """Whether a newline byte, found anywhere in the file, is the end of a record."""
+        if file.format not in ("text", "jsonl"):
+            return False
+        head = read_ranges(file.path, [(0, _BLOCK_BYTES)])[0]
+        is_wide = b"\0" in head[:256] or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
+        if is_wide or head.startswith(COMPRESSED):
+            return False
+        first_line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+        is_document = file.format == "jsonl" and is_json_document(first_line)
+        return not is_document and (b"\n" in head or b"\r" not in head)
+
+    def fingerprint(self) -> str:
+        sizes = [file.size for file in self._files]
+        digest = hashlib.sha256(repr((sizes, self._fields.required)).encode())
+        for block in spread(self._first_blocks[-1], _SAMPLES):
+            file, start = self._locate(block)
+            digest.update(read_ranges(file.path, [(start, start + _BLOCK_BYTES)])[0])
+        return f"{len(sizes)} files, {sum(sizes)} bytes, sampled sha256 {digest.hexdigest()[:16]}"
+
+    def blocks(self, text_length: int) -> Blocks:
+        bytes_per_token = 1 if self._encoder.tokenizer.kind == "bytes" else _BYTES_PER_SUBWORD
+        mean_bytes = sum(file.size for file in self._files) / self._first_blocks[-1]
+        return Blocks(self._first_blocks[-1], mean_bytes / bytes_per_token, self._read)
+
+    def _locate(self, block: int) -> tuple[DataFile, int]:
+        index = bisect.bisect_right(self._first_blocks, block) - 1
+        return self._files[index], (block - self._first_blocks[index]) * _BLOCK_BYTES
+
+    def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
+        for file, start in map(self._locate, blocks):
+            if file.path not in self._encodings:
+                self._encodings[file.path] = detect_encoding(file, self._config.encoding, search=0)
+            encoding = self._encodings[file.path]
+            offset, content = _lines_starting_in(file, start, start + _BLOCK_BYTES)
+            lines = decode_lines(io.BytesIO(content), encoding)
+            yield from read_lines(file, lines, encoding, self._fields, bad, offset)
+
+
+def _lines_starting_in(file: DataFile, start: int, stop: int) -> tuple[int, bytes]:
+    """Where the first such line starts, and all of them up to the end of the last."""
+    # A line starts just after a newline, so the search runs one byte behind.
+    first = max(0, start - 1)
+    content = read_ranges(file.path, [(first, stop + _LOOK_AHEAD)])[0]
+    begin = content.find(b"\n", 0, stop - 1 - first) + 1 if start else 0
+    if start and not begin:
+        return start, b""
+    while (end := content.find(b"\n", stop - 1 - first) + 1) == 0:
+        reached = first + len(content)
+        # A character takes at most four bytes, so past this the line will be refused as too long.
+        if reached >= file.size or len(content) > 4 * MAX_RECORD_SIZE + _BLOCK_BYTES:
+            return first + begin, content[begin:]
+        more = read_ranges(file.path, [(reached, reached + len(content))])[0]
+        if not more:
+            raise DataError(f"{file.path} has become shorter since the run started")
+        content += more
+    return first + begin, content[begin:end]

@@ -1,0 +1,154 @@
+"""A corpus that is already tokenised: one long array, in memory or in a file."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import IO
+
+import numpy as np
+
+from tpuframe.data.corpus.base import Blocks, Documents
+from tpuframe.data.ragged import Ragged, offsets_of
+from tpuframe.data.records.files import read_ranges
+from tpuframe.data.tokenizers import Tokenizer
+
+OFFSET_TYPE = "<i8"
+
+_EOS = Tokenizer.eos_id
+# A block of a file is worth a request, and still small enough to shuffle well.
+_FILE_BLOCK_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """An array that stays in its file. Unlike a memory map, it keeps nothing resident."""
+
+    path: str
+    dtype: str
+    size: int
+
+    def read(self, ranges: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        width = np.dtype(self.dtype).itemsize
+        spans = [(start * width, min(stop, self.size) * width) for start, stop in ranges]
+        return [np.frombuffer(content, self.dtype) for content in read_ranges(self.path, spans)]
+
+
+@dataclass(frozen=True)
+class TokenFacts:
+    """What `write_tokens` learnt."""
+
+    dtype: str
+    num_tokens: int
+    digest: str
+    totals: Counter[str]
+    #: The most tokens in each field.
+    longest: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TokenCorpus:
+    """Every field of every record, each followed by EOS. For pairs, `offsets` says where each
+    record starts and where the last one ends; text needs no index."""
+
+    tokens: np.ndarray | FileArray
+    offsets: np.ndarray | FileArray | None
+    facts: TokenFacts
+
+    @property
+    def totals(self) -> Counter[str]:
+        return self.facts.totals
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.tokens, np.ndarray)
+
+    def fingerprint(self) -> str:
+        layout = "" if self.in_memory else ", read in blocks"
+        return f"{self.totals['records']} records, sha256 {self.facts.digest[:16]}{layout}"
+
+    def blocks(self, text_length: int) -> Blocks:
+        wanted = 0 if self.in_memory else _FILE_BLOCK_TOKENS
+        if self.offsets is None:
+            size = text_length * max(1, wanted // text_length)
+            read = partial(self._read_text, size=size, reach=text_length)
+            return Blocks(-(-self.tokens.size // size), size, read)
+        records = self.offsets.size - 1
+        size = max(1, wanted * records // self.tokens.size)
+        read = partial(self._read_pairs, size=size)
+        return Blocks(-(-records // size), size * self.tokens.size / records, read)
+
+    def everything(self) -> Documents:
+        tokens = _read(self.tokens, [(0, self.tokens.size)])[0]
+        return Documents(_split_fields(tokens, len(self.facts.longest)), self.totals)
+
+    def _read_text(self, blocks: Sequence[int], size: int, reach: int) -> Documents:
+        """Each edge of a block moves back to the start of a document, if one is within `reach`,
+        so that no document is cut unless it is too long for an example."""
+        ranges = [(max(0, block * size - reach), (block + 1) * size) for block in blocks]
+        pieces = []
+        end = np.array([_EOS], self.facts.dtype)
+        for block, (first, _), tokens in zip(
+            blocks, ranges, _read(self.tokens, ranges), strict=True
+        ):
+            starts = np.flatnonzero(tokens == _EOS) + 1
+            edges = (block * size - first, len(tokens))
+            start, stop = (_moved_back(edge, starts, reach) for edge in edges)
+            pieces += [tokens[start:stop], end]
+        return Documents(_split_fields(np.concatenate(pieces), 1))
+
+    def _read_pairs(self, blocks: Sequence[int], size: int) -> Documents:
+        assert self.offsets is not None
+        indexes = _read(self.offsets, [(block * size, (block + 1) * size + 1) for block in blocks])
+        pieces = _read(self.tokens, [(index.item(0), index.item(-1)) for index in indexes])
+        return Documents(_split_fields(np.concatenate(pieces), 2))
+
+
+def write_tokens(
+    chunks: Iterable[Documents], tokenizer: Tokenizer, tokens: IO[bytes], offsets: IO[bytes]
+) -> TokenFacts:
+    """Writes the arrays of a `TokenCorpus`. For text, `offsets` stays empty."""
+    dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+    digest, totals, written = hashlib.sha256(), Counter[str](), 0
+    longest: tuple[int, ...] = ()
+    for documents in chunks:
+        lengths = np.stack([field.lengths for field in documents.fields], axis=1)
+        content = _interleave(documents.fields, lengths).astype(dtype)
+        tokens.write(content.tobytes())
+        digest.update(content.data)
+        if len(documents.fields) == 2:
+            edges = written + offsets_of(lengths.sum(axis=1) + 2)
+            offsets.write(edges[1 if written else 0 :].astype(OFFSET_TYPE).tobytes())
+        written += len(content)
+        totals.update(documents.tally)
+        longest = tuple(
+            map(max, itertools.zip_longest(longest, lengths.max(0).tolist(), fillvalue=0))
+        )
+    return TokenFacts(dtype, written, digest.hexdigest(), totals, longest)
+
+
+def _interleave(fields: tuple[Ragged, ...], lengths: np.ndarray) -> np.ndarray:
+    values = fields[0].values
+    if len(fields) == 2:
+        order = np.arange(lengths.size).reshape(2, -1).T.ravel()
+        values = Ragged.concatenate(fields).take(order).values
+    return np.insert(values, np.cumsum(lengths), _EOS)
+
+
+def _split_fields(tokens: np.ndarray, num_fields: int) -> tuple[Ragged, ...]:
+    is_end = tokens == _EOS
+    every = Ragged.from_lengths(tokens[~is_end], np.diff(np.flatnonzero(is_end), prepend=-1) - 1)
+    return (every,) if num_fields == 1 else tuple(every.take(slice(i, None, 2)) for i in (0, 1))
+
+
+def _moved_back(edge: int, starts: np.ndarray, reach: int) -> int:
+    before = starts.searchsorted(edge, "right")
+    return starts.item(before - 1) if before and starts.item(before - 1) > edge - reach else edge
+
+
+def _read(array: np.ndarray | FileArray, ranges: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+    if isinstance(array, FileArray):
+        return array.read(ranges)
+    return [array[start:stop] for start, stop in ranges]

@@ -1,0 +1,220 @@
+"""Endless training batches whose order does not depend on the number of hosts."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from tpuframe.data.config import DataConfig
+from tpuframe.data.packing import Batch, BatchBuffer, Rows, host_rows
+from tpuframe.data.streams import Window, WindowTask, open_streams
+from tpuframe.data.summary import summarize
+from tpuframe.data.tokenizers import Tokenizer
+from tpuframe.data.workers import WindowMaker
+from tpuframe.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+
+State = dict[str, Any]
+
+_SHARDS = 64
+_ROWS_PER_SHARD_OF_LARGE_BATCHES = 16
+# Without workers, a batch makes one window ahead for this many rows: twice what it uses up.
+_ROWS_PER_WINDOW_AHEAD = 16
+_SPARE_EMPTY_WINDOWS = 100
+
+
+@dataclass
+class _Cursor:
+    """How far one virtual shard has come in one stream."""
+
+    stream: int
+    shard: int
+    window: int = 0
+    row: int = 0
+    rows: Rows | None = None
+    #: Waits for the window that is needed next: `window` until `rows` is set, then the one after.
+    upcoming: Callable[[], Window] | None = None
+
+
+class TrainingBatches:
+    """An endless iterator over this host's rows of each global batch.
+
+    The rows of a global batch belong to a fixed number of virtual shards, each of which reads and
+    packs its own part of the data. A host runs the shards that its rows belong to.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        *,
+        seed: int,
+        global_batch_size: int,
+        process_index: int = 0,
+        process_count: int = 1,
+    ) -> None:
+        own = host_rows(global_batch_size, process_index, process_count)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._seed = seed
+        self._lengths = config.lengths()
+        self._batch_size = global_batch_size
+        self._num_shards = _count_shards(global_batch_size)
+        self._shard_rows = size = global_batch_size // self._num_shards
+        # A shard on the edge between two hosts is run by both, and each keeps its own rows.
+        self._shards = range(own.start // size, -(-own.stop // size))
+        self._made = slice(self._shards.start * size, self._shards.stop * size)
+        self._kept = slice(own.start - self._made.start, own.stop - self._made.start)
+
+        self._streams = open_streams(config, tokenizer, seed)
+        weights = np.array([stream.weight for stream in self._streams])
+        self._shares = weights / weights.sum()
+        self._maker = WindowMaker(self._streams, config.workers)
+        self._tally: Counter[str] = Counter()
+        self._batches = 0
+        self._cursors = [
+            [_Cursor(stream, shard) for stream in range(len(self._streams))]
+            for shard in self._shards
+        ]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        self._start_windows()
+        buffer = BatchBuffer(self._made.stop - self._made.start, self._lengths)
+        for row, stream in enumerate(self._streams_of_rows()):
+            cursor = self._cursors[row // self._shard_rows][stream]
+            self._rows_at(cursor).write(cursor.row, buffer, row)
+            cursor.row += 1
+        self._batches += 1
+        return buffer.batch(self._kept)
+
+    def get_state(self) -> State:
+        """This host's position after the batches given so far, as plain JSON values."""
+        shards = {
+            str(shard): [[cursor.window, cursor.row] for cursor in cursors]
+            for shard, cursors in zip(self._shards, self._cursors, strict=True)
+        }
+        return self._state_header() | {"batches": self._batches, "shards": shards}
+
+    def set_state(self, state: State) -> None:
+        """Goes to the position in this host's own state, or in the merged state of any hosts."""
+        for key, own in self._state_header().items():
+            if state.get(key) != own:
+                raise DataError(
+                    f"the saved data position has {key} {state.get(key)}, but this run has {own}. "
+                    "Resume with the settings and the tpuframe that saved it, or start a new run"
+                )
+        if any(str(shard) not in state["shards"] for shard in self._shards):
+            raise DataError("the data position lacks this host's rows; merge all hosts' states")
+        self._batches = state["batches"]
+        self._cursors = [
+            [_Cursor(i, shard, *place) for i, place in enumerate(state["shards"][str(shard)])]
+            for shard in self._shards
+        ]
+
+    @staticmethod
+    def merge_states(states: Sequence[State]) -> State:
+        """Joins the states of all hosts into one that any number of hosts can resume from."""
+        if len({state["batches"] for state in states}) != 1:
+            raise ValueError("only states taken after the same batch can be merged")
+        shards = {shard: places for state in states for shard, places in state["shards"].items()}
+        return states[0] | {"shards": shards}
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Everything that decides the batches, by name, so that a resume can say what changed."""
+        facts: dict[str, Any] = {
+            "seed": self._seed,
+            "train.global_batch_size": self._batch_size,
+            "data.tokenizer": self._tokenizer.fingerprint,
+            "data.input_length": self._lengths[0],
+            "data.target_length": self._lengths[1],
+            "data.pack": self._config.pack,
+        }
+        corpora = {id(stream.corpus): stream for stream in self._streams}.values()
+        total = sum(stream.source.weight for stream in corpora)
+        for index, stream in enumerate(corpora):
+            of = f" of source {index}" if len(corpora) > 1 else ""
+            facts[f"data.train{of}"] = stream.corpus.fingerprint()
+            facts[f"data.objective{of}"] = stream.source.objective
+            facts[f"data.prefix{of}"] = stream.source.prefix
+            if of:
+                facts[f"weight{of}"] = round(stream.source.weight / total, 12)
+            if stream.maker.recipe.kind == "spans":
+                facts["data.noise_density"] = self._config.noise_density
+                facts["data.mean_span_length"] = self._config.mean_span_length
+        return facts
+
+    def summary(self) -> str:
+        """Describes the data for a person about to train on it. The position does not move."""
+        return summarize(self._streams, self._tokenizer)
+
+    def close(self) -> None:
+        """Stops the workers."""
+        self._maker.close()
+        if skipped := self._tally.pop("skipped", 0):
+            logger.warning("this host skipped %s bad records while training", f"{skipped:,}")
+
+    def _state_header(self) -> State:
+        return {
+            "format_version": STATE_VERSION,
+            "global_batch_size": self._batch_size,
+            "streams": len(self._streams),
+        }
+
+    def _streams_of_rows(self) -> list[int]:
+        rng = np.random.default_rng([self._seed, self._batches, 1])
+        return rng.choice(len(self._shares), self._batch_size, p=self._shares)[self._made].tolist()
+
+    def _start_windows(self) -> None:
+        """Keeps the workers busy or, with none, spreads the work evenly over the batches."""
+        idle = [cursor for shard in self._cursors for cursor in shard if cursor.upcoming is None]
+        if not self._config.workers:
+            ending = [c for c in idle if c.rows is not None and 2 * c.row >= len(c.rows)]
+            ending.sort(key=lambda cursor: len(cursor.rows or ()) - cursor.row)
+            idle = ending[: -(-(self._made.stop - self._made.start) // _ROWS_PER_WINDOW_AHEAD)]
+        for cursor in idle:
+            cursor.upcoming = self._start(cursor, cursor.window + (cursor.rows is not None))
+
+    def _start(self, cursor: _Cursor, number: int) -> Callable[[], Window]:
+        blocks = self._streams[cursor.stream].blocks_of(cursor.shard, self._num_shards, number)
+        return self._maker.start(WindowTask(cursor.stream, cursor.shard, number, blocks))
+
+    def _rows_at(self, cursor: _Cursor) -> Rows:
+        """The rows that hold the cursor's next one, moving it on to a new window if need be."""
+        first = cursor.window
+        while cursor.rows is None or cursor.row >= len(cursor.rows):
+            if cursor.rows is not None:
+                cursor.window, cursor.row, cursor.rows = cursor.window + 1, 0, None
+            wait, cursor.upcoming = cursor.upcoming or self._start(cursor, cursor.window), None
+            window = wait()
+            cursor.rows = window.rows
+            self._count(window.tally)
+            stream = self._streams[cursor.stream]
+            epoch = stream.blocks.count // stream.window_blocks
+            if cursor.window - first > epoch + _SPARE_EMPTY_WINDOWS:
+                raise DataError(f"there is no usable record in {stream.source.name}")
+        return cursor.rows
+
+    def _count(self, tally: Counter[str]) -> None:
+        if tally["truncated"] and not self._tally["truncated"]:
+            logger.warning(
+                "some training examples are cut to fit data.input_length=%d and "
+                "data.target_length=%d",
+                *self._lengths,
+            )
+        if tally["skipped"] and not self._tally["skipped"]:
+            logger.warning("skipping bad records; their number is given when the run ends")
+        self._tally.update(tally)
+
+
+def _count_shards(global_batch_size: int) -> int:
+    most = max(_SHARDS, global_batch_size // _ROWS_PER_SHARD_OF_LARGE_BATCHES)
+    return next(count for count in range(most, 0, -1) if global_batch_size % count == 0)

@@ -1,0 +1,124 @@
+"""Turns tokenised documents into input and target sequences."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpuframe.data.ragged import Ragged, offsets_of, positions_in
+from tpuframe.data.recipes import Recipe
+from tpuframe.data.tokenizers import Tokenizer
+from tpuframe.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Inputs and targets that fit their rows, each ending in EOS."""
+
+    inputs: Ragged
+    targets: Ragged
+    truncated: int = 0
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, indices: np.ndarray) -> "Examples":
+        return Examples(self.inputs.take(indices), self.targets.take(indices), self.truncated)
+
+
+class ExampleMaker:
+    """Applies one recipe at given lengths."""
+
+    def __init__(
+        self, recipe: Recipe, prefix: str, tokenizer: Tokenizer, lengths: tuple[int, int]
+    ) -> None:
+        self.recipe = recipe
+        self.lengths = input_length, target_length = lengths
+        self.prefix = recipe.tag + prefix
+        self._prefix_ids = tokenizer.encode(self.prefix, sentinels=True)
+        self._eos_id = tokenizer.eos_id
+        room = input_length - len(self._prefix_ids)
+        if room < 2:
+            raise ConfigError(
+                f"data.prefix: {self.prefix!r} takes {len(self._prefix_ids)} tokens and leaves no "
+                f"room in {input_length}. Shorten it or raise data.input_length"
+            )
+        if misfit := recipe.misfit(room, target_length, tokenizer.num_sentinels):
+            raise ConfigError("data.{}: {}".format(*misfit))
+        #: The longest input and target of a pair that stay whole.
+        self.limits = room - 1, target_length - 1
+        #: Documents are split into pieces of this many tokens.
+        self.text_length = recipe.text_length(room)
+        if recipe.kind == "spans":
+            self._noise = np.array([recipe.noise(n) for n in range(self.text_length + 1)])
+            self._sentinels = np.array(
+                [tokenizer.sentinel_id(n) for n in range(tokenizer.num_sentinels)], np.int32
+            )
+
+    def __call__(self, fields: tuple[Ragged, ...], rng: np.random.Generator) -> Examples:
+        truncated = 0
+        if self.recipe.kind == "pairs":
+            truncated = int(overlong(fields, self.limits).sum())
+            inputs, targets = map(Ragged.truncate, fields, self.limits)
+        elif self.recipe.kind == "prefix":
+            inputs, targets = split_prefixes(fields[0].split(self.text_length), self.limits[1], rng)
+        else:
+            texts = fields[0].split(self.text_length)
+            noise, spans = self._noise[texts.lengths].T
+            inputs, targets = corrupt_spans(texts, noise, spans, self._sentinels, rng)
+        return Examples(
+            inputs.wrap(self._prefix_ids, self._eos_id), targets.wrap((), self._eos_id), truncated
+        )
+
+
+def overlong(pairs: tuple[Ragged, ...], limits: tuple[int, int]) -> np.ndarray:
+    """Which pairs have an input or a target over its limit."""
+    return (pairs[0].lengths > limits[0]) | (pairs[1].lengths > limits[1])
+
+
+def split_prefixes(
+    texts: Ragged, longest_target: int, rng: np.random.Generator
+) -> tuple[Ragged, Ragged]:
+    """Cuts each text at a random place into a beginning and its continuation."""
+    tails = rng.integers(1, np.clip(texts.lengths - 1, 1, longest_target), endpoint=True)
+    heads = texts.lengths - tails
+    return (
+        Ragged.from_slices(texts.values, texts.starts, heads),
+        Ragged.from_slices(texts.values, texts.starts + heads, tails),
+    )
+
+
+def corrupt_spans(
+    texts: Ragged,
+    noise: np.ndarray,
+    spans: np.ndarray,
+    sentinels: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[Ragged, Ragged]:
+    """Moves `noise[i]` tokens of text i, in `spans[i]` spans, from its input to its target.
+
+    Every layout is equally likely, so a text's first token is as likely to go as its last.
+    """
+    kept = texts.lengths - noise
+    # The removed tokens of all texts in a row: each text's first opens a span, and some others do.
+    opens_span = np.ones(noise.sum(), bool)
+    opens_span[positions_in(noise) > 0] = _choose(noise - 1, spans - 1, rng)
+    # Each span goes into a gap of its own, before, between or after its text's kept tokens.
+    gaps = np.flatnonzero(_choose(kept + 1, spans, rng))
+    kept_before_span = gaps - np.repeat(np.arange(len(texts)), spans)
+    removed = np.arange(len(opens_span)) + kept_before_span[np.cumsum(opens_span) - 1]
+
+    marks = sentinels[positions_in(spans)]
+    values = texts.values.astype(np.int32)
+    targets = np.insert(values[removed], np.flatnonzero(opens_span), marks)
+    values[removed[opens_span]] = marks
+    inputs = np.delete(values, removed[~opens_span])
+    return Ragged.from_lengths(inputs, kept + spans), Ragged.from_lengths(targets, noise + spans)
+
+
+def _choose(sizes: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A mask over groups laid end to end, with `counts[i]` of group i's `sizes[i]` items set."""
+    total = offsets_of(sizes)[-1]
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    # Sorting by group and then by a permutation shuffles within groups, and has no ties to break.
+    shuffled = np.argsort(groups * total + rng.permutation(total))
+    return (positions_in(sizes) < np.repeat(counts, sizes))[shuffled]

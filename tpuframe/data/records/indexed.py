@@ -1,0 +1,87 @@
+"""Sources with random access: ArrayRecord files, and a user's own Grain source."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tpuframe.data.records.line_formats import from_json
+from tpuframe.data.records.record import BadRecord, BadRecords, Fields, Record, has_surrogates
+from tpuframe.errors import DataError
+
+GRAIN = "grain:"
+
+
+@dataclass(frozen=True)
+class IndexedSource:
+    """One `grain:package.module:name`, or some ArrayRecord files. Each process opens its own."""
+
+    names: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndexedSource, (self.names,)
+
+    def read(self, indices: Iterable[int], fields: Fields, bad: BadRecords) -> Iterator[Record]:
+        name = self.names[0] + (" and the files after it" if len(self.names) > 1 else "")
+        for index in indices:
+            where = f"{name}, record {index}"
+            # A Grain dataset gives None for an element that it has filtered out.
+            if (element := self._source[index]) is not None:
+                try:
+                    yield _to_record(element, fields, where)
+                except BadRecord as cause:
+                    bad.add(where, cause)
+
+    @cached_property
+    def _source(self) -> Any:
+        if self.names[0].startswith(GRAIN):
+            return _import_source(self.names[0])
+        import grain
+
+        try:
+            return grain.sources.ArrayRecordDataSource(self.names)
+        except (RuntimeError, ValueError) as error:
+            raise DataError(f"{self.names[0]} cannot be read as ArrayRecord: {error}") from error
+
+
+def _import_source(spec: str) -> Any:
+    module, _, attribute = spec.removeprefix(GRAIN).partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        source = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise DataError(f"cannot load {spec}: {error}. Write grain:package.module:name") from error
+    if callable(source):
+        source = source()
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        raise DataError(
+            f"{spec} gives a {type(source).__name__}, but a source needs __len__ and __getitem__, "
+            "as a grain.MapDataset has"
+        )
+    if len(source) == sys.maxsize:
+        raise DataError(f"{spec} is endless. Leave out repeat(): the loader repeats and shuffles")
+    return source
+
+
+def _to_record(element: Any, fields: Fields, where: str) -> Record:
+    """An element is a mapping, a JSON object in text or bytes, or one document's text."""
+    if isinstance(element, Mapping):
+        return fields.pick(element, where)
+    if isinstance(element, bytes):
+        element = element.decode(errors="surrogateescape")
+    if not isinstance(element, str):
+        raise BadRecord(f"it is a {type(element).__name__}, not a mapping, text or bytes")
+    if has_surrogates(element):
+        raise BadRecord(
+            "it is not UTF-8. Decode other forms, such as tf.train.Example, in a Grain source"
+        )
+    if len(fields.required) > 1 or element.startswith('{"'):
+        return from_json(element, fields, where)
+    return Record([(fields.required[0], element)], where)
