@@ -1,0 +1,68 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from tests.embedding.definition import make_layer, make_mesh
+from tpuframe.embedding import RowWiseAdagrad, TableConfig, variables
+from tpuframe.errors import UserError
+
+TABLE = TableConfig("t", 1001, 4, optimizer=RowWiseAdagrad(0.1), init_stddev=3.0)
+
+
+def layer_on(*devices, **changes):
+    return make_layer(dataclasses.replace(TABLE, **changes), mesh=make_mesh(*devices))
+
+
+def restore(target, source):
+    variable, stored = target.tables["t"], np.array(source.tables["t"].get_value())
+    value = variable.get_value()
+    shape = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=value.sharding)
+    variable.set_value(variable.relayout(stored, shape))
+
+
+@pytest.mark.parametrize(
+    ("sharding", "ids"), [("mod", slice(1, None, 3)), ("div", slice(352, 704))]
+)
+def test_a_device_holds_only_its_rows_whose_values_ignore_the_mesh(sharding, ids):
+    whole = layer_on().get_tables()["t"]
+    assert whole.std() == pytest.approx(3, rel=0.05)
+    layer = layer_on(3, sharding=sharding)
+    np.testing.assert_array_equal(layer.get_tables()["t"], whole)
+    shard = np.array(layer.tables["t"].get_value().addressable_shards[1].data).reshape(352, 4)
+    np.testing.assert_array_equal(shard[: len(whole[ids])], whole[ids])
+    assert layer.slots["t"]["accumulator"].get_value().addressable_shards[1].data.size == 352
+
+
+def test_set_tables_copies_and_works_while_a_model_is_built_under_jit():
+    values = np.arange(4004, dtype=np.float32).reshape(1001, 4)
+
+    def build():
+        layer = layer_on(3)
+        layer.set_tables({"t": values})
+        return layer
+
+    np.testing.assert_array_equal(nnx.jit(build)().get_tables()["t"], values)
+    layer = build()
+    values[0] = layer.get_tables()["t"][0] = -1
+    np.testing.assert_array_equal(layer.get_tables()["t"][0], np.arange(4))
+
+
+def test_relayout_moves_rows_between_meshes_and_strategies(monkeypatch):
+    monkeypatch.setattr(variables, "RELAYOUT_BLOCK_ROWS", 300)
+    values = np.random.default_rng(0).normal(size=(1001, 4)).astype(np.float32)
+    source = layer_on(3)
+    source.set_tables({"t": values})
+    for target in (layer_on(3, sharding="div"), layer_on(), layer_on(3)):
+        restore(target, source)
+        np.testing.assert_array_equal(target.get_tables()["t"], values)
+        source = target
+
+
+@pytest.mark.parametrize("shape", [(1024, 1, 5), (512, 1, 4), (2048, 3, 4), (1001, 4)])
+def test_relayout_refuses_another_table(shape):
+    target = jax.ShapeDtypeStruct((1024, 1, 4), np.float32)
+    with pytest.raises(UserError, match="'t' has 1,001 rows of 4 values"):
+        layer_on().tables["t"].relayout(np.zeros(shape), target)
