@@ -1,0 +1,83 @@
+"""The collectives that an HLO instruction starts, in each of the forms the compiler gives them."""
+
+import dataclasses
+
+from tpuframe.plan.hlo import Computation, Instruction, Module
+
+_KINDS = (
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "collective-broadcast",
+    "collective-permute",
+    "ragged-all-to-all",
+    "reduce-scatter",
+)
+_TRANSFERS = ("send", "recv")
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    kind: str
+    bytes: int
+    """The full-size side on one device; twice that for an all-reduce."""
+    between_slices: bool = False
+
+
+def is_communication(module: Module, instruction: Instruction) -> bool:
+    """Whether the instruction, or something fused into it, is any stage of a collective."""
+    opcodes = [instruction.opcode, *(inner.opcode for _, inner in module.fused(instruction))]
+    stems = (opcode.removesuffix("-start").removesuffix("-done") for opcode in opcodes)
+    return any(stem in _KINDS + _TRANSFERS for stem in stems)
+
+
+def started_by(
+    module: Module, computation: Computation, instruction: Instruction
+) -> list[Collective]:
+    """Counts an asynchronous collective once, at its start."""
+    found = (
+        _collective(owner, inner)
+        for owner, inner in [(computation, instruction), *module.fused(instruction)]
+    )
+    return [collective for collective in found if collective]
+
+
+def _collective(computation: Computation, instruction: Instruction) -> Collective | None:
+    if instruction.opcode == "recv" and (
+        kind := instruction.attribute("_xla_megascale_transfer_type")
+    ):
+        return _between_slices(computation, instruction, kind)
+    kind = instruction.opcode.removesuffix("-start")
+    if kind not in _KINDS or _continues(computation, instruction):
+        return None
+    size = sum(array.bytes for array in computation.input_arrays(instruction))
+    if kind == "all-gather":
+        # The result of the asynchronous form repeats the operands before the gathered arrays.
+        results = sum(array.bytes for array in instruction.results if array.shape)
+        size = results - size if instruction.opcode.endswith("-start") else results
+    elif kind == "all-reduce" and computation.name.startswith("all-reduce-scatter"):
+        # The compiler writes a reduce-scatter as a fusion of an all-reduce and a slice.
+        kind = "reduce-scatter"
+    return Collective(kind, 2 * size if kind == "all-reduce" else size)
+
+
+def _continues(computation: Computation, collective: Instruction) -> bool:
+    """A collective that runs behind compute is repeated in every fusion that it overlaps."""
+    if "async_collective_fusion_config" not in collective.backend_config:
+        return False
+    targets = (op.attribute("custom_call_target") for op in computation.instructions.values())
+    if "AsyncCollectiveDone" in targets:
+        return True
+    return computation.name.startswith("async_collective_fusion")
+
+
+def _between_slices(computation: Computation, receive: Instruction, kind: str) -> Collective:
+    """Such a collective is a send and a receive through the host, either of which may be larger."""
+    key = "_xla_host_transfer_rendezvous"
+    size = max(
+        transfer.results[0].bytes
+        for transfer in computation.instructions.values()
+        if transfer.opcode in _TRANSFERS and transfer.attribute(key) == receive.attribute(key)
+    )
+    kind = kind.lower().replace("_", "-")
+    return Collective(kind, 2 * size if kind == "all-reduce" else size, between_slices=True)

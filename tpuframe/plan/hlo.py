@@ -1,0 +1,162 @@
+"""A reader for the text of an optimised HLO module, which is all that the compiler hands back."""
+
+import dataclasses
+import functools
+import json
+import math
+import re
+from typing import Any
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{$", re.MULTILINE)
+# An instruction may span lines, as kernel metadata does, but only its first line is indented.
+_INSTRUCTION_START = re.compile(r"^  (?=ROOT %|%)", re.MULTILINE)
+_INSTRUCTION = re.compile(r"(ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(?:, |\n|$)")
+_ARRAY = re.compile(r"\b([a-z]+[0-9]*[a-z0-9]*)\[([0-9,<=]*)\](?:\{([0-9,]*)(?::([^}]*))?\})?")
+_NAME = re.compile(r"%([\w.-]+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    """The type of an array on one device."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    minor_to_major: tuple[int, ...] = ()
+    tile: tuple[int, ...] = ()
+    memory_space: int = 0
+    """0 is HBM and 1 is VMEM."""
+
+    @property
+    def bytes(self) -> int:
+        return self._bytes_of(self.shape)
+
+    @property
+    def padded_bytes(self) -> int:
+        """The size in memory, where the minor dimensions fill whole tiles."""
+        shape = list(self.shape)
+        for axis, side in zip(self.minor_to_major, reversed(self.tile), strict=False):
+            shape[axis] += -shape[axis] % side
+        return self._bytes_of(shape)
+
+    def _bytes_of(self, shape: tuple[int, ...] | list[int]) -> int:
+        width = re.search(r"\d+", self.dtype)
+        bits = int(width[0]) if width else 8 * (self.dtype == "pred")
+        return math.prod(shape) * bits // 8
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclasses.dataclass
+class Instruction:
+    name: str
+    opcode: str
+    type: str
+    arguments: str
+    attributes: str
+
+    @functools.cached_property
+    def results(self) -> list[Array]:
+        """The arrays of the result, with tuples flattened."""
+        return [_array(*match) for match in _ARRAY.findall(self.type)]
+
+    @property
+    def operands(self) -> list[str]:
+        return _NAME.findall(self.arguments)
+
+    @property
+    def op_name(self) -> str:
+        """The path of JAX scopes and transforms that made the instruction."""
+        return self.attribute("op_name") or ""
+
+    def attribute(self, key: str) -> str | None:
+        """A word, number or quoted string after `key=`."""
+        match = re.search(rf'\b{key}=(?:"([^"]*)"|([\w.-]+))', self.attributes)
+        return match and (match[1] or match[2])
+
+    def callees(self, *keys: str) -> list[str]:
+        """The computations that these attributes name, singly or in braces."""
+        values = re.findall(rf"\b(?:{'|'.join(keys)})=(\{{[^}}]*\}}|%[\w.-]+)", self.attributes)
+        return _NAME.findall(" ".join(values))
+
+    @functools.cached_property
+    def backend_config(self) -> dict[str, Any]:
+        start = self.attributes.find("backend_config={")
+        if start < 0:
+            return {}
+        return json.JSONDecoder().raw_decode(self.attributes, start + len("backend_config="))[0]
+
+
+@dataclasses.dataclass
+class Computation:
+    name: str
+    instructions: dict[str, Instruction]
+    root: Instruction
+
+    def inputs(self, instruction: Instruction) -> list[Instruction]:
+        return [self.instructions[name] for name in instruction.operands]
+
+    def input_arrays(self, instruction: Instruction) -> list[Array]:
+        return [array for operand in self.inputs(instruction) for array in operand.results]
+
+    @functools.cached_property
+    def first_users(self) -> dict[str, Instruction]:
+        latest_first = reversed(self.instructions.values())
+        return {operand: user for user in latest_first for operand in user.operands}
+
+
+@dataclasses.dataclass
+class Module:
+    computations: dict[str, Computation]
+    entry: Computation
+
+    def called(self, instruction: Instruction, *keys: str) -> list[Computation]:
+        return [self.computations[name] for name in instruction.callees(*keys)]
+
+    def fused(self, instruction: Instruction) -> list[tuple[Computation, Instruction]]:
+        """Everything inside a fusion, nested fusions included."""
+        if instruction.opcode != "fusion":
+            return []
+        (body,) = self.called(instruction, "calls")
+        return [
+            pair
+            for inner in body.instructions.values()
+            for pair in ((body, inner), *self.fused(inner))
+        ]
+
+
+def parse(text: str) -> Module:
+    """Reads `jax.stages.Compiled.as_text()`. Unknown syntax is an error, never skipped."""
+    computations, entry = {}, None
+    for header in _COMPUTATION.finditer(text):
+        body = text[header.end() : text.index("\n}\n", header.end())]
+        instructions, root = {}, None
+        for line in _INSTRUCTION_START.split(body)[1:]:
+            match = _INSTRUCTION.match(line)
+            if match is None:
+                raise ValueError(f"cannot read this HLO instruction: {line[:200]}")
+            is_root, name, type_, opcode, arguments = match.groups()
+            instructions[name] = Instruction(name, opcode, type_, arguments, line[match.end() :])
+            root = instructions[name] if is_root else root
+        if root is None:
+            raise ValueError(f"the HLO computation {header[2]} has no root")
+        computations[header[2]] = Computation(header[2], instructions, root)
+        entry = computations[header[2]] if header[1] else entry
+    if entry is None:
+        raise ValueError("the HLO module has no entry computation")
+    return Module(computations, entry)
+
+
+def _array(dtype: str, shape: str, minor_to_major: str, details: str) -> Array:
+    tile, space = re.search(r"T\(([0-9,]+)\)", details), re.search(r"S\((\d+)\)", details)
+    return Array(
+        dtype,
+        _numbers(shape),
+        _numbers(minor_to_major),
+        _numbers(tile[1]) if tile else (),
+        int(space[1]) if space else 0,
+    )
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
