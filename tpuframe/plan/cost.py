@@ -205,7 +205,7 @@ class _Walk:
             collectives=tuple(collectives.started_by(self.module, computation, instruction)),
         )
         arrays = _arrays_moved(computation, instruction)
-        hbm_bytes = sum(array.padded_bytes for array in arrays if array.memory_space == 0)
+        hbm_bytes = sum(array.padded_bytes for array in arrays if array.memory_space == hlo.HBM)
         names = [instruction.name, *(inner.name for _, inner in self.module.fused(instruction))]
         costs: dict[str, Any]
         if kernel := next((self.kernels[name] for name in names if name in self.kernels), None):

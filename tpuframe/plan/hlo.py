@@ -7,6 +7,8 @@ import math
 import re
 from typing import Any
 
+HBM, VMEM = 0, 1
+
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{$", re.MULTILINE)
 # An instruction may span lines, as kernel metadata does, but only its first line is indented.
 _INSTRUCTION_START = re.compile(r"^  (?=ROOT %|%)", re.MULTILINE)
@@ -23,8 +25,7 @@ class Array:
     shape: tuple[int, ...]
     minor_to_major: tuple[int, ...] = ()
     tile: tuple[int, ...] = ()
-    memory_space: int = 0
-    """0 is HBM and 1 is VMEM."""
+    memory_space: int = dataclasses.field(default=HBM, compare=False)
 
     @property
     def bytes(self) -> int:
@@ -154,7 +155,7 @@ def _array(dtype: str, shape: str, minor_to_major: str, details: str) -> Array:
         _numbers(shape),
         _numbers(minor_to_major),
         _numbers(tile[1]) if tile else (),
-        int(space[1]) if space else 0,
+        int(space[1]) if space else HBM,
     )
 
 

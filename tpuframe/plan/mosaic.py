@@ -6,12 +6,12 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.mlir import ir
 
-from tpuframe.plan.hlo import Array, Computation, Instruction
+from tpuframe.plan.hlo import VMEM, Array, Computation, Instruction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Window:
 
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
-    """One Pallas call, reduced to what decides its cost. Like calls compare equal."""
+    """One Pallas call. Calls that differ only in where their arrays lie compare equal."""
 
     name: str
     config: str
@@ -47,8 +47,16 @@ class KernelCall:
         return math.prod(grid) // (cores if shared else 1)
 
     @property
+    def vmem_bytes(self) -> int:
+        """The size of the arrays that the compiler keeps whole in VMEM for this call."""
+        return sum(a.bytes for a in self.operands + self.results if a.memory_space == VMEM)
+
+    @property
     def hbm_bytes(self) -> int:
-        """Padded bytes, if a block moves whenever a grid axis that its index depends on does."""
+        """Padded bytes, if a block moves whenever a grid axis that its index depends on does.
+
+        Arrays in VMEM are charged too: something had to bring them there.
+        """
         arrays = (*self.operands, *self.results)
         windows = (None,) * (len(arrays) - len(self.windows)) + self.windows
         return sum(
@@ -83,18 +91,13 @@ def read_kernel_call(computation: Computation, instruction: Instruction) -> Kern
     return KernelCall(
         name=name,
         config=json.dumps(config, sort_keys=True),
-        operands=_in_hbm(computation.input_arrays(instruction)),
-        results=_in_hbm(instruction.results),
+        operands=tuple(computation.input_arrays(instruction)),
+        results=tuple(instruction.results),
         aliases=tuple((int(operand), int(result or 0)) for result, operand in pairs),
         grid=grid,
         parallel_axes=parallel_axes,
         windows=windows,
     )
-
-
-def _in_hbm(arrays: Sequence[Array]) -> tuple[Array, ...]:
-    # The compiler keeps some arrays in VMEM, differently in each layer. They are charged anyway.
-    return tuple(dataclasses.replace(array, memory_space=0) for array in arrays)
 
 
 @functools.lru_cache(maxsize=64)

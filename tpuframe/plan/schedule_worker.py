@@ -13,6 +13,7 @@ import numpy as np
 from tpuframe.parallel.chips import CHIPS, format_topology
 from tpuframe.parallel.offline import offline_devices
 from tpuframe.parallel.tpu_config import TPUConfig
+from tpuframe.plan.hlo import VMEM
 
 _DTYPE_PREFIXES = {
     "pred": "bool",
@@ -31,13 +32,33 @@ def _abstract(array: dict[str, Any], sharding: Any = None) -> jax.ShapeDtypeStru
     return jax.ShapeDtypeStruct(array["shape"], jnp.dtype(dtype), sharding=sharding)
 
 
+def _placed_config(call: dict[str, Any]) -> str:
+    """The call's configuration, with each array pinned where it lies in the whole program."""
+    config = json.loads(call["config"])
+    operands, results = (
+        [(index, array["memory_space"]) for index, array in enumerate(call[side])]
+        for side in ("operands", "results")
+    )
+    config["custom_call_config"] |= {
+        "input_memory_space_colors": [
+            {"operand_index": index, "color": space} for index, space in operands if space <= VMEM
+        ],
+        "output_memory_space_colors": [
+            {"shape_index": [index] if len(results) > 1 else [], "color": space}
+            for index, space in results
+            if space <= VMEM
+        ],
+    }
+    return json.dumps(config)
+
+
 def _compile(call: dict[str, Any], sharding: Any, options: dict[str, Any]) -> None:
     kernel = jax.ffi.ffi_call(
         "tpu_custom_call",
         [_abstract(result) for result in call["results"]],
         input_output_aliases=dict(call["aliases"]),
         custom_call_api_version=1,
-        legacy_backend_config=call["config"],
+        legacy_backend_config=_placed_config(call),
     )
     operands = [_abstract(operand, sharding) for operand in call["operands"]]
     jax.jit(kernel, out_shardings=sharding).lower(*operands).compile(options or None)

@@ -15,7 +15,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,8 @@ _DUMP_FLAGS = (
 )
 # The bundles after a branch that run before it takes effect.
 _BRANCH_DELAY = 4
-_BUNDLE = re.compile(r"^ *(?:0x[0-9a-f]+|0) +[A-Z]*:[ >]*\{", re.MULTILINE)
-_BRANCH = re.compile(r"sbr\.rel (?:\(!?%(p\d+)\w*\) )?target = \$region(\d+)")
+_BUNDLE = re.compile(r"^ *(?:0x[0-9a-f]+|0) +([A-Z]*):[ >]*\{", re.MULTILINE)
+_BRANCH = re.compile(r"sbr\.rel \(!?%(p\d+)")
 _LOOP = re.compile(
     r"loop: start=(\S+), step=(\S+), limit=(\S+)\n(.*?)%(p\d+) = [^\n]*loop exit test", re.DOTALL
 )
@@ -57,8 +57,13 @@ class Schedule:
 def read_schedules(
     calls: Iterable[KernelCall], chip: Chip, compiler_options: Mapping[str, Any]
 ) -> dict[KernelCall, Schedule]:
-    """The schedule of each call for which one can be had."""
-    keys = {call: _content_key(call, chip, compiler_options) for call in calls}
+    """The schedule of each call for which one can be had.
+
+    Blocks of an array in VMEM are copied by the kernel's own instructions, so of like calls the
+    one with the most there stands for all.
+    """
+    distinct = dict.fromkeys(sorted(calls, key=lambda call: -call.vmem_bytes))
+    keys = {call: _content_key(call, chip, compiler_options) for call in distinct}
     schedules = {call: found for call, key in keys.items() if (found := _load(key))}
     missing = {key: call for call, key in keys.items() if call not in schedules}
     if not missing:
@@ -80,38 +85,36 @@ def read_schedules(
 def parse_schedule(summary: str, bundles: str, original: str, utilization: str) -> Schedule:
     """Reads libtpu's four files on a kernel. A format that has changed raises ValueError."""
     total = re.search(r"total scheduled bundles: +(\d+)", summary)
-    lines = _BUNDLE.split(bundles)[1:]
-    if total is None or int(total[1]) != len(lines):
+    labels, texts = (_BUNDLE.split(bundles)[start::2] for start in (1, 2))
+    if total is None or int(total[1]) != len(labels):
         raise ValueError("the dump's bundles do not add up to its summary")
 
     trips = _trip_counts(original)
-    runs, unbounded = [1] * len(lines), 0
-    for first, last, predicate in _loops(lines):
-        unbounded += predicate not in trips
-        runs[first : last + 1] = [n * trips.get(predicate, 1) for n in runs[first : last + 1]]
+    runs, loop_starts, unbounded = [1] * len(labels), [], 0
+    for index, (label, text) in enumerate(zip(labels, texts, strict=True)):
+        if label == "LB":
+            loop_starts.append(index)
+        branch = _BRANCH.search(text)
+        if branch and branch[1] in trips and loop_starts:
+            body, trip = slice(loop_starts.pop(), index + 1 + _BRANCH_DELAY), trips[branch[1]]
+            runs[body] = [count * (trip or 1) for count in runs[body]]
+            unbounded += trip is None
+    unbounded += len(loop_starts)
     totals = "\n".join(re.findall(r"\w[\w ]* scheduled bundles: +\d+", summary))
-    return Schedule(len(lines), sum(runs), unbounded, totals, _utilization(utilization))
+    return Schedule(len(labels), sum(runs), unbounded, totals, _utilization(utilization))
 
 
-def _loops(bundles: list[str]) -> Iterator[tuple[int, int, str]]:
-    """The first and last bundle of each loop, and the predicate of its backward branch."""
-    region_starts: dict[str, int] = {}
-    for index, bundle in enumerate(bundles):
-        for region in re.findall(r"Start(?:/End empty)? region (\d+)", bundle):
-            region_starts.setdefault(region, index)
-        branch = _BRANCH.search(bundle)
-        if branch and branch[2] in region_starts:
-            yield region_starts[branch[2]], index + _BRANCH_DELAY, branch[1]
-
-
-def _trip_counts(original: str) -> dict[str, int]:
+def _trip_counts(original: str) -> dict[str, int | None]:
     """Trip counts, by the predicate that ends each loop. The loop over the grid counts as 1."""
-    trips = {}
-    for start, step, limit, header, predicate in _LOOP.findall(original):
+    trips: dict[str, int | None] = {}
+    for *bounds, header, predicate in _LOOP.findall(original):
         if "iteration index, stage" in header:
             trips[predicate] = 1
-        elif all(bound.isdecimal() for bound in (start, step, limit)):
-            trips[predicate] = len(range(int(start), int(limit), int(step)))
+        elif all(bound.isdecimal() for bound in bounds):
+            start, step, limit = map(int, bounds)
+            trips[predicate] = len(range(start, limit, step))
+        else:
+            trips[predicate] = None
     return trips
 
 
