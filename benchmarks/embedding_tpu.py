@@ -62,7 +62,7 @@ def compile_step(case: Case) -> Any:
         return nnx.state(layer), loss
 
     def abstract(array: Any) -> jax.ShapeDtypeStruct:
-        spec = {0: P(), 1: P("devices"), 3: P(None, "devices")}[array.ndim]
+        spec = P("devices") if array.ndim else P()
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
 
     return jax.jit(step, donate_argnums=0).lower(*jax.tree.map(abstract, (state, batch))).compile()

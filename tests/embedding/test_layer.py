@@ -140,7 +140,8 @@ def test_jit_and_grad_under_a_users_mesh(name):
         activations, dense = step(layer, golden_batch(layer, combiners=["sqrtn"]))
         assert_close(layer.get_tables()["items"], GOLDEN["sqrtn"]["table_after_adagrad"])
     assert_close(activations, GOLDEN["sqrtn"]["activations"])
-    after_sgd = GOLDEN["table"] - 0.1 * np.array(dense).reshape(-1, 3)[:10]
+    layer.tables["items"].set_value(dense)
+    after_sgd = GOLDEN["table"] - 0.1 * layer.get_tables()["items"]
     assert_close(after_sgd, GOLDEN["sqrtn"]["table_after_sgd"])
 
 

@@ -7,6 +7,7 @@ from flax import nnx
 
 from tests.embedding.definition import make_layer, make_mesh
 from tpuframe.embedding import RowWiseAdagrad, TableConfig, variables
+from tpuframe.embedding.placement import Placement
 from tpuframe.errors import UserError
 
 TABLE = TableConfig("t", 1001, 4, optimizer=RowWiseAdagrad(0.1), init_stddev=3.0)
@@ -61,8 +62,24 @@ def test_relayout_moves_rows_between_meshes_and_strategies(monkeypatch):
         source = target
 
 
-@pytest.mark.parametrize("shape", [(1024, 1, 5), (512, 1, 4), (2048, 3, 4), (1001, 4)])
+def test_rows_padded_for_a_tpu_train_and_restore_like_plain_ones(monkeypatch):
+    def train(layer):
+        batch = layer.enqueue(None, [[5, 5, 7, 1000]])
+        layer.apply_gradients(batch, layer(batch))
+        return layer
+
+    plain = train(layer_on(2, dim=60))
+    with monkeypatch.context() as patch:
+        patch.setattr(Placement, "on_tpu", True)
+        padded = train(layer_on(4, dim=60))
+    assert padded.tables["t"].shape == (4, 256, 128)
+    np.testing.assert_allclose(padded.get_tables()["t"], plain.get_tables()["t"], atol=1e-6)
+    restore(plain, padded)
+    np.testing.assert_array_equal(plain.get_tables()["t"], padded.get_tables()["t"])
+
+
+@pytest.mark.parametrize("shape", [(1, 1024, 5), (1, 512, 4), (3, 1024, 4), (1001, 4)])
 def test_relayout_refuses_another_table(shape):
-    target = jax.ShapeDtypeStruct((1024, 1, 4), np.float32)
+    target = jax.ShapeDtypeStruct((1, 1024, 4), np.float32)
     with pytest.raises(UserError, match="'t' has 1,001 rows of 4 values"):
         layer_on().tables["t"].relayout(np.zeros(shape), target)

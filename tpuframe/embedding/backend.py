@@ -25,11 +25,15 @@ class TableBackend(abc.ABC):
 
     @property
     def layout(self) -> RowLayout:
-        return RowLayout(self.table, self.placement.num_shards)
+        return RowLayout(self.table.vocabulary_size, self.table.sharding, self.placement.num_shards)
 
     @property
     def activation_shape(self) -> tuple[int, int, int]:
         return self.placement.batch_size, self.table.num_features, self.table.dim
+
+    def stored_width(self, width: int) -> int:
+        """The room that a row of `width` values takes."""
+        return width
 
     @abc.abstractmethod
     def pack(self, entries: Entries) -> Any:

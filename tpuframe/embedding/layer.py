@@ -18,7 +18,7 @@ from tpuframe.embedding.batch import BatchBuilder, PerTable, SparseBatch, parse_
 from tpuframe.embedding.optimizers import Arrays
 from tpuframe.embedding.placement import Placement
 from tpuframe.embedding.table import TableConfig, is_count
-from tpuframe.embedding.variables import EmbeddingTable, ShardedRows, UpdateCount
+from tpuframe.embedding.variables import ShardedRows, UpdateCount
 from tpuframe.embedding.xla import XlaBackend
 from tpuframe.errors import ConfigError, UserError
 
@@ -55,16 +55,12 @@ class ShardedEmbedding(nnx.Module):
         self.mode = parse_mode("mode", mode)
         self._builder = BatchBuilder(tuple(backend_type(t, placement) for t in tables), placement)
         self.step = UpdateCount(_initial_count(placement))
-        self.tables = nnx.data({})
-        self.slots = nnx.data({})
-        for each in self._builder.backends:
-            table, metadata = each.table, variables.metadata(each.layout, placement)
-            rows, *slots = variables.initial_rows(each.layout, placement, rngs.params())
-            self.tables[table.name] = EmbeddingTable(rows, **metadata)
-            self.slots[table.name] = {
-                slot.name: ShardedRows(values, **metadata)
-                for slot, values in zip(table.optimizer.slots(table.dim), slots, strict=True)
-            }
+        created = {
+            each.table.name: variables.create_variables(each, rngs.params())
+            for each in self._builder.backends
+        }
+        self.tables = nnx.data({name: table for name, (table, _) in created.items()})
+        self.slots = nnx.data({name: slots for name, (_, slots) in created.items() if slots})
 
     def enqueue(
         self,
@@ -144,9 +140,7 @@ class ShardedEmbedding(nnx.Module):
     def get_tables(self) -> dict[str, np.ndarray]:
         """Copies every table to the host as [vocabulary, dim]. On a pod, all hosts must call it."""
         return {
-            each.table.name: variables.fetch_rows(
-                each.layout, self.tables[each.table.name].get_value()
-            )
+            each.table.name: variables.fetch_rows(each, self.tables[each.table.name].get_value())
             for each in self._builder.backends
         }
 
@@ -155,8 +149,7 @@ class ShardedEmbedding(nnx.Module):
         backends = {each.table.name: each for each in self._builder.backends}
         shapes = {name: (b.table.vocabulary_size, b.table.dim) for name, b in backends.items()}
         for name, rows in _checked_arrays("tables", tables, shapes).items():
-            layout, placement = backends[name].layout, self._builder.placement
-            self.tables[name].set_value(variables.store_rows(layout, placement, np.asarray(rows)))
+            self.tables[name].set_value(variables.store_rows(backends[name], np.asarray(rows)))
 
     def _variables_of(self, table: TableConfig) -> list[ShardedRows]:
         slots = (self.slots[table.name][slot.name] for slot in table.optimizer.slots(table.dim))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, get_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
 from tpuframe.errors import ConfigError
@@ -70,9 +70,17 @@ class Placement:
         """Whether activations come back split over the devices, rather than whole on each."""
         return self.num_shards > 1 and self.batch_size % self.num_shards == 0
 
-    def spec(self, axis: int = 0) -> P:
-        """Splits one dimension over all devices."""
-        return P(*[None] * axis, self.axes)
+    @property
+    def split(self) -> P:
+        """Splits the leading dimension over all devices."""
+        return P(self.axes)
+
+    @property
+    def on_tpu(self) -> bool:
+        platform = (
+            jax.default_backend() if self.mesh is None else self.mesh.devices.item(0).platform
+        )
+        return platform == "tpu"
 
     def sharding(self, spec: P) -> NamedSharding | None:
         return None if self.mesh is None else NamedSharding(self.mesh, spec)
@@ -85,21 +93,21 @@ class Placement:
         self, function: Callable[..., Any], in_specs: tuple[P, ...], out_spec: P
     ) -> Callable[..., Any]:
         """Runs `function` on every device; each spec covers all the leaves of its argument."""
-        if self.mesh is None:
-            return function
-        mapped = jax.shard_map(
-            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_spec, check_vma=False
-        )
-        return lambda *arguments: mapped(*map(self._reshard, arguments, in_specs))
+        run = function
+        if self.mesh is not None:
+            run = jax.shard_map(
+                function, mesh=self.mesh, in_specs=in_specs, out_specs=out_spec, check_vma=False
+            )
+        return lambda *arguments: run(*map(self._reshard, arguments, in_specs))
 
     def _reshard(self, tree: Any, spec: P) -> Any:
-        """Moves data along Explicit axes, where `shard_map` will not do so by itself."""
-        assert self.mesh is not None
-        types = zip(self.axes, self.mesh.axis_types, strict=True)
-        explicit = tuple(axis for axis, kind in types if kind == AxisType.Explicit)
+        """Moves data along Explicit axes, where JAX will not do so by itself."""
+        if self.mesh is None:
+            return jax.reshard(tree, P()) if get_abstract_mesh().explicit_axes else tree
+        explicit = self.mesh.explicit_axes
         if not explicit:
             return tree
-        return jax.reshard(tree, self.sharding(P(*(explicit if part else None for part in spec))))
+        return jax.reshard(tree, self.sharding(P(*(explicit for _ in spec))))
 
     def largest_on_any_host(self, size: int) -> int:
         """Agrees on the size of a batch, which must be the same on all hosts."""
@@ -116,6 +124,6 @@ class Placement:
         """Makes one global array of every host's `part`, without communication."""
         if self.num_hosts == 1:
             return part
-        sharding = self.sharding(self.spec())
+        sharding = self.sharding(self.split)
         assert sharding is not None
         return jax.make_array_from_process_local_data(sharding, part)

@@ -129,20 +129,20 @@ class SparseCoreBackend(TableBackend):
         return feature
 
     def lookup(self, rows: jax.Array, packed: Partitions) -> jax.Array:
-        placement, axis = self.placement, self.layout.shard_axis
+        placement = self.placement
 
         def lookup_shard(rows: jax.Array, packed: Partitions) -> jax.Array:
             activations = lookup_kernel.bind(
                 *_operands(packed),
-                rows.squeeze(axis),
+                rows.reshape(-1, self.table.dim),
                 device_batch_size=self._num_samples // placement.num_shards,
                 max_ids_per_partition=packed.limit,
                 max_unique_ids_per_partition=packed.limit,
             )
             return activations.reshape(-1, *self.activation_shape[1:])
 
-        in_specs = (placement.spec(axis), placement.spec())
-        return placement.per_shard(lookup_shard, in_specs, placement.spec())(rows, packed)
+        in_specs = (placement.split, placement.split)
+        return placement.per_shard(lookup_shard, in_specs, placement.split)(rows, packed)
 
     def update(
         self,
@@ -152,7 +152,7 @@ class SparseCoreBackend(TableBackend):
         coefficients: Arrays,
         enabled: jax.Array,
     ) -> Arrays:
-        placement, axis = self.placement, self.layout.shard_axis
+        placement = self.placement
         optimizer = self._lower_optimizer(len(state), len(coefficients))
 
         def update_shard(
@@ -162,19 +162,19 @@ class SparseCoreBackend(TableBackend):
                 *_operands(packed),
                 gradients.reshape(-1, self.table.dim),
                 *coefficients,
-                *(array.squeeze(axis) for array in state),
+                *(array.reshape(-1, self.table.dim) for array in state),
                 num_hyperparameters=len(coefficients),
                 stablehlo=optimizer,
                 max_ids_per_partition=packed.limit,
                 max_unique_ids_per_partition=packed.limit,
                 computation_name=f"update_{self.table.name}",
             )
-            return tuple(jnp.expand_dims(array, axis) for array in updated)
+            return tuple(array.reshape(state[0].shape) for array in updated)
 
         # Empty partitions touch no row.
         packed = packed.replace(ends=jnp.where(enabled, packed.ends, 0))
-        in_specs = (placement.spec(axis), placement.spec(), placement.spec(), P())
-        run = placement.per_shard(update_shard, in_specs, placement.spec(axis))
+        in_specs = (placement.split, placement.split, placement.split, P())
+        run = placement.per_shard(update_shard, in_specs, placement.split)
         return run(state, packed, gradients, coefficients)
 
     def _lower_optimizer(self, num_arrays: int, num_coefficients: int) -> str:

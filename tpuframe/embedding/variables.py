@@ -11,26 +11,27 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
-from tpuframe.embedding.layout import ROW_ALIGNMENT, RowLayout
-from tpuframe.embedding.placement import Placement
+from tpuframe.embedding.backend import TableBackend
+from tpuframe.embedding.layout import RowLayout, tpu_width
 from tpuframe.errors import UserError
 
 RELAYOUT_BLOCK_ROWS = 65536
 
 
 class ShardedRows(nnx.Variable):
-    """A row for each id, stored as `RowLayout` describes."""
+    """`width` values for each of `vocabulary_size` ids, stored as `RowLayout` describes."""
 
     def relayout(self, stored: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
         """Rearranges a checkpoint's array, written on another mesh, into `target`'s shape."""
-        size = self.vocabulary_size
-        if stored.shape[2:] != target.shape[2:] or not _could_hold(stored.shape, size):
+        size, width = self.vocabulary_size, self.width
+        layout = RowLayout.of_stored(size, stored.shape)
+        if stored.shape not in (layout.shape(width), layout.shape(tpu_width(width))):
             raise UserError(
-                f"table {self.table_name!r} has {size:,} rows of {target.shape[-1]} values, but "
-                f"the checkpoint holds another table, of shape {stored.shape}; restore the "
-                "table's size, or start a new run"
+                f"table {self.table_name!r} has {size:,} rows of {width} values, but the "
+                f"checkpoint holds another table, of shape {stored.shape}; restore the "
+                "table's size and optimizer, or start a new run"
             )
-        move = functools.partial(_move_rows, size=size, target=target)
+        move = functools.partial(_move_rows, size=size, width=width, target=target)
         return jax.jit(move, out_shardings=target.sharding)(stored)
 
 
@@ -42,73 +43,77 @@ class UpdateCount(nnx.Variable):
     """The updates done, which schedules and Adam's bias correction follow."""
 
 
-def _could_hold(shape: tuple[int, ...], size: int) -> bool:
-    """Whether a table of `size` rows has this stored shape on some mesh."""
-    return any(
-        rows - ROW_ALIGNMENT < math.ceil(size / shards) <= rows and rows % ROW_ALIGNMENT == 0
-        for rows, shards in (shape[:2], shape[1::-1])
-    )
-
-
-def _move_rows(stored: jax.Array, size: int, target: jax.ShapeDtypeStruct) -> jax.Array:
+def _move_rows(stored: jax.Array, size: int, width: int, target: jax.ShapeDtypeStruct) -> jax.Array:
     """Copies block by block, because a plain reshape would gather the table on every device."""
+    old, new = RowLayout.of_stored(size, stored.shape), RowLayout.of_stored(size, target.shape)
     block_rows = min(size, RELAYOUT_BLOCK_ROWS)
 
     def move_block(block: jax.Array, result: jax.Array) -> jax.Array:
         ids = jnp.minimum(block * block_rows + jnp.arange(block_rows), size - 1)
-        rows = stored[jnp.divmod(ids, stored.shape[1])]
-        return result.at[jnp.divmod(ids, target.shape[1])].set(rows)
+        rows = stored[old.index(ids)][:, :width]
+        return result.at[new.index(ids)].set(jnp.pad(rows, ((0, 0), (0, target.shape[-1] - width))))
 
     empty = jnp.zeros(target.shape, target.dtype)
     return jax.lax.fori_loop(0, math.ceil(size / block_rows), move_block, empty)
 
 
-def metadata(layout: RowLayout, placement: Placement) -> dict[str, Any]:
-    """What the trainer reads to shard, carry and restore a `ShardedRows`."""
-    axes: list[str | None] = [None] * 3
-    if placement.mesh is not None:
-        axes[layout.shard_axis] = "shards"
-    return {
-        "logical_axes": tuple(axes),
+def create_variables(
+    backend: TableBackend, key: jax.Array
+) -> tuple[EmbeddingTable, dict[str, ShardedRows]]:
+    """Creates a table and its slots on the devices that keep them."""
+    table = backend.table
+    # The trainer shards by `logical_axes`, and keeps `sparse` parameters away from optax.
+    metadata: dict[str, Any] = {
         "sparse": True,
-        "table_name": layout.table.name,
-        "vocabulary_size": layout.table.vocabulary_size,
+        "table_name": table.name,
+        "vocabulary_size": table.vocabulary_size,
+    }
+    if backend.placement.mesh is not None:
+        metadata["logical_axes"] = ("shards", *(None for _ in backend.layout.shape(1)[1:]))
+    rows, *slots = _initial_values(backend, key)
+    return EmbeddingTable(rows, width=table.dim, **metadata), {
+        slot.name: ShardedRows(values, width=slot.width, **metadata)
+        for slot, values in zip(table.optimizer.slots(table.dim), slots, strict=True)
     }
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def initial_rows(layout: RowLayout, placement: Placement, key: jax.Array) -> tuple[jax.Array, ...]:
-    """Creates a table and its slots in place. A row's values do not depend on the mesh."""
-    table = layout.table
+@functools.partial(jax.jit, static_argnums=0)
+def _initial_values(backend: TableBackend, key: jax.Array) -> tuple[jax.Array, ...]:
+    """A row's values depend on its id, and not on the mesh."""
+    table, layout, placement = backend.table, backend.layout, backend.placement
     stddev = table.dim**-0.5 if table.init_stddev is None else table.init_stddev
+
+    def shard_shape(width: int) -> tuple[int, ...]:
+        return 1, *layout.shape(backend.stored_width(width))[1:]
+
+    def create_row(key: jax.Array, row_id: jax.Array) -> jax.Array:
+        row = stddev * jax.random.normal(jax.random.fold_in(key, row_id), (table.dim,), jnp.float32)
+        return jnp.pad(row, (0, backend.stored_width(table.dim) - table.dim))
 
     def create_shard(key: jax.Array) -> tuple[jax.Array, ...]:
         ids = layout.ids(placement.shard_index(), jnp.arange(layout.rows_per_shard))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ids)
-        rows = jax.vmap(lambda key: jax.random.normal(key, (table.dim,), jnp.float32))(keys)
-        slots = (
-            jnp.full(layout.shape(slot.width, num_shards=1), slot.initial_value, jnp.float32)
-            for slot in table.optimizer.slots(table.dim)
-        )
-        return jnp.expand_dims(stddev * rows, layout.shard_axis), *slots
+        rows = jax.vmap(create_row, (None, 0))(key, ids).reshape(shard_shape(table.dim))
+        slots = table.optimizer.slots(table.dim)
+        return rows, *(jnp.full(shard_shape(s.width), s.initial_value, jnp.float32) for s in slots)
 
-    return placement.per_shard(create_shard, (P(),), placement.spec(layout.shard_axis))(key)
+    return placement.per_shard(create_shard, (P(),), placement.split)(key)
 
 
-def store_rows(layout: RowLayout, placement: Placement, rows: np.ndarray) -> jax.Array:
+def store_rows(backend: TableBackend, rows: np.ndarray) -> jax.Array:
     """Shards [vocabulary, dim] values, sending each device only its own rows."""
-    size, width = rows.shape
-    stored = np.zeros(layout.shape(width), np.float32)
-    stored.reshape(-1, width)[:size] = rows
-    sharding = placement.sharding(placement.spec(layout.shard_axis))
+    size, dim = rows.shape
+    stored = np.zeros(backend.layout.shape(backend.stored_width(dim)), np.float32)
+    stored[..., :dim][backend.layout.index(np.arange(size))] = rows
+    sharding = backend.placement.sharding(backend.placement.split)
     if sharding is None:
         return jnp.asarray(stored)
     with jax.ensure_compile_time_eval():
         return jax.make_array_from_callback(stored.shape, sharding, stored.__getitem__)
 
 
-def fetch_rows(layout: RowLayout, stored: jax.Array) -> np.ndarray:
-    """Copies a stored array to this host as [vocabulary, width]."""
+def fetch_rows(backend: TableBackend, stored: jax.Array) -> np.ndarray:
+    """Copies a stored table to this host as [vocabulary, dim]."""
     if not stored.is_fully_addressable:
         stored = multihost_utils.process_allgather(stored, tiled=True)
-    return np.array(stored).reshape(-1, stored.shape[-1])[: layout.table.vocabulary_size]
+    index = backend.layout.index(np.arange(backend.table.vocabulary_size))
+    return np.asarray(stored)[..., : backend.table.dim][index]

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from tpuframe.embedding.backend import TableBackend
 from tpuframe.embedding.entries import Entries
-from tpuframe.embedding.layout import round_up
+from tpuframe.embedding.layout import round_up, tpu_width
 from tpuframe.embedding.optimizers import Arrays
 from tpuframe.errors import UserError
 
@@ -46,6 +46,9 @@ class ShardEntries(NamedTuple):
 
 @dataclass(frozen=True)
 class XlaBackend(TableBackend):
+    def stored_width(self, width: int) -> int:
+        return tpu_width(width) if self.placement.on_tpu else width
+
     def pack(self, entries: Entries) -> PackedEntries:
         if entries.traced:
             return self._pack_traced(entries)
@@ -74,18 +77,19 @@ class XlaBackend(TableBackend):
         return PackedEntries(positions, entries.samples, entries.gains, is_sorted=False)
 
     def lookup(self, rows: jax.Array, packed: PackedEntries) -> jax.Array:
-        placement, shape, axis = self.placement, self.activation_shape, self.layout.shard_axis
+        placement, shape = self.placement, self.activation_shape
 
         def lookup_shard(rows: jax.Array, packed: PackedEntries) -> jax.Array:
-            own = _sum_bags(shape[0] * shape[1], rows.squeeze(axis), self._own_entries(packed))
+            table = rows.reshape(-1, rows.shape[-1])
+            own = _sum_bags(shape[0] * shape[1], table, self._own_entries(packed))[:, : shape[2]]
             if placement.splits_examples:
                 own = jax.lax.psum_scatter(own, placement.axes, tiled=True)
             elif placement.axes:
                 own = jax.lax.psum(own, placement.axes)
             return own.reshape(-1, *shape[1:])
 
-        out_spec = placement.spec() if placement.splits_examples else P()
-        in_specs = (placement.spec(axis), P())
+        out_spec = placement.split if placement.splits_examples else P()
+        in_specs = (placement.split, P())
         return placement.per_shard(lookup_shard, in_specs, out_spec)(rows, packed)
 
     def update(
@@ -107,7 +111,7 @@ class XlaBackend(TableBackend):
                 enabled,
             )
 
-        spec = self.placement.spec(self.layout.shard_axis)
+        spec = self.placement.split
         run = self.placement.per_shard(update_shard, (spec, P()), spec)
         return run(state, (packed, gradients, coefficients, enabled))
 
@@ -115,13 +119,15 @@ class XlaBackend(TableBackend):
         self, coefficients: Arrays, state: Arrays, rows: jax.Array, gradients: jax.Array
     ) -> Arrays:
         """Runs the optimizer on distinct `rows`, ignoring those past the end of the shard."""
-        # The shard keeps its unit axis: XLA copies an array that is reshaped on entering a loop.
-        index = (rows, 0) if self.layout.shard_axis == 1 else (0, rows)
-        old = tuple(_take(array, index) for array in state)
-        new = self.table.optimizer.update(gradients, old, coefficients)
+        optimizer, dim = self.table.optimizer, self.table.dim
+        widths = (dim, *(slot.width for slot in optimizer.slots(dim)))
+        # Unit axes are dropped only here: XLA copies an array that is reshaped on entering a loop.
+        tables = [array.reshape(-1, array.shape[-1]) for array in state]
+        old = tuple(_take(x, rows)[:, :width] for x, width in zip(tables, widths, strict=True))
+        new = optimizer.update(gradients, old, coefficients)
         return tuple(
-            array.at[index].set(values, mode="drop", wrap_negative_indices=False)
-            for array, values in zip(state, new, strict=True)
+            _put(table, rows, values).reshape(array.shape)
+            for array, table, values in zip(state, tables, new, strict=True)
         )
 
     def _own_entries(self, packed: PackedEntries) -> ShardEntries:
@@ -146,8 +152,13 @@ def _slice(values: jax.Array, start: jax.Array, size: int = CHUNK_ENTRIES) -> ja
     return jax.lax.dynamic_slice_in_dim(values, start, size, allow_negative_indices=False)
 
 
-def _take(array: jax.Array, index: Any) -> jax.Array:
-    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+def _take(table: jax.Array, rows: jax.Array) -> jax.Array:
+    return table.at[rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def _put(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    padded = jnp.pad(values, ((0, 0), (0, table.shape[1] - values.shape[1])))
+    return table.at[rows].set(padded, mode="drop", wrap_negative_indices=False)
 
 
 def _add_entries(sums: jax.Array, table: jax.Array, entries: ShardEntries) -> jax.Array:
