@@ -1,4 +1,4 @@
-"""T5 attention in plain JAX: the definition that the fused paths match, and the parts they share."""
+"""T5 attention in plain JAX: the definition that fused paths match, and the parts they share."""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ def xla_attention(
     scale: ArrayLike = 1.0,
 ) -> jax.Array:
     """`softmax(scale * q k + bias) v` with all the scores in memory; see `flash_attention`."""
-    check_operands(q, k, v, relative_bias, q_segment_ids, kv_segment_ids)
+    check_operands(q, k, v, relative_bias, q_segment_ids, kv_segment_ids, scale)
     q_length, k_length = q.shape[1], k.shape[1]
     precision = matmul_precision(q.dtype)
     scores = jnp.einsum(
@@ -99,6 +99,7 @@ def check_operands(
     relative_bias: jax.Array | None,
     q_segment_ids: jax.Array | None,
     kv_segment_ids: jax.Array | None,
+    scale: ArrayLike = 1.0,
 ) -> None:
     """Raise a ValueError that names the operand whose shape or dtype does not fit."""
     for name, x in (("q", q), ("k", k), ("v", v)):
@@ -122,6 +123,8 @@ def check_operands(
             f"relative_bias must be the learned table, [buckets, {heads} heads], "
             f"got {relative_bias.shape}"
         )
+    if jnp.ndim(scale):
+        raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}")
     _check_both_or_neither(q_segment_ids, kv_segment_ids)
     for name, ids, x in (
         ("q_segment_ids", q_segment_ids, q),
