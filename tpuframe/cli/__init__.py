@@ -56,7 +56,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     top = argparse.ArgumentParser(
         prog="tpuframe",
         usage="tpuframe COMMAND [ARGUMENT ...] [section.key=value ...]",
-        description=f"Train T5 on TPUs. Start with: tpuframe train quickstart\n\ncommands:\n{listing}",
+        description=f"Train T5 on TPUs. Try: tpuframe train quickstart\n\ncommands:\n{listing}",
         epilog="`tpuframe COMMAND --help` describes a command.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

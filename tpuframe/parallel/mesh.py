@@ -7,12 +7,19 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from tpuframe.parallel.chips import chip_for_device_kind
+from tpuframe.errors import ConfigError
 from tpuframe.parallel.devices import find_devices
 from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, MeshConfig, Workload, choose_shape
 from tpuframe.parallel.tpu_config import TPUConfig
 
-__all__ = ["AXES", "BATCH_AXES", "arrange_mesh", "count_cores", "create_mesh"]
+__all__ = [
+    "AXES",
+    "BATCH_AXES",
+    "arrange_mesh",
+    "create_mesh",
+    "device_memory",
+    "with_standard_axes",
+]
 
 
 def create_mesh(
@@ -25,16 +32,12 @@ def create_mesh(
     tpu = tpu or TPUConfig()
     if not isinstance(axes, MeshConfig):
         axes = MeshConfig.from_mapping(axes or {})
-    return arrange_mesh(tpu, axes, find_devices(tpu), Workload())
+    return arrange_mesh(tpu, axes, find_devices(tpu))
 
 
-def arrange_mesh(
-    tpu: TPUConfig, axes: MeshConfig, devices: Sequence[jax.Device], workload: Workload
-) -> Mesh:
-    """A mesh over `devices` that follows their physical links and suits the workload."""
-    chip = tpu.chip or chip_for_device_kind(devices[0].device_kind)
-    hbm_bytes = chip.hbm_bytes_per_device if chip else _memory_limit(devices)
-    data, fsdp, tensor = choose_shape(axes, len(devices), tpu.num_slices, hbm_bytes, workload)
+def arrange_mesh(tpu: TPUConfig, axes: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
+    """A mesh over `devices` that follows their physical links."""
+    data, fsdp, tensor = choose_shape(axes, len(devices), tpu.num_slices, None, Workload())
     if devices[0].platform != "tpu":
         grid = np.array(devices).reshape(data, fsdp, tensor)
     elif tpu.num_slices > 1:
@@ -51,13 +54,16 @@ def arrange_mesh(
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def count_cores(tpu: TPUConfig, devices: Sequence[jax.Device]) -> int:
-    """TensorCores over all slices, simulated ones included. A CPU or GPU counts as one."""
-    chip = tpu.chip or chip_for_device_kind(devices[0].device_kind)
-    return len(devices) * chip.cores // chip.devices if chip else len(devices)
-
-
-def _memory_limit(devices: Sequence[jax.Device]) -> int | None:
-    if devices[0].platform != "gpu":
-        return None
+def device_memory() -> int | None:
+    """The bytes that a local device may use, where its runtime says."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def with_standard_axes(mesh: Mesh) -> Mesh:
+    """A user's mesh with Auto axes, and with any of the three that it lacks at size 1."""
+    if unknown := [name for name in mesh.axis_names if name not in AXES]:
+        message = f"has an axis {unknown[0]!r}; name its axes from {', '.join(AXES)}."
+        raise ConfigError([("mesh", message)])
+    order = [mesh.axis_names.index(name) for name in AXES if name in mesh.axis_names]
+    grid = mesh.devices.transpose(order).reshape([mesh.shape.get(name, 1) for name in AXES])
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax._src import hardware_utils  # JAX has no public way to see a TPU without opening it.
 from jax.experimental import multihost_utils
 
-from tpuframe.errors import ConfigError
+from tpuframe.errors import ConfigError, RunError, UserError
 from tpuframe.parallel.tpu_config import TPUConfig
 
 # A launcher sets these three for each process of a pod on one machine.
@@ -72,3 +73,18 @@ def gather(value: Any) -> list[Any]:
     padded = np.full(1 << longest.bit_length(), ord(" "), np.uint8)  # Few sizes, few compiles.
     padded[: data.size] = data
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def on_leader(action: Callable[[], object]) -> None:
+    """Runs `action` on the leader while the others wait. If it fails, every host raises."""
+    failure: Exception | None = None
+    try:
+        if is_leader():
+            action()
+    except (UserError, RunError, OSError) as error:
+        failure = error
+    report = gather(failure and [isinstance(failure, UserError), str(failure)])[0]
+    if failure:
+        raise failure
+    if report:
+        raise (UserError if report[0] else RunError)(report[1])

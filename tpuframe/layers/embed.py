@@ -1,0 +1,55 @@
+"""The token embedding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from tpuframe.layers.config import Execution, LayerConfig
+from tpuframe.layers.dense import weight_matrix
+from tpuframe.parallel.sharding import batch_shards, constrain
+
+
+class Embed(nnx.Module):
+    """Ids to rows of a table. An id outside the table gives NaN, never another token's row."""
+
+    def __init__(self, config: LayerConfig, vocab_size: int, *, rngs: nnx.Rngs) -> None:
+        self.execution = config.execution
+        values = jax.random.normal(rngs.params(), (vocab_size, config.d_model), jnp.float32)
+        self.table = weight_matrix(values, ("vocab", "embed"), config.execution)
+
+    @jax.named_scope("embedding")
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        return constrain(_lookup(self.table[...], ids, self.execution), "batch", None, None)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _lookup(table: jax.Array, ids: jax.Array, execution: Execution) -> jax.Array:
+    rows = constrain(table.astype(execution.dtype), "vocab", None)
+    return rows.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+
+def _forward(
+    table: jax.Array, ids: jax.Array, execution: Execution
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    return _lookup(table, ids, execution), (table, ids)
+
+
+def _backward(
+    execution: Execution, saved: tuple[jax.Array, jax.Array], dy: jax.Array
+) -> tuple[jax.Array, None]:
+    """Adds up a token's occurrences in float32 on each device; only then may the sum be rounded."""
+    table, ids = saved
+    shards = batch_shards(jax.sharding.get_abstract_mesh())
+    shards = shards if ids.shape[0] % shards == 0 else 1
+
+    def add_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
+        return jnp.zeros(table.shape, jnp.float32).at[ids].add(rows.astype(jnp.float32))
+
+    sums = jax.vmap(add_rows)(ids.reshape(shards, -1), dy.reshape(shards, -1, table.shape[1]))
+    sums = constrain(sums, "batch", "vocab", None).astype(execution.gradient_dtype)
+    return sums.sum(0, dtype=sums.dtype).astype(table.dtype), None
+
+
+_lookup.defvjp(_forward, _backward)

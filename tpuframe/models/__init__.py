@@ -1,0 +1,1 @@
+"""The models that tpuframe ships: T5 and a recommender."""

@@ -1,0 +1,116 @@
+"""The sections that every run's config has."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from pydantic import Field
+
+from tpuframe.config import Problem, Section
+from tpuframe.parallel.memory import MemoryConfig, memory_settings
+from tpuframe.parallel.mesh_config import MeshConfig, Workload, uneven_splits
+from tpuframe.parallel.tpu_config import TPUConfig
+from tpuframe.run.placement import place
+from tpuframe.training.config import OptimizerConfig, TrainConfig
+from tpuframe.training.task import Job, JobContext, Task
+
+Seed = Annotated[int, Field(ge=0, lt=2**32, description="a whole number from 0 to 2**32 - 1")]
+
+
+class StepInputs(NamedTuple):
+    """Enough to compile a step."""
+
+    task: Task
+    batch: Any
+    """A `ShapeDtypeStruct` for each array of a global batch."""
+    attention: str | None = None
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Section, abc.ABC):
+    """Each kind of task extends this with sections of its own, and says how to build its job."""
+
+    run_dir: str = "runs/default"
+    seed: Seed = 0
+    task: str = "t5"
+    tpu: TPUConfig = dataclasses.field(default_factory=TPUConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    memory: MemoryConfig | None = None
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+    @abc.abstractmethod
+    def job(self, context: JobContext) -> Job:
+        """Opens the data and describes the model."""
+
+    def workload(self) -> Workload:
+        """What `auto` mesh axes are chosen from. It must not touch the network or a device."""
+        return Workload()
+
+    def resolved(self) -> Self:
+        """This config with derived values written out, as far as it can tell them by itself."""
+        return self
+
+    def with_sources_read(self) -> Self:
+        """Like `resolved`, but free to read what the config points to."""
+        return self.resolved()
+
+    def step_inputs(self, context: JobContext) -> StepInputs:
+        """By default, this opens the data to see the shape of a batch."""
+        job = self.job(context)
+        batch = jax.tree.map(np.asarray, next(iter(job.batches)))
+        shapes = jax.eval_shape(lambda arrays: arrays, batch)
+        return StepInputs(job.task, shapes, flops_per_step=job.flops_per_step)
+
+    def context(self, mesh: Mesh, global_batch_size: int) -> JobContext:
+        process = jax.process_index(), jax.process_count()
+        return JobContext(mesh, global_batch_size, self.seed, *process)
+
+    @property
+    def memory_settings(self) -> MemoryConfig:
+        return memory_settings(self.tpu.memory_optimization, self.memory)
+
+    def checks(self) -> list[Iterator[Problem]]:
+        return [
+            self.problems(),
+            self._run_dir_problems(),
+            self._pod_problems(),
+            self._memory_problems(),
+            self._schedule_problems(),
+            self._mesh_problems(),
+        ]
+
+    def _run_dir_problems(self) -> Iterator[Problem]:
+        if not self.run_dir.strip() or "://" in self.run_dir.removeprefix("gs://"):
+            yield "run_dir", f"expected a local folder or a gs:// path, got {self.run_dir!r}."
+
+    def _pod_problems(self) -> Iterator[Problem]:
+        tpu = self.tpu
+        if tpu.is_multi_host and not (tpu.enable_pod_coordination or tpu.simulate):
+            hosts = tpu.hosts_per_slice * tpu.num_slices
+            yield "tpu.enable_pod_coordination", f"this run spans {hosts} hosts; set it to true."
+
+    def _memory_problems(self) -> Iterator[Problem]:
+        if self.memory is not None and self.tpu.memory_optimization != "custom":
+            yield (
+                "memory",
+                f"tpu.memory_optimization={self.tpu.memory_optimization} chooses these settings; "
+                "set it to custom to choose them yourself.",
+            )
+
+    def _schedule_problems(self) -> Iterator[Problem]:
+        if self.train.steps is None:
+            yield "train.steps", "expected a whole number above 0, got null."
+
+    def _mesh_problems(self) -> Iterator[Problem]:
+        uneven = uneven_splits(self.mesh, self.workload())
+        yield from uneven
+        tpu = self.tpu.sized() if self.tpu.simulate else self.tpu
+        if tpu.devices_per_slice and not uneven:
+            yield from place(self, tpu.devices_per_slice * tpu.num_slices, tpu.chip).problems

@@ -1,0 +1,57 @@
+"""The step that `train` would run, lowered for devices that need not be there."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from tpuframe.run.config import RunConfig
+from tpuframe.run.placement import place_on
+from tpuframe.training.feed import batch_sharding
+from tpuframe.training.optimizer import make_optimizer
+from tpuframe.training.program import State, TrainProgram
+
+
+@dataclasses.dataclass(frozen=True)
+class LoweredStep:
+    lowered: jax.stages.Lowered
+    """It carries its compiler options: call `compile()` with no arguments."""
+    config: RunConfig
+    """With the mesh sizes and the global batch size written out."""
+    mesh: Mesh
+    state: State
+    """Sharded `ShapeDtypeStruct`s under `model`, `optimizer` and `counters`."""
+    compiler_options: dict[str, Any]
+    attention: str | None
+    tokens_per_step: int | None
+    flops_per_step: float | None
+
+
+def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> LoweredStep:
+    config, mesh, batch_size = place_on(config, devices)
+    inputs = config.step_inputs(config.context(mesh, batch_size))
+    decay_steps = config.optimizer.decay_steps or config.train.steps
+    program = TrainProgram(
+        inputs.task,
+        make_optimizer(dataclasses.replace(config.optimizer, decay_steps=decay_steps)),
+        mesh,
+        config.tpu,
+        config.memory_settings,
+        config.train.microbatches,
+        config.seed,
+    )
+    batch = jax.tree.map(
+        lambda x: x.update(sharding=x.sharding or batch_sharding(mesh)), inputs.batch
+    )
+    return LoweredStep(
+        program.lower(batch),
+        config,
+        mesh,
+        program.abstract_state,
+        program.compiler_options,
+        inputs.attention,
+        inputs.tokens_per_step,
+        inputs.flops_per_step,
+    )

@@ -1,0 +1,52 @@
+"""Shows a run's progress on stderr: a bar on a terminal, plain lines in a log."""
+
+import datetime
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def follow(steps: Iterable[Mapping[str, Any]], start: int, total: int, visible: bool) -> None:
+    """Runs `steps` to their end, reading only the figures that are already on the host."""
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(),
+        progress.TextColumn("{task.description}"),
+        console=console,
+        disable=not (visible and console.is_terminal),
+        transient=True,
+    )
+    task = bar.add_task("compiling", total=total, completed=start)
+    first: tuple[int, float] | None = None
+    printed_at = -float("inf")
+    with bar:
+        for metrics in steps:
+            step, now = metrics["step"], time.monotonic()
+            first = first or (step, now)
+            bar.update(task, completed=step)
+            if "tokens_per_second" in metrics:
+                line = _describe(metrics)
+                if first[0] < step < total:
+                    left = (now - first[1]) / (step - first[0]) * (total - step)
+                    line += f"  {datetime.timedelta(seconds=round(left))} left"
+                bar.update(task, description=line)
+                is_due = bar.disable and now - printed_at > _SECONDS_BETWEEN_LINES
+                if is_due or step in (first[0], total):
+                    logger.info("step %d/%d  %s", step, total, line)
+                    printed_at = now
+            if figures := [f"{k} {v:.4g}" for k, v in metrics.items() if k.startswith("eval_")]:
+                logger.info("step %d/%d  %s", step, total, "  ".join(figures))
+
+
+def _describe(metrics: Mapping[str, Any]) -> str:
+    line = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+    return f"{line}  MFU {metrics['mfu']:.0%}" if "mfu" in metrics else line

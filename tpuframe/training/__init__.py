@@ -1,0 +1,1 @@
+"""The training loop, for any model that a `Task` describes."""

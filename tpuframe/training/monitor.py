@@ -1,0 +1,86 @@
+"""Watches the steps between two log lines: their speed, their input and their finiteness."""
+
+import logging
+import time
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from tpuframe.errors import RunError
+from tpuframe.parallel.chips import chip_for_device_kind
+
+logger = logging.getLogger(__name__)
+
+# Warn when the devices have waited for input this long, and for this share of the time.
+_STARVED_SECONDS, _STARVED_SHARE = 2.0, 0.3
+
+
+class Monitor:
+    def __init__(self, mesh: Mesh, flops_per_step: float | None, max_nonfinite_steps: int) -> None:
+        chip = chip_for_device_kind(mesh.devices.flat[0].device_kind)
+        peak = chip.flops_per_device * mesh.size if chip else None
+        self._seconds_at_peak = flops_per_step / peak if flops_per_step and peak else None
+        self._max_nonfinite_steps = max_nonfinite_steps
+        self._unchecked: list[tuple[int, Any]] = []
+        self._tokens: list[Any] = []
+        self._started = self._window_started = 0.0
+        self._starved = 0.0
+        self._warned_of_input = False
+        self._is_finite = True
+
+    def record(self, step: int, tokens: jax.Array, streak: jax.Array) -> None:
+        """Notes a step that has been dispatched, without waiting for it."""
+        if not self._started:  # The clock starts once the first step has compiled.
+            self._started = self._window_started = time.monotonic()
+        self._tokens.append(tokens)
+        self._unchecked.append((step, streak))
+
+    def waited_for_input(self, seconds: float) -> None:
+        """Waiting costs nothing while the devices still have earlier steps to run."""
+        if self._started and (not self._tokens or self._tokens[-1].is_ready()):
+            self._starved += seconds
+
+    def exclude(self, seconds: float) -> None:
+        """Keeps evaluation and saving out of the throughput."""
+        self._window_started += seconds
+
+    def check_finite(self) -> bool:
+        """Waits for the device. Returns whether the last step was finite; raises after a streak."""
+        unchecked, self._unchecked = jax.device_get(self._unchecked), []
+        bad = [(step, streak) for step, streak in unchecked if streak]
+        for step, streak in bad:
+            if streak >= self._max_nonfinite_steps:
+                raise RunError(
+                    f"steps {step - streak + 1} to {step} were all not finite (NaN or infinity), "
+                    "so the run has stopped; no such value is in the weights or a checkpoint. "
+                    "Lower optimizer.learning_rate, set optimizer.clip_norm, or check the data."
+                )
+        if bad:
+            steps = ", ".join(str(step) for step, _ in bad)
+            logger.warning("step %s: not finite, so kept out of the weights", steps)
+        if unchecked:
+            self._is_finite = not unchecked[-1][1]
+        return self._is_finite
+
+    def throughput(self) -> dict[str, float]:
+        """Waits for the device, and reports on the steps since the last call."""
+        tokens, self._tokens = jax.device_get(self._tokens), []
+        now = time.monotonic()
+        seconds, self._window_started = max(now - self._window_started, 1e-9), now
+        figures = {"tokens_per_second": sum(map(float, tokens)) / seconds}
+        if self._seconds_at_peak:
+            figures["mfu"] = len(tokens) * self._seconds_at_peak / seconds
+        share = self._starved / (now - self._started)
+        if (
+            not self._warned_of_input
+            and self._starved > _STARVED_SECONDS
+            and share > _STARVED_SHARE
+        ):
+            self._warned_of_input = True
+            logger.warning(
+                "input is the bottleneck: the devices waited for data %.0f%% of the time. "
+                "For text, raise data.workers or tokenise once with `tpuframe prepare`.",
+                100 * share,
+            )
+        return figures

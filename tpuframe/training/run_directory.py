@@ -1,0 +1,99 @@
+"""A run directory, held by one live run."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from tpuframe.errors import UserError
+from tpuframe.parallel import pod
+from tpuframe.storage import write_atomically
+from tpuframe.training import checkpoint
+from tpuframe.training.claim import Claim
+from tpuframe.training.metrics_log import MetricsLog
+
+FORMAT_VERSION = 1
+MARKER_FILE = "run.json"
+
+
+def is_run_directory(path: epath.Path) -> bool:
+    """Whether tpuframe made this folder. Raises if a later release did."""
+    marker = path / MARKER_FILE
+    if not marker.exists():
+        return False
+    try:
+        version = int(json.loads(marker.read_bytes())["format_version"])
+    except (ValueError, KeyError, TypeError):
+        expected = json.dumps({"format_version": FORMAT_VERSION})
+        raise UserError(f"{marker} is damaged or not tpuframe's; ours holds {expected}.") from None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; upgrade tpuframe to read it.")
+    return True
+
+
+def refuse_changes(run_dir: epath.Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Raises if a fact that both name differs. A fact new to a release binds no older run."""
+    now = json.loads(json.dumps(now))
+    changes = [
+        f"\n  {name} was {saved[name]}, and is now {now[name]}"
+        for name in saved
+        if name in now and saved[name] != now[name]
+    ]
+    if changes:
+        raise UserError(
+            f"{run_dir} holds a run that differs from this one:{''.join(changes)}\n"
+            "Undo the change to resume it, or set run_dir to a new folder."
+        )
+
+
+class RunDirectory:
+    """Claims the folder. All hosts save checkpoints; the leader does all other writing."""
+
+    def __init__(self, path: epath.Path) -> None:
+        self.path = path
+        self._resources = contextlib.ExitStack()
+        self._log: MetricsLog | None = None
+        pod.on_leader(self._claim)
+
+    def begin(self, step: int, damaged_steps: list[int], keep_checkpoints: int) -> None:
+        """Makes the folder ready for the steps after `step`."""
+
+        def tidy() -> None:
+            for damaged in damaged_steps:
+                checkpoint.set_aside(self.path, damaged)
+            self._log = MetricsLog(self.path, step)
+            self._resources.callback(self._log.close)
+
+        pod.on_leader(tidy)
+        self._writer = checkpoint.CheckpointWriter(self.path, keep_checkpoints)
+        self._resources.callback(self._writer.close)
+
+    def log(self, step: int, figures: Mapping[str, float]) -> None:
+        self._writer.check()
+        if self._log:
+            self._log.write(step, figures)
+
+    def save(
+        self, step: int, arrays: dict[str, Any], notes: dict[str, Any], best: int | None
+    ) -> None:
+        if self._log:
+            self._log.flush()
+        self._writer.save(step, arrays, notes, best)
+
+    def close(self) -> None:
+        """Waits for the last checkpoint, then gives the claim up."""
+        self._resources.close()
+
+    def _claim(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+            raise UserError(f"run_dir: {self.path} cannot be made a folder: {error}") from None
+        is_ours = is_run_directory(self.path)
+        self._resources.callback(Claim(self.path).release)
+        if not is_ours:
+            write_atomically(
+                self.path / MARKER_FILE, json.dumps({"format_version": FORMAT_VERSION})
+            )
