@@ -25,6 +25,17 @@ class Entries(NamedTuple):
         return any(isinstance(values, jax.core.Tracer) for values in self)
 
 
+def bag_denominators(samples: np.ndarray, weights: np.ndarray, combiner: str) -> np.ndarray:
+    """What "mean" or "sqrtn" divides each bag by, for float32 weights."""
+    exact = weights.astype(np.float64)
+    if combiner == "sqrtn":
+        return np.sqrt(np.bincount(samples, exact * exact))
+    sums = np.bincount(samples, exact)
+    # Weights such as 0.1, 0.2 and -0.3 sum to zero, though they leave a rounding error.
+    noise = np.finfo(np.float32).eps * np.bincount(samples, np.abs(exact))
+    return np.where(np.abs(sums) > noise, sums, 0)
+
+
 @dataclass(frozen=True)
 class EntryReader:
     """Reads the inputs of `table` for `num_examples` examples."""
@@ -112,24 +123,16 @@ class EntryReader:
             )
         if self.combiner == "sum":
             return gains
-        exact = gains.astype(np.float64)
-        if self.combiner == "mean":
-            denominators = np.bincount(samples, exact)
-            # Weights such as 0.1, 0.2 and -0.3 leave only their rounding error.
-            noise = np.finfo(np.float32).eps * np.bincount(samples, np.abs(exact))
-            is_zero = np.abs(denominators) <= noise
-        else:
-            denominators = np.sqrt(np.bincount(samples, exact * exact))
-            is_zero = denominators == 0
-        if is_zero[samples].any():
-            sample = samples[np.argmax(is_zero[samples])]
+        denominators = bag_denominators(samples, gains, self.combiner)[samples]
+        if not denominators.all():
+            sample = samples[np.argmax(denominators == 0)]
             example, feature = divmod(sample, self.table.num_features)
             what = "weights" if self.combiner == "mean" else "squared weights"
             raise self._error(
                 f"the {what} of sample {sample} (example {example}, feature {feature}) sum to "
                 f"zero, so its {self.combiner!r} is undefined; leave its ids out, or use 'sum'"
             )
-        return (exact / denominators[samples]).astype(np.float32)
+        return (gains / denominators).astype(np.float32)
 
     def _traced_gains(self, samples: jax.Array, weights: jax.Array) -> jax.Array:
         if self.combiner == "sum":

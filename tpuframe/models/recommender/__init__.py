@@ -1,0 +1,1 @@
+"""A DLRM-style recommender on sharded embeddings. It is used through `task: recommender`."""
