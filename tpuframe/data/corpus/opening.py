@@ -43,7 +43,7 @@ def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> C
     if len(files) == len(parts):
         if all(file.format == "array_record" for file in files):
             return IndexedCorpus(IndexedSource(tuple(f.path for f in files)), encoder, config)
-        if size > SMALL_BYTES and all(map(LineCorpus.can_read, files)):
+        if size > SMALL_BYTES and LineCorpus.can_read(files):
             return LineCorpus(files, encoder, config)
     if size > MOST_BYTES_LOADED:
         raise _too_large(source)

@@ -1,11 +1,13 @@
 """Corpora that stay where they are, and are tokenised a block at a time."""
 
+import abc
 import bisect
 import hashlib
 import io
 import itertools
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from tpuframe.data.config import DataConfig
 from tpuframe.data.corpus.base import Blocks, Documents, spread
@@ -23,7 +25,7 @@ _BYTES_PER_SUBWORD = 4
 _SAMPLES = 64
 
 
-class _StreamedCorpus:
+class _StreamedCorpus(abc.ABC):
     totals = None
     in_memory = False
 
@@ -38,8 +40,9 @@ class _StreamedCorpus:
         documents.tally.update(skipped=bad.count)
         return documents
 
+    @abc.abstractmethod
     def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
-        raise NotImplementedError
+        """The records of some blocks."""
 
 
 class IndexedCorpus(_StreamedCorpus):
@@ -80,17 +83,10 @@ class LineCorpus(_StreamedCorpus):
         self._encodings: dict[str, str] = {}
 
     @staticmethod
-    def can_read(file: DataFile) -> bool:
-        """Whether a newline byte, found anywhere in the file, is the end of a record."""
-        if file.format not in ("text", "jsonl"):
-            return False
-        head = read_ranges(file.path, [(0, _BLOCK_BYTES)])[0]
-        is_wide = b"\0" in head[:256] or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-        if is_wide or head.startswith(COMPRESSED):
-            return False
-        first_line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
-        is_document = file.format == "jsonl" and is_json_document(first_line)
-        return not is_document and (b"\n" in head or b"\r" not in head)
+    def can_read(files: Sequence[DataFile]) -> bool:
+        # Threads hide the delay of asking Cloud Storage about a thousand files.
+        with ThreadPoolExecutor(16) as threads:
+            return all(threads.map(_is_line_based, files))
 
     def fingerprint(self) -> str:
         sizes = [file.size for file in self._files]
@@ -117,6 +113,19 @@ class LineCorpus(_StreamedCorpus):
             offset, content = _lines_starting_in(file, start, start + _BLOCK_BYTES)
             lines = decode_lines(io.BytesIO(content), encoding)
             yield from read_lines(file, lines, encoding, self._fields, bad, offset)
+
+
+def _is_line_based(file: DataFile) -> bool:
+    """Whether a newline byte, found anywhere in the file, is the end of a record."""
+    if file.format not in ("text", "jsonl"):
+        return False
+    head = read_ranges(file.path, [(0, _BLOCK_BYTES)])[0]
+    is_wide = b"\0" in head[:256] or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
+    if is_wide or head.startswith(COMPRESSED):
+        return False
+    first_line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+    is_document = file.format == "jsonl" and is_json_document(first_line)
+    return not is_document and (b"\n" in head or b"\r" not in head)
 
 
 def _lines_starting_in(file: DataFile, start: int, stop: int) -> tuple[int, bytes]:

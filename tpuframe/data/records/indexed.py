@@ -10,6 +10,7 @@ from typing import Any
 
 from tpuframe.data.records.line_formats import from_json
 from tpuframe.data.records.record import BadRecord, BadRecords, Fields, Record, has_surrogates
+from tpuframe.data.records.tf_example import parse_tf_example
 from tpuframe.errors import DataError
 
 GRAIN = "grain:"
@@ -71,17 +72,17 @@ def _import_source(spec: str) -> Any:
 
 
 def _to_record(element: Any, fields: Fields, where: str) -> Record:
-    """An element is a mapping, a JSON object in text or bytes, or one document's text."""
+    """An element is a mapping, a tf.train.Example, a JSON object or one document's text."""
     if isinstance(element, Mapping):
         return fields.pick(element, where)
     if isinstance(element, bytes):
+        if features := parse_tf_example(element):
+            return fields.pick(features, where)
         element = element.decode(errors="surrogateescape")
     if not isinstance(element, str):
         raise BadRecord(f"it is a {type(element).__name__}, not a mapping, text or bytes")
     if has_surrogates(element):
-        raise BadRecord(
-            "it is not UTF-8. Decode other forms, such as tf.train.Example, in a Grain source"
-        )
+        raise BadRecord("it is not UTF-8, JSON or a tf.train.Example; decode it in a Grain source")
     if len(fields.required) > 1 or element.startswith('{"'):
         return from_json(element, fields, where)
     return Record([(fields.required[0], element)], where)

@@ -52,7 +52,8 @@ def detect_encoding(file: DataFile, given: str | None, *, search: int = 64 << 20
             if sample and sample.isascii():
                 sample = stream.read(_SAMPLE_SIZE)
         sample += stream.read(_SAMPLE_SIZE)
-    return _narrow_encoding(file, sample)
+        is_whole = not stream.read(1)
+    return _narrow_encoding(file, sample, is_whole)
 
 
 def _wide_encoding(file: DataFile, sample: bytes) -> str:
@@ -62,8 +63,8 @@ def _wide_encoding(file: DataFile, sample: bytes) -> str:
     return "utf-16-be" if even > odd else "utf-16-le"
 
 
-def _narrow_encoding(file: DataFile, sample: bytes) -> str:
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample + b"\n")
+def _narrow_encoding(file: DataFile, sample: bytes, is_whole: bool) -> str:
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, is_whole)
     invalid = len(re.findall("[\udc80-\udcff]", text))
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
     # Legacy text is valid UTF-8 only by rare chance, so such a file is UTF-8 with bad records.

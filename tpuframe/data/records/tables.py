@@ -138,13 +138,24 @@ def _find_layout(file: DataFile, sample: list[str], fields: Fields, config: Data
             f"{file.path}, line {number}: {missing_field(absent, names)}. If the file has no "
             f"header, name its columns in order: data.columns=[{','.join(fields.required)}]"
         )
-    # A one-word title can look like a header of one column, so a wider header wins.
-    number, delimiter, names = next((h for h in headers if len(h[2]) > 1), headers[0])
+    # A one-word title looks like a header of one column, unless a wider table follows it.
+    tables = (
+        (number, delimiter, names)
+        for number, delimiter, names in headers
+        if len(names) > 1 and (number == headers[0][0] or _has_rows(sample, number, delimiter))
+    )
+    number, delimiter, names = next(tables, headers[0])
     if len(names) == 1 and not given:
         delimiter = "\t" if file.format == "tsv" else _NO_DELIMITER
     line = sample[number - 1]
     padded = len(names) > 1 and f"{delimiter} " in line
     return _Layout([name.strip() for name in names], delimiter, number, padded)
+
+
+def _has_rows(sample: list[str], header_number: int, delimiter: str) -> bool:
+    lines = sample[header_number - 1 : header_number + 4]
+    widths = [len(_split(line, delimiter)) for line in lines if line.strip()]
+    return len(widths) > 1 and len(set(widths)) == 1
 
 
 def _header_likeness(names: list[str], wanted: set[str]) -> tuple[int, bool]:
@@ -154,30 +165,27 @@ def _header_likeness(names: list[str], wanted: set[str]) -> tuple[int, bool]:
 def _uses_quotes(file: DataFile, body: list[str], layout: _Layout) -> bool:
     """Spreadsheets quote the cells of a TSV file, while most programs just join them with tabs."""
     literal = [line.removesuffix("\n").split("\t") for line in body]
-    if any('"' in cell for cells in literal for cell in cells[:] if _never_written(cell)):
-        is_whole = all(layout.fits(cells) or _is_blank(cells) for cells in literal)
-        if is_whole:
-            return False
-    reader = layout.reader(body)
+    reader, start, unclear = layout.reader(body), 0, None
     try:
-        for lines_read, cells in enumerate(reader):
-            spanned = literal[lines_read : reader.line_num]
-            if len(spanned) > 1:
-                if len(cells) > 1 and all(map(layout.fits, spanned)):
-                    raise DataError(
-                        f"{file.path}, line {layout.skipped_lines + lines_read + 1}: this is "
-                        f"one row with a quoted line break, or {len(spanned)} rows with ordinary "
-                        "quote marks. Say which with data.quoted=true or data.quoted=false"
-                    )
+        for cells in reader:
+            spanned = literal[start : reader.line_num]
+            if len(spanned) > 1 and len(cells) > 1 and all(map(layout.fits, spanned)):
+                if not layout.fits(cells):
+                    return False
+                unclear = unclear or layout.skipped_lines + start + 1
+            elif len(spanned) > 1 or len(spanned[0]) > max(1, len(cells)):
                 return True
+            elif any('"' in cell and not cell.lstrip(" ").startswith('"') for cell in spanned[0]):
+                return False  # A writer that quotes would have quoted this cell.
+            start = reader.line_num
     except csv.Error:
         return False
+    if unclear:
+        raise DataError(
+            f"{file.path}, line {unclear}: this is one row with a quoted line break, or several "
+            "with ordinary quote marks. Say which with data.quoted=true or data.quoted=false"
+        )
     return True
-
-
-def _never_written(cell: str) -> bool:
-    """A writer that quotes would have wrapped this cell, had it held a quote mark."""
-    return not cell.lstrip(" ").startswith('"') and not cell.endswith('"')
 
 
 def _sample(lines: Iterator[str]) -> list[str]:

@@ -39,16 +39,23 @@ def _load(name: str) -> Tokenizer:
     path = storage.to_path(name)
     if path.is_dir():
         folder = path / "tokenizer" if (path / "tokenizer").is_dir() else path
-        return _from_files(lambda f: (folder / f).read_bytes() if (folder / f).exists() else None)
+        return _from_files(
+            lambda file: (folder / file).read_bytes() if (folder / file).exists() else None,
+            absent=f"it holds neither {MODEL_FILE} nor tokenizer.json",
+        )
     if path.exists():
         content = path.read_bytes()
         return SentencePieceTokenizer(_rebuild(content) if path.suffix == ".json" else content)
     if _HUB_NAME.fullmatch(name) and not name.endswith((".model", ".json")):
-        return _from_files(lambda file: None if file == DESCRIPTION_FILE else _download(name, file))
+        return _from_files(
+            lambda file: None if file == DESCRIPTION_FILE else _download(name, file),
+            absent="there is no such file or folder, and the hub cannot be reached or has no "
+            "tokenizer by that name",
+        )
     raise DataError(f"there is no such file or folder. {_CHOICES}")
 
 
-def _from_files(fetch: _Fetch) -> Tokenizer:
+def _from_files(fetch: _Fetch, absent: str) -> Tokenizer:
     if content := fetch(DESCRIPTION_FILE):
         description = json.loads(content)
         if description["format_version"] > FORMAT_VERSION:
@@ -62,7 +69,7 @@ def _from_files(fetch: _Fetch) -> Tokenizer:
             return ByteTokenizer()
     if content := fetch("tokenizer.json"):
         return SentencePieceTokenizer(_rebuild(content))
-    raise DataError(f"it holds neither {MODEL_FILE} nor tokenizer.json. {_CHOICES}")
+    raise DataError(f"{absent}. {_CHOICES}")
 
 
 def _download(repository: str, file: str) -> bytes | None:
