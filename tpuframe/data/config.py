@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -132,8 +133,8 @@ class DataConfig(Section):
             yield "mean_span_length", "must be at least 1"
 
     def _file_problems(self) -> Iterator[tuple[str, str]]:
-        if self.delimiter not in (None, "tab") and len(self.delimiter or "") != 1:
-            yield "delimiter", f"must be one character or the word tab, not {self.delimiter!r}"
+        if self.delimiter is not None and not re.fullmatch(r'tab|[^"\r\n]', self.delimiter):
+            yield "delimiter", "must be the word tab, or one character that is no quote or line end"
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:

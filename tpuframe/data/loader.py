@@ -29,7 +29,7 @@ _ROWS_PER_WINDOW_AHEAD = 16
 _SPARE_EMPTY_WINDOWS = 100
 
 
-@dataclass
+@dataclass(eq=False)
 class _Cursor:
     """How far one virtual shard has come in one stream."""
 
@@ -40,6 +40,10 @@ class _Cursor:
     rows: Rows | None = None
     #: Waits for the window that is needed next: `window` until `rows` is set, then the one after.
     upcoming: Callable[[], Window] | None = None
+
+    @property
+    def rows_left(self) -> int:
+        return 0 if self.rows is None else len(self.rows) - self.row
 
 
 class TrainingBatches:
@@ -87,10 +91,10 @@ class TrainingBatches:
         return self
 
     def __next__(self) -> Batch:
-        self._start_windows()
-        buffer = BatchBuffer(self._made.stop - self._made.start, self._lengths)
-        for row, stream in enumerate(self._streams_of_rows()):
-            cursor = self._cursors[row // self._shard_rows][stream]
+        cursors = self._cursors_of_rows()
+        self._start_windows(cursors)
+        buffer = BatchBuffer(len(cursors), self._lengths)
+        for row, cursor in enumerate(cursors):
             self._rows_at(cursor).write(cursor.row, buffer, row)
             cursor.row += 1
         self._batches += 1
@@ -169,17 +173,18 @@ class TrainingBatches:
             "streams": len(self._streams),
         }
 
-    def _streams_of_rows(self) -> list[int]:
-        rng = np.random.default_rng([self._seed, self._batches, 1])
-        return rng.choice(len(self._shares), self._batch_size, p=self._shares)[self._made].tolist()
+    def _cursors_of_rows(self) -> list[_Cursor]:
+        """Draws a stream for each row of the global batch, the same on every host."""
+        rng = np.random.default_rng([self._seed, self._batches])
+        streams = rng.choice(len(self._shares), self._batch_size, p=self._shares)[self._made]
+        return [self._cursors[row // self._shard_rows][s] for row, s in enumerate(streams.tolist())]
 
-    def _start_windows(self) -> None:
+    def _start_windows(self, cursors: list[_Cursor]) -> None:
         """Keeps the workers busy or, with none, spreads the work evenly over the batches."""
-        idle = [cursor for shard in self._cursors for cursor in shard if cursor.upcoming is None]
+        idle = [cursor for cursor in dict.fromkeys(cursors) if cursor.upcoming is None]
         if not self._config.workers:
-            ending = [c for c in idle if c.rows is not None and 2 * c.row >= len(c.rows)]
-            ending.sort(key=lambda cursor: len(cursor.rows or ()) - cursor.row)
-            idle = ending[: -(-(self._made.stop - self._made.start) // _ROWS_PER_WINDOW_AHEAD)]
+            idle = sorted((c for c in idle if c.rows_left <= c.row), key=lambda c: c.rows_left)
+            del idle[-(-len(cursors) // _ROWS_PER_WINDOW_AHEAD) :]
         for cursor in idle:
             cursor.upcoming = self._start(cursor, cursor.window + (cursor.rows is not None))
 
@@ -190,7 +195,7 @@ class TrainingBatches:
     def _rows_at(self, cursor: _Cursor) -> Rows:
         """The rows that hold the cursor's next one, moving it on to a new window if need be."""
         first = cursor.window
-        while cursor.rows is None or cursor.row >= len(cursor.rows):
+        while cursor.rows is None or cursor.rows_left <= 0:
             if cursor.rows is not None:
                 cursor.window, cursor.row, cursor.rows = cursor.window + 1, 0, None
             wait, cursor.upcoming = cursor.upcoming or self._start(cursor, cursor.window), None

@@ -89,6 +89,7 @@ def recipes_for(
     return (
         Recipe("spans", noise_density, mean_span_length, share=0.4, tag="[NLU] "),
         Recipe("spans", 0.15, 32, share=0.2, tag="[NLG] "),
-        Recipe("spans", 0.5, 32, share=0.2, tag="[NLG] "),
+        # Just under half, which keeps the target no longer than the input.
+        Recipe("spans", 0.48, 32, share=0.2, tag="[NLG] "),
         Recipe("prefix", share=0.2, tag="[S2S] "),
     )

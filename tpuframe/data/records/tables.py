@@ -81,7 +81,7 @@ def read_table(
             check_line("".join(cells), encoding)
             if not layout.fits(cells):
                 raise BadRecord(
-                    f"the row has {len(cells)} cells where the header has {len(layout.names)}. "
+                    f"expected {len(layout.names)} cells, but the row has {len(cells)}. "
                     f"A cell that holds {layout.delimiter!r} must be in double quotes"
                 )
             values = ((field, cells[position]) for field, position in positions.items())
