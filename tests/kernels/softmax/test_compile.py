@@ -5,6 +5,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 from tests.kernels.softmax.reference import NAMES, forward
+from tpuframe import kernels
 from tpuframe.parallel.chips import CHIPS, format_topology
 from tpuframe.parallel.offline import offline_devices
 from tpuframe.parallel.tpu_config import TPUConfig
@@ -13,11 +14,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.tpu_compiler]
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
-def compile_softmaxes(generation, cases):
-    """Compiles each (kind, keys, dtype), forward and backward, on scores sharded over a slice."""
+def batch_sharding(generation):
     topology = format_topology(CHIPS[generation].slice_of(4))
     devices = offline_devices(TPUConfig(tpu_version=generation, pod_topology=topology))
-    sharding = NamedSharding(Mesh(np.array(devices), ("data",)), jax.P("data"))
+    return NamedSharding(Mesh(np.array(devices), ("data",)), jax.P("data"))
+
+
+def compile_softmaxes(generation, cases):
+    """Compiles each (kind, keys, dtype), forward and backward, on scores sharded over a slice."""
+    sharding = batch_sharding(generation)
 
     def run(arguments):
         results = []
@@ -28,7 +33,7 @@ def compile_softmaxes(generation, cases):
 
     arguments = []
     for kind, keys, dtype in cases:
-        shape = (len(devices), 1, keys if kind == "triangular" else 75, keys)
+        shape = (sharding.num_devices, 1, keys if kind == "triangular" else 75, keys)
         arguments.append([jax.ShapeDtypeStruct(shape, t, sharding=sharding) for t in (dtype, bool)])
     return jax.jit(run).lower(arguments).compile().as_text().count('"tpu_custom_call"')
 
@@ -47,3 +52,20 @@ def test_every_generation_compiles_every_softmax(generation):
 
 def test_rows_longer_than_a_block_compile():
     assert compile_softmaxes("v5e", [("masked", 40_000, jnp.bfloat16)]) == 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "is_kernel"),
+    [
+        ((4, 512, 512), jnp.bfloat16, True),
+        ((64, 1000), jnp.float32, True),
+        ((4, 512, 512), jnp.float16, False),
+        ((4, 114, 114), jnp.bfloat16, False),
+        ((4, 1, 512), jnp.bfloat16, False),
+    ],
+)
+def test_auto_takes_the_kernel_on_a_tpu_where_it_wins(shape, dtype, is_kernel):
+    softmax = jax.jit(kernels.scaled_softmax)
+    on_tpu = jax.ShapeDtypeStruct(shape, dtype, sharding=batch_sharding("v5e"))
+    assert ("tpu_custom_call" in softmax.lower(on_tpu).as_text()) == is_kernel
+    assert "pallas_call" not in str(softmax.trace(jax.ShapeDtypeStruct(shape, dtype)).jaxpr)

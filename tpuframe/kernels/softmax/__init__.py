@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from tpuframe.kernels import dispatch
 from tpuframe.kernels.dispatch import Implementation
 from tpuframe.kernels.softmax import derivatives
+from tpuframe.kernels.softmax.pallas import LANES, SUBLANES
 
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -106,7 +107,7 @@ def _softmax(
     x = _scores("x", x)
     use_kernel = _uses_kernel(implementation, x)
     function = functools.partial(derivatives.forward, use_kernel, causal)
-    return _apply(function, x, mask, _scalar(scale, x), use_kernel)
+    return _apply(function, x, mask, _scalar(scale, x), use_kernel, causal)
 
 
 def _uses_kernel(implementation: Implementation, *arrays: jax.Array) -> bool:
@@ -117,7 +118,20 @@ def _uses_kernel(implementation: Implementation, *arrays: jax.Array) -> bool:
             "the softmax kernels take float32, bfloat16 or float16, got "
             f"{' and '.join(str(x.dtype) for x in arrays)}; cast, or use implementation='xla'"
         )
+    if implementation == "auto":
+        return supported and _kernel_is_faster(arrays[0])
     return implementation == "pallas"
+
+
+def _kernel_is_faster(x: jax.Array) -> bool:
+    """Follows benchmarks/kernels.py: XLA wins on rows that fill no register, and on float16."""
+    if x.dtype == jnp.float16 or x.ndim < 2 or x.shape[-2] < SUBLANES or x.shape[-1] < LANES:
+        return False
+    if dispatch.target_chip(x) is None:
+        return False
+    # Without a mesh to split it over, a kernel cannot be part of a program on several devices.
+    has_mesh = not (jax.sharding.get_abstract_mesh().empty and jax.typeof(x).sharding.mesh.empty)
+    return has_mesh or jax.device_count() == 1
 
 
 def _apply(
@@ -126,6 +140,7 @@ def _apply(
     other: jax.Array | None,
     scale: jax.Array,
     use_kernel: bool,
+    causal: bool = False,
 ) -> jax.Array:
     """`function(x, other, scale)`, where `other` has the rank of `x`."""
     if x.size == 0:
@@ -134,7 +149,8 @@ def _apply(
         return function(x, other, scale)
     if x.ndim == 1:
         return _apply(function, x[None], None if other is None else other[None], scale, True)[0]
-    dims: dispatch.Dims = ("batch", "heads")[: x.ndim - 2]
+    # A causal kernel needs whole matrices, and any other only whole rows.
+    dims: dispatch.Dims = ("batch", "heads")[: x.ndim - (2 if causal else 1)]
     return dispatch.per_shard(function, (x, other, scale), (dims, dims, ()), dims)
 
 

@@ -1,0 +1,110 @@
+"""Compiles the step of a run for a TPU slice, and finds whether it fits and what it costs."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tpuframe.errors import RunError
+from tpuframe.parallel.chips import Chip, chip_for_device_kind
+from tpuframe.plan.cost import Estimate, estimate
+from tpuframe.run import LoweredStep, RunConfig, lower_train_step
+
+logger = logging.getLogger(__name__)
+
+_SIZE = r"([\d.]+)([KMGT]?)(?:i?B)?"
+# The ways in which the compiler reports a program's need and then the chip's capacity.
+_OUT_OF_HBM = (
+    re.compile(rf"Used {_SIZE} of {_SIZE} hbm"),
+    re.compile(rf"\({_SIZE}\) exceeds available HBM \({_SIZE}\)"),
+    re.compile(
+        r"Allocation \(size=(\d+)()\) would exceed memory \(size=(\d+)()\)(?!.*space=[sv]mem)"
+    ),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """HBM on one device, in bytes."""
+
+    peak: int
+    capacity: int
+    weights: int
+    optimizer: int
+    is_lower_bound: bool = False
+    """The compiler never counted the whole step, because a part of it was already too large."""
+
+    @property
+    def activations(self) -> int:
+        """All the rest: activations, gradients, the batch and temporary copies of weights."""
+        return max(0, self.peak - self.weights - self.optimizer)
+
+    @property
+    def shortfall(self) -> int:
+        return max(0, self.peak - self.capacity)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A run's step on a slice. One that does not fit has no program and no estimate."""
+
+    step: LoweredStep
+    chip: Chip
+    memory: Memory
+    compiled: jax.stages.Compiled | None = None
+    estimate: Estimate | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.compiled is not None
+
+
+def make_plan(config: RunConfig, devices: Sequence[jax.Device]) -> Plan:
+    """Plans the very step that `train` would run on `devices`, which need not be there."""
+    chip = chip_for_device_kind(devices[0].device_kind)
+    if chip is None:
+        raise ValueError(f"a plan needs TPU devices, got {devices[0].device_kind}")
+    step = lower_train_step(config, devices)
+    weights, optimizer = (_bytes_per_device(step.state[key]) for key in ("model", "optimizer"))
+    memory = Memory(weights + optimizer, chip.hbm_bytes_per_device, weights, optimizer, True)
+    if memory.shortfall:
+        return Plan(step, chip, memory)
+
+    logger.info(
+        "compiling the step for %d x %s; a large one takes minutes", len(devices), chip.name
+    )
+    try:
+        compiled = step.lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        return Plan(step, chip, _memory_from_refusal(str(error), memory))
+    analysis: Any = compiled.memory_analysis()
+    memory = dataclasses.replace(memory, peak=analysis.peak_memory_in_bytes, is_lower_bound=False)
+    if memory.shortfall:
+        return Plan(step, chip, memory)
+    return Plan(step, chip, memory, compiled, estimate(compiled, chip, step.compiler_options))
+
+
+def _bytes_per_device(arrays: Any) -> int:
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        for x in jax.tree.leaves(arrays)
+    )
+
+
+def _memory_from_refusal(message: str, state: Memory) -> Memory:
+    for pattern in _OUT_OF_HBM:
+        if match := pattern.search(message):
+            need, capacity = (_to_bytes(*match.group(i, i + 1)) for i in (1, 3))
+            # Sizes are rounded in the message, and may come out equal.
+            peak = max(need, capacity + 1)
+            is_one_array = match[0].startswith("Allocation")
+            return Memory(peak, capacity, state.weights, state.optimizer, is_one_array)
+    raise RunError(f"the TPU compiler refused the step: {message[:2000]}")
+
+
+def _to_bytes(number: str, prefix: str) -> int:
+    return round(float(number) * 1024 ** " KMGT".index(prefix or " "))

@@ -1,0 +1,157 @@
+"""Searches mesh, remat and microbatches for the fastest step that fits."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+from tpuframe.errors import ConfigError
+from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.memory import PRESETS, Remat
+from tpuframe.parallel.mesh_config import AXES, MeshConfig, divisors, uneven_splits
+from tpuframe.plan.arithmetic import Setting, guess
+from tpuframe.plan.planner import Plan
+from tpuframe.run import RunConfig
+from tpuframe.run.t5 import T5RunConfig
+
+logger = logging.getLogger(__name__)
+
+# A compile takes minutes, so the search stops at either limit.
+MAX_COMPILES = 8
+MAX_FITTING = 3
+# Arithmetic cannot tell apart settings whose times are within this factor.
+_TOO_CLOSE_TO_CALL = 1.15
+_REMATS: tuple[Remat, ...] = get_args(Remat)
+
+
+class Candidates:
+    """The settings of a placed config that may yet fit, the fastest by arithmetic first."""
+
+    def __init__(self, config: RunConfig, chip: Chip) -> None:
+        self.config, self.chip = config, chip
+        self.guesses = {setting: guess(config, setting, chip) for setting in _settings(config)}
+        self.remaining = sorted(self.guesses, key=lambda setting: self.guesses[setting].seconds)
+        self.smallest = min(self.remaining, key=lambda setting: sum(self.guesses[setting][:2]))
+        self._prune(1.0, chip.hbm_bytes_per_device)
+
+    def learn(self, plan: Plan) -> None:
+        """Drops what a compiled plan shows to be too large, or needlessly frugal."""
+        tried = setting_of(plan.step.config)
+        if plan.fits:
+            self.remaining = [s for s in self.remaining if not _is_as_frugal(s, tried)]
+            return
+        self.remaining = [s for s in self.remaining if not _is_as_frugal(tried, s)]
+        state, activations, _ = guess(self.config, tried, self.chip)
+        self._prune(max(1.0, (plan.memory.peak - state) / activations), plan.memory.capacity)
+
+    def _prune(self, activation_scale: float, capacity: int) -> None:
+        def may_fit(setting: Setting) -> bool:
+            state, activations, _ = self.guesses[setting]
+            # A scale that was learnt from another setting must not rule out the last resort.
+            scale = 1.0 if setting == self.smallest else activation_scale
+            return state + scale * activations <= capacity
+
+        self.remaining = list(filter(may_fit, self.remaining))
+
+
+def search(config: RunConfig, chip: Chip, plan_of: Callable[[RunConfig], Plan]) -> list[Plan]:
+    """Every plan that was tried for a placed config, the best first.
+
+    The config's own setting is among them unless arithmetic rules it out. The best is the fastest
+    with collectives exposed or, if none fits, the one that comes nearest.
+    """
+    candidates = Candidates(config, chip)
+    plans: list[Plan] = []
+    for setting in itertools.islice(_worth_compiling(candidates, plans), MAX_COMPILES):
+        logger.info("trying %s", " ".join(overrides(config, setting)))
+        try:
+            plans.append(plan_of(with_setting(config, setting)))
+        except ConfigError as error:
+            if setting == setting_of(config):
+                raise
+            logger.info("the task refuses it: %s", error)
+            candidates.remaining.remove(setting)
+        else:
+            candidates.learn(plans[-1])
+    plans = plans or [plan_of(with_setting(config, candidates.smallest))]
+    return sorted(plans, key=_rank)
+
+
+def _rank(plan: Plan) -> tuple[int, float]:
+    return plan.memory.shortfall, plan.estimate.seconds_exposed if plan.estimate else 0.0
+
+
+def _worth_compiling(candidates: Candidates, plans: list[Plan]) -> Iterator[Setting]:
+    """Looks again at `candidates` and `plans` for each setting, as the caller updates them."""
+    if (own := setting_of(candidates.config)) in candidates.remaining:
+        yield own
+    while candidates.remaining:
+        fitting = [candidates.guesses[setting_of(p.step.config)] for p in plans if p.fits]
+        setting = candidates.remaining[0]
+        seconds = candidates.guesses[setting].seconds
+        if len(fitting) == MAX_FITTING or any(
+            seconds > _TOO_CLOSE_TO_CALL * g.seconds for g in fitting
+        ):
+            return
+        yield setting
+
+
+def setting_of(config: RunConfig) -> Setting:
+    data, fsdp, tensor = (getattr(config.mesh, axis) for axis in AXES)
+    return Setting(data, fsdp, tensor, config.train.microbatches, config.memory_settings)
+
+
+def with_setting(config: RunConfig, setting: Setting) -> RunConfig:
+    return dataclasses.replace(
+        config,
+        tpu=dataclasses.replace(config.tpu, memory_optimization="custom"),
+        memory=setting.memory,
+        mesh=MeshConfig(setting.data, setting.fsdp, setting.tensor),
+        train=dataclasses.replace(config.train, microbatches=setting.microbatches),
+    )
+
+
+def overrides(config: RunConfig, setting: Setting) -> list[str]:
+    """The command-line words that give `config` this setting."""
+    words = [f"mesh.{axis}={getattr(setting, axis)}" for axis in AXES]
+    words.append(f"train.microbatches={setting.microbatches}")
+    preset = next((name for name, memory in PRESETS.items() if memory == setting.memory), None)
+    if preset and config.memory is None:
+        return [*words, f"tpu.memory_optimization={preset}"]
+    values = dataclasses.asdict(setting.memory).items()
+    custom = [f"memory.{key}={str(value).lower()}" for key, value in values]
+    return [*words, "tpu.memory_optimization=custom", *custom]
+
+
+def _settings(config: RunConfig) -> Iterator[Setting]:
+    own, workload = setting_of(config), config.workload()
+    yield own
+    memories = [dataclasses.replace(own.memory, shard_optimizer_state=True)]
+    if isinstance(config, T5RunConfig):
+        chunks = sorted({1, own.memory.loss_chunks, PRESETS["memory"].loss_chunks})
+        memories = [
+            dataclasses.replace(memories[0], remat=remat, loss_chunks=count)
+            for remat, count in itertools.product(_REMATS, chunks)
+        ]
+    devices, batch = own.data * own.fsdp * own.tensor, config.train.global_batch_size or 1
+    per_slice = devices // config.tpu.num_slices
+    for tensor in divisors(per_slice):
+        for fsdp in divisors(per_slice // tensor):
+            data = devices // (fsdp * tensor)
+            if batch % (data * fsdp) or uneven_splits(MeshConfig(data, fsdp, tensor), workload):
+                continue
+            for count, memory in itertools.product(divisors(batch // (data * fsdp)), memories):
+                yield Setting(data, fsdp, tensor, count, memory)
+
+
+def _is_as_frugal(setting: Setting, other: Setting) -> bool:
+    """Whether, on the same mesh, `setting` does at least as much as `other` to save memory."""
+
+    def savings(s: Setting) -> tuple[int, ...]:
+        memory = s.memory
+        remat = _REMATS.index(memory.remat)
+        return s.microbatches, remat, memory.loss_chunks, memory.shard_optimizer_state
+
+    same_mesh = all(getattr(setting, axis) == getattr(other, axis) for axis in AXES)
+    return same_mesh and all(a >= b for a, b in zip(savings(setting), savings(other), strict=True))
