@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("measure", choices=["speed", "memory"])
     parser.add_argument("text_file", type=Path, help="UTF-8 text, one document a line")
     parser.add_argument("--tokenizer", default="google-t5/t5-small")
-    parser.add_argument("--workers", type=int, nargs="*", default=[1, 2])
+    parser.add_argument("--workers", type=int, nargs="*", default=[1, 2], help="counts to try")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

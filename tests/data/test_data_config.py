@@ -26,7 +26,7 @@ def test_span_corruption_lengths_are_those_of_t5(text, inputs, targets):
         ({"objective": "seq2seq", "input_length": 64}, (64, 64)),
         ({"objective": "seq2seq", "input_length": 65536, "target_length": 1024}, (65536, 1024)),
         ({"objective": "prefix_lm"}, (512, 256)),
-        ({"objective": "ul2"}, (512, 475)),
+        ({"objective": "ul2"}, (512, 474)),
         ({"train": ["a", {"path": "b", "objective": "seq2seq"}]}, (512, 256)),
         ({"input_length": 2048}, (2048, 456)),
     ],

@@ -99,7 +99,7 @@ class EvalBatches:
 
     def _load(self, source: Source, config: DataConfig) -> Iterator[Examples]:
         makers, encoder = source_tools(source, config, self._tokenizer)
-        pairs = None
+        pairs: list[tuple[str, str] | None] = []
         if (corpus := find_prepared(source, encoder)) is None:
             records = list(read_records(source.paths, source.fields, config))
             corpus = load_corpus(records, encoder)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpuframe.data.ragged import Ragged, offsets_of, positions_in
+from tpuframe.data.ragged import Ragged, positions_in
 from tpuframe.data.recipes import Recipe
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError
@@ -117,7 +117,7 @@ def corrupt_spans(
 
 def _choose(sizes: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A mask over groups laid end to end, with `counts[i]` of group i's `sizes[i]` items set."""
-    total = offsets_of(sizes)[-1]
+    total = int(sizes.sum())
     groups = np.repeat(np.arange(len(sizes)), sizes)
     # Sorting by group and then by a permutation shuffles within groups, and has no ties to break.
     shuffled = np.argsort(groups * total + rng.permutation(total))

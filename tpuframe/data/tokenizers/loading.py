@@ -7,12 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
 from tpuframe import storage
 from tpuframe.data.tokenizers.base import DESCRIPTION_FILE, FORMAT_VERSION, Tokenizer
 from tpuframe.data.tokenizers.byte import ByteTokenizer
-from tpuframe.data.tokenizers.subword import MODEL_FILE, SentencePieceTokenizer
+from tpuframe.data.tokenizers.subword import MODEL_FILE, ModelProto, SentencePieceTokenizer
 from tpuframe.errors import DataError, UserError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

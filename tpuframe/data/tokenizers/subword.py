@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from tpuframe.data.config import SENTENCEPIECE_SENTINELS
 from tpuframe.data.ragged import Ragged
