@@ -3,6 +3,7 @@ task: recommender
 model:
   head: binary
   embedding_dim: 16
+  embedding_learning_rate: 0.05
 data:
   train: builtin:clicks
   eval: builtin:clicks_eval
@@ -16,7 +17,7 @@ optimizer:
   schedule: cosine
   warmup_steps: 20
 train:
-  steps: 400
+  steps: 600
   global_batch_size: 256
   log_every: 50
   eval_every: 200
