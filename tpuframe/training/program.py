@@ -220,12 +220,12 @@ class TrainProgram:
         """New weights and optimizer state, and whether a finite gradient overflowed a weight."""
         old = {name: state["model"][name] for name in self.trainable}
         updates, optimizer = self.optimizer.update(gradients, state["optimizer"], old)
-        weights, overflowed = {}, jnp.zeros((), bool)
+        weights, poison = {}, jnp.zeros(())
         for name, new in optax.apply_updates(old, updates).items():  # type: ignore[union-attr]
             # Element by element: one flag for the step would keep old and new in memory together.
             weights[name] = jnp.where(is_finite & jnp.isfinite(new), new, old[name])
-            overflowed |= ~jnp.isfinite(new).all()
-        return weights, _choose(is_finite, optimizer, state["optimizer"]), overflowed
+            poison += jnp.sum(new * 0)  # NaN unless all are finite; it fuses, unlike `all`.
+        return weights, _choose(is_finite, optimizer, state["optimizer"]), jnp.isnan(poison)
 
 
 def _choose(take_new: jax.Array, new: Any, old: Any) -> Any:
