@@ -24,13 +24,14 @@ from tpuframe.plan.mosaic import KernelCall
 
 logger = logging.getLogger(__name__)
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _DUMP_FLAGS = (
     "--xla_jf_dump_llo_text=true "
     "--xla_jf_dump_llo_pass_label_regex=original|final_bundles|final_hlo"
 )
 # The bundles after a branch that run before it takes effect.
 _BRANCH_DELAY = 4
+_GRID_COUNTER = "iteration index, stage"
 _BUNDLE = re.compile(r"^ *(?:0x[0-9a-f]+|0) +([A-Z]*):[ >]*\{", re.MULTILINE)
 _BRANCH = re.compile(r"sbr\.rel \(!?%(p\d+)")
 _LOOP = re.compile(
@@ -69,14 +70,14 @@ def read_schedules(
     if not missing:
         return schedules
 
-    logger.info("Reading the schedules of %d kernels", len(missing))
+    logger.info("reading the schedules of %d kernels", len(missing))
     with tempfile.TemporaryDirectory(prefix="tpuframe-schedules-") as folder:
         errors = _dump(missing, chip, compiler_options, folder)
         for key, call in missing.items():
             try:
                 schedules[call] = _parse_files(Path(folder), key)
             except (OSError, ValueError) as error:
-                logger.warning("No schedule for the kernel %s: %s", call.name, errors or error)
+                logger.warning("no schedule for the kernel %s: %s", call.name, errors or error)
             else:
                 _store(key, schedules[call])
     return schedules
@@ -99,18 +100,19 @@ def parse_schedule(summary: str, bundles: str, original: str, utilization: str) 
             body, trip = slice(loop_starts.pop(), index + 1 + _BRANCH_DELAY), trips[branch[1]]
             runs[body] = [count * (trip or 1) for count in runs[body]]
             unbounded += trip is None
-    unbounded += len(loop_starts)
+    # The loop over the grid is the one that stays open.
+    unbounded += max(0, len(loop_starts) - (_GRID_COUNTER in original))
     totals = "\n".join(re.findall(r"\w[\w ]* scheduled bundles: +\d+", summary))
     return Schedule(len(labels), sum(runs), unbounded, totals, _utilization(utilization))
 
 
 def _trip_counts(original: str) -> dict[str, int | None]:
-    """Trip counts, by the predicate that ends each loop. The loop over the grid counts as 1."""
+    """The trip counts of the kernel's own loops, by the predicate that ends each."""
     trips: dict[str, int | None] = {}
     for *bounds, header, predicate in _LOOP.findall(original):
-        if "iteration index, stage" in header:
-            trips[predicate] = 1
-        elif all(bound.isdecimal() for bound in bounds):
+        if _GRID_COUNTER in header:
+            continue
+        if all(bound.isdecimal() for bound in bounds):
             start, step, limit = map(int, bounds)
             trips[predicate] = len(range(start, limit, step))
         else:

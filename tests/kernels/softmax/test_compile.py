@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,13 +42,9 @@ def compile_softmaxes(generation, cases):
 
 @pytest.mark.parametrize("generation", CHIPS)
 def test_every_generation_compiles_every_softmax(generation):
-    # Kinds and dtypes rotate, so that the generations together meet each at each length.
-    turn = list(CHIPS).index(generation)
-    kinds = list(NAMES)
-    cases = [
-        (kinds[(turn + i) % 4], keys, DTYPES[(turn + i) % 3])
-        for i, keys in enumerate((114, 512, 16_384, 114))
-    ]
+    # Dtypes rotate, so that the generations together meet every dtype at every length.
+    dtypes = itertools.islice(itertools.cycle(DTYPES), list(CHIPS).index(generation), None)
+    cases = [(kind, keys, next(dtypes)) for keys in (114, 512, 16_384) for kind in NAMES]
     assert compile_softmaxes(generation, cases) == 2 * len(cases)
 
 
