@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from typing import Any
 
 from etils import epath
 
@@ -16,10 +17,27 @@ def to_path(path: str | os.PathLike[str]) -> epath.Path:
     """A `gs://` path as it is, or a local one made absolute."""
     text = os.fspath(path)
     if is_remote(text):
+        _configure_clients()
         return epath.Path(text)
     if "://" in text:
         raise UserError(f"{text}: only local and gs:// paths are supported; copy it to either.")
     return epath.Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def cloud() -> Any:
+    """The file system behind `gs://` paths, for listings with details and for ranged reads."""
+    import fsspec
+
+    _configure_clients()
+    return fsspec.filesystem("gcs")
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """The entries of a folder; none if it does not exist, as an empty one on `gs://` does not."""
+    try:
+        return [entry.name for entry in folder.iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
@@ -27,7 +45,7 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
     target = to_path(path)
     data = content.encode() if isinstance(content, str) else content
     if is_remote(target):
-        target.write_bytes(data)  # An object appears only once its upload is complete.
+        cloud().pipe_file(str(target), data)  # An object appears only once it is complete.
         return
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -36,5 +54,25 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _configure_clients() -> None:
+    """Sets up gcsfs, which moves files, and TensorStore, which moves arrays."""
+    import fsspec.config
+
+    options = fsspec.config.conf.setdefault("gcs", {})
+    options["use_listings_cache"] = False  # TensorStore and other hosts write behind its back.
+    emulator = os.environ.get("STORAGE_EMULATOR_HOST", "default")
+    if emulator not in ("", "default"):
+        # Only gcsfs knows that variable, and both would still go looking for credentials.
+        options["token"] = "anon"
+        os.environ.update(
+            GCSFS_NO_TELEMETRY="1",
+            GOOGLE_AUTH_TOKEN_FOR_TESTING="emulator",
+            TENSORSTORE_GCS_BACKEND="gcs",
+            TENSORSTORE_GCS_HTTP_URL=emulator if "://" in emulator else f"http://{emulator}",
+        )

@@ -8,7 +8,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tpuframe.parallel import pod
     from tpuframe.run import load_config
     from tpuframe.run.train import train
 
-    train(load_config(args.config, args.overrides))
+    with pod.failing_together():
+        train(load_config(args.config, args.overrides))

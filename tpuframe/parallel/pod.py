@@ -1,25 +1,47 @@
 """Starts the multi-host runtime, and lets hosts share small values."""
 
+import atexit
+import collections
+import contextlib
 import json
+import logging
 import os
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any
 
 import jax
-import numpy as np
-from jax._src import hardware_utils  # JAX has no public way to see a TPU without opening it.
-from jax.experimental import multihost_utils
 
-from tpuframe.errors import ConfigError, RunError, UserError
+# JAX has no public way to see a TPU without opening it, to reach its coordinator's key-value
+# store, or to choose the address that its CPU collectives listen on.
+from jax._src import distributed, hardware_utils, xla_bridge
+from jaxlib import _jax
+
+from tpuframe.errors import ConfigError, Preempted, RunError, UserError
+from tpuframe.parallel import watchdog
 from tpuframe.parallel.tpu_config import TPUConfig
+
+logger = logging.getLogger(__name__)
 
 # A launcher sets these three for each process of a pod on one machine.
 COORDINATOR = "TPUFRAME_COORDINATOR"
 NUM_PROCESSES = "TPUFRAME_NUM_PROCESSES"
 PROCESS_ID = "TPUFRAME_PROCESS_ID"
+# The id of a parent process that this one must not outlive.
+LAUNCHER = "TPUFRAME_LAUNCHER"
+# How long a host waits for the others to start.
+JOIN_SECONDS = "TPUFRAME_JOIN_SECONDS"
+
+LOOPBACK = "127.0.0.1"
 
 _HEARTBEAT_SECONDS = 15
+_QUIET_SECONDS = 30
+_GATHER_HOURS = 6  # A dead host is noticed by its heartbeat; a slow one may be reading a corpus.
+
+_watchdog: watchdog.Watchdog | None = None
+_gathers: collections.Counter[str] = collections.Counter()
 
 
 def attached_tpu_chips() -> int:
@@ -27,11 +49,12 @@ def attached_tpu_chips() -> int:
 
 
 def local_pod_size() -> int:
-    return int(os.environ.get(NUM_PROCESSES, 1))
+    return _setting(NUM_PROCESSES, default=1, least=1)
 
 
 def start(tpu: TPUConfig) -> None:
     """Joins the other hosts if `tpu.enable_pod_coordination` is set. Safe to call twice."""
+    global _watchdog
     if jax.distributed.is_initialized():
         return
     if not tpu.enable_pod_coordination:
@@ -39,23 +62,22 @@ def start(tpu: TPUConfig) -> None:
         if local_pod_size() > 1 or (not tpu.simulate and (tpu.is_multi_host or hosts > 1)):
             message = "this run spans several hosts; set it to true and start the run on each."
             raise ConfigError([("tpu.enable_pod_coordination", message)])
-    elif attached_tpu_chips() and not tpu.simulate and COORDINATOR not in os.environ:
-        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
-    else:
-        address = os.environ.get(COORDINATOR) or f"127.0.0.1:{free_port()}"
-        jax.distributed.initialize(
-            coordinator_address=address,
-            coordinator_bind_address=address,
-            num_processes=local_pod_size(),
-            process_id=int(os.environ.get(PROCESS_ID, 0)),
-            cluster_detection_method="deactivate",
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        )
+        return
+    if xla_bridge.backends_are_initialized():
+        message = "JAX has already started alone; create the mesh before any other JAX call."
+        raise ConfigError([("tpu.enable_pod_coordination", message)])
+    if launcher := _setting(LAUNCHER, default=0, least=0):
+        watchdog.exit_with(launcher)
+    is_on_tpu = attached_tpu_chips() and not tpu.simulate and COORDINATOR not in os.environ
+    _join({} if is_on_tpu else _local_pod())
+    state = distributed.global_state
+    if state.num_processes > 1:
+        _watchdog = watchdog.Watchdog(state.client, state.process_id)
 
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((LOOPBACK, 0))
         return probe.getsockname()[1]
 
 
@@ -64,27 +86,119 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def gather(value: Any) -> list[Any]:
-    """Each host's JSON-able `value`, in host order. All hosts call it, on their main thread."""
+def gather(value: Any, channel: str = "main") -> list[Any]:
+    """Each host's JSON-able `value`, in host order. All call it; a thread needs its own channel.
+
+    It goes through the coordinator, so it neither compiles nor waits for the devices.
+    """
     if jax.process_count() == 1:
         return [value]
-    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    longest = int(multihost_utils.process_allgather(np.int32(data.size)).max())
-    padded = np.full(1 << longest.bit_length(), ord(" "), np.uint8)  # Few sizes, few compiles.
-    padded[: data.size] = data
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+    client = distributed.global_state.client
+    if client is None:
+        raise ConfigError([("tpu.enable_pod_coordination", "must be true on several hosts.")])
+    _gathers[channel] += 1
+    # Two folders take turns: no host can be more than one barrier ahead of another.
+    folder = f"tpuframe/{channel}/{_gathers[channel] % 2}"
+    host = jax.process_index()
+    client.key_value_set(f"{folder}/{host}", json.dumps([host, value]), allow_overwrite=True)
+    client.wait_at_barrier(folder, _GATHER_HOURS * 3_600_000)
+    values = dict(json.loads(text) for _, text in client.key_value_dir_get(folder))
+    return [values[index] for index in range(jax.process_count())]
 
 
-def on_leader(action: Callable[[], object]) -> None:
+def on_leader(action: Callable[[], object], channel: str = "main") -> None:
     """Runs `action` on the leader while the others wait. If it fails, every host raises."""
-    failure: Exception | None = None
+    on_each(lambda: action() if is_leader() else None, channel)
+
+
+def on_each(action: Callable[[], Any], channel: str = "main") -> Any:
+    """Runs `action` on every host, and returns its result. If it fails on one, all raise."""
+    result = failure = None
     try:
-        if is_leader():
-            action()
+        result = action()
     except (UserError, RunError, OSError) as error:
         failure = error
-    report = gather(failure and [isinstance(failure, UserError), str(failure)])[0]
+    reports = gather(failure and [isinstance(failure, UserError), str(failure)], channel)
     if failure:
         raise failure
-    if report:
-        raise (UserError if report[0] else RunError)(report[1])
+    for is_user_error, message in filter(None, reports):
+        raise (UserError if is_user_error else RunError)(message)
+    return result
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """For a caller that exits on an error: every other host exits too, naming that error."""
+    try:
+        yield
+    except Preempted:
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        if _watchdog is None or (reported := _watchdog.announce(error)) is error:
+            raise
+        raise reported from error
+
+
+def _local_pod() -> dict[str, Any]:
+    """Spells the pod out, so that JAX neither listens widely nor asks a metadata service."""
+    size, index = local_pod_size(), _setting(PROCESS_ID, default=0, least=0)
+    if index >= size or (size > 1 and COORDINATOR not in os.environ):
+        raise UserError(
+            f"{NUM_PROCESSES}={size} needs {COORDINATOR}=HOST:PORT and a {PROCESS_ID} below {size}."
+        )
+    address = os.environ.get(COORDINATOR) or f"{LOOPBACK}:{free_port()}"
+    if address.rpartition(":")[0] in (LOOPBACK, "localhost"):
+        xla_bridge.register_backend_factory("cpu", _cpu_client_on_loopback)
+    return {
+        "coordinator_address": address,
+        "coordinator_bind_address": address,
+        "num_processes": size,
+        "process_id": index,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def _cpu_client_on_loopback() -> Any:
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=LOOPBACK)
+    return xla_bridge.make_cpu_client(gloo)
+
+
+def _join(where: dict[str, Any]) -> None:
+    """Connects from a thread, since JAX's own time limit aborts the process without a cause."""
+    limit = _setting(JOIN_SECONDS, default=300, least=1)
+    joined: futures.Future[None] = futures.Future()
+
+    def connect() -> None:
+        try:
+            jax.distributed.initialize(
+                **where,
+                initialization_timeout=limit + 60,
+                heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            )
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    threading.Thread(target=connect, name="tpuframe-join", daemon=True).start()
+    atexit.register(lambda: joined.done() or watchdog.exit_now(1))
+    if limit > _QUIET_SECONDS and futures.wait([joined], _QUIET_SECONDS).not_done:
+        logger.info("waiting up to %d s for the other hosts to start", limit)
+        waited = _QUIET_SECONDS
+    else:
+        waited = 0
+    if futures.wait([joined], limit - waited).not_done:
+        state = distributed.global_state
+        raise RunError(
+            f"a host is missing: host {state.process_id} of {state.num_processes} timed out after "
+            f"{limit} s waiting for the others to join at {state.coordinator_address}. Start the "
+            "same command on every host, as `tpuframe launch` does (gcloud's ssh needs "
+            f"--worker=all), or raise {JOIN_SECONDS}."
+        )
+    joined.result()
+
+
+def _setting(name: str, default: int, least: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not text.isdecimal() or int(text) < least:
+        raise UserError(f"{name}: expected a whole number from {least} up, got {text!r}.")
+    return int(text)

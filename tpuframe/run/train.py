@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
 
 import jax
 from etils import epath
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from tpuframe.config import yaml_text
@@ -20,6 +18,7 @@ from tpuframe.run.config import RunConfig
 from tpuframe.run.placement import place_on
 from tpuframe.storage import to_path, write_atomically
 from tpuframe.training.checkpoint import saved_steps
+from tpuframe.training.compile_cache import caching_in
 from tpuframe.training.optimizer import make_optimizer, make_schedule
 from tpuframe.training.run_directory import is_run_directory
 from tpuframe.training.task import Job
@@ -45,7 +44,7 @@ def train(config: RunConfig) -> Trainer:
         trainer = cleanup.enter_context(contextlib.closing(_trainer(config, job, mesh)))
         trainer.start()
         pod.on_leader(lambda: _describe_run(run_dir, config, job))
-        cleanup.enter_context(_compilation_cache(run_dir))
+        cleanup.enter_context(caching_in(run_dir))
         total = config.train.steps or 0
         if trainer.step >= total:
             logger.info("%s is at step %d; raise train.steps to go on", run_dir, trainer.step)
@@ -107,21 +106,6 @@ def _describe_run(run_dir: epath.Path, config: RunConfig, job: Job) -> None:
     write_atomically(run_dir / CONFIG_FILE, yaml_text.dump(config.to_mapping()))
     if job.save_assets:
         job.save_assets(run_dir)
-
-
-@contextlib.contextmanager
-def _compilation_cache(run_dir: epath.Path) -> Iterator[None]:
-    """Spares a restart the compile, unless the user keeps a cache elsewhere."""
-    if jax.config.jax_compilation_cache_dir:
-        yield
-        return
-    jax.config.update("jax_compilation_cache_dir", str(run_dir / "compilation_cache"))
-    compilation_cache.reset_cache()
-    try:
-        yield
-    finally:
-        jax.config.update("jax_compilation_cache_dir", None)
-        compilation_cache.reset_cache()
 
 
 def _describe(mesh: Mesh) -> str:

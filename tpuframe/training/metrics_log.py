@@ -1,20 +1,23 @@
 """metrics.jsonl and the TensorBoard events of a run."""
 
+import contextlib
 import json
 import math
 import pathlib
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
 from tpuframe.errors import UserError
 from tpuframe.storage import is_remote, write_atomically
+from tpuframe.training.write_errors import write_failure
 
 METRICS_FILE = "metrics.jsonl"
+_EVENTS_FOLDER = "tensorboard"
 _UPLOAD_SECONDS = 60
 
 
@@ -42,43 +45,57 @@ class MetricsLog:
     """
 
     def __init__(self, run_dir: epath.Path, resumed_step: int) -> None:
-        from tensorboardX import SummaryWriter  # Slow to import, and only one host needs it.
+        # Slow to import, and only one host needs it. Its `SummaryWriter` hangs on a full disk.
+        from tensorboardX.event_file_writer import EventsWriter
 
-        self._remote = run_dir if is_remote(run_dir) else None
-        self._folder = pathlib.Path(tempfile.mkdtemp() if self._remote else run_dir)
-        kept = [line for line in read_metrics(run_dir) if line["step"] <= resumed_step]
-        write_atomically(self._folder / METRICS_FILE, "".join(f"{json.dumps(x)}\n" for x in kept))
-        self._board = SummaryWriter(
-            str(self._folder / "tensorboard"),
-            purge_step=resumed_step + 1,
-            flush_secs=10,
-            filename_suffix=f".{time.time_ns()}",
-        )
+        self._run_dir = run_dir
+        self._folder = pathlib.Path(tempfile.mkdtemp() if is_remote(run_dir) else run_dir)
         self._uploaded_at = time.monotonic()
+        kept = [line for line in read_metrics(run_dir) if line["step"] <= resumed_step]
+        with self._writing(METRICS_FILE) as path:
+            write_atomically(path, "".join(f"{json.dumps(line)}\n" for line in kept))
+        with self._writing(_EVENTS_FOLDER) as path:
+            path.mkdir(exist_ok=True)
+            self._events = EventsWriter(str(path / "events"), f".{time.time_ns()}")
+        # TensorBoard drops what earlier files hold from this step on.
+        self._add_event(resumed_step + 1, session_log={"status": "START"})
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
         """A figure that is not finite becomes null, since JSON has no NaN."""
         line = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        with open(self._folder / METRICS_FILE, "a") as file:
+        with self._writing(METRICS_FILE) as path, open(path, "a") as file:
             file.write(json.dumps({"step": step, **line}) + "\n")
-        for name, value in line.items():
-            if value is not None:
-                self._board.add_scalar(name, value, step)
+        values = [{"tag": name, "simple_value": x} for name, x in line.items() if x is not None]
+        self._add_event(step, summary={"value": values})
         if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        self._board.flush()
-        self._upload()
+        """Brings a remote run's copy up to date."""
+        self._uploaded_at = time.monotonic()
+        if is_remote(self._run_dir):
+            for file in filter(pathlib.Path.is_file, self._folder.rglob("*")):
+                name = str(file.relative_to(self._folder))
+                with self._writing(name):
+                    write_atomically(self._run_dir / name, file.read_bytes())
 
     def close(self) -> None:
-        self._board.close()
-        self._upload()
-        if self._remote:
+        with contextlib.suppress(OSError):  # Each event was flushed, or has raised already.
+            self._events.close()
+        self.flush()
+        if is_remote(self._run_dir):
             shutil.rmtree(self._folder)
 
-    def _upload(self) -> None:
-        self._uploaded_at = time.monotonic()
-        if self._remote:
-            for file in filter(pathlib.Path.is_file, self._folder.rglob("*")):
-                write_atomically(self._remote / file.relative_to(self._folder), file.read_bytes())
+    def _add_event(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with self._writing(_EVENTS_FOLDER):
+            self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._events.flush()
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[pathlib.Path]:
+        try:
+            yield self._folder / name
+        except OSError as error:
+            raise write_failure(self._run_dir / name, error) from error

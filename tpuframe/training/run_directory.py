@@ -9,9 +9,10 @@ from etils import epath
 
 from tpuframe.errors import UserError
 from tpuframe.parallel import pod
-from tpuframe.storage import write_atomically
+from tpuframe.storage import is_remote, write_atomically
 from tpuframe.training import checkpoint
-from tpuframe.training.claim import Claim
+from tpuframe.training.checkpoint_writer import CheckpointWriter
+from tpuframe.training.claim import Lease, Lock, claim
 from tpuframe.training.metrics_log import MetricsLog
 
 FORMAT_VERSION = 1
@@ -55,7 +56,10 @@ class RunDirectory:
         self.path = path
         self._resources = contextlib.ExitStack()
         self._log: MetricsLog | None = None
-        pod.on_leader(self._claim)
+        self._claim: Lock | Lease | None = None
+        with self._resources:
+            pod.on_leader(self._open)
+            self._resources = self._resources.pop_all()
 
     def begin(self, step: int, damaged_steps: list[int], keep_checkpoints: int) -> None:
         """Makes the folder ready for the steps after `step`."""
@@ -67,17 +71,18 @@ class RunDirectory:
             self._resources.callback(self._log.close)
 
         pod.on_leader(tidy)
-        self._writer = checkpoint.CheckpointWriter(self.path, keep_checkpoints)
+        self._writer = CheckpointWriter(self.path, keep_checkpoints)
         self._resources.callback(self._writer.close)
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
-        self._writer.check()
+        self._check()
         if self._log:
             self._log.write(step, figures)
 
     def save(
         self, step: int, arrays: dict[str, Any], notes: dict[str, Any], best: int | None
     ) -> None:
+        self._check()
         if self._log:
             self._log.flush()
         self._writer.save(step, arrays, notes, best)
@@ -86,13 +91,20 @@ class RunDirectory:
         """Waits for the last checkpoint, then gives the claim up."""
         self._resources.close()
 
-    def _claim(self) -> None:
+    def _check(self) -> None:
+        self._writer.check()
+        if self._claim:
+            self._claim.check()
+
+    def _open(self) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            if not is_remote(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
             raise UserError(f"run_dir: {self.path} cannot be made a folder: {error}") from None
         is_ours = is_run_directory(self.path)
-        self._resources.callback(Claim(self.path).release)
+        self._claim = claim(self.path)
+        self._resources.callback(self._claim.release)
         if not is_ours:
             write_atomically(
                 self.path / MARKER_FILE, json.dumps({"format_version": FORMAT_VERSION})
