@@ -156,6 +156,7 @@ def test_an_interrupted_prepare_is_refused_and_can_be_run_again(tmp_path):
     assert f"records    {len(LINES)}" in open_batches(train=prepared(tmp_path, path)).summary()
     with pytest.raises(DataError, match="already holds a prepared corpus"):
         prepared(tmp_path, path)
+    (tmp_path / "tokens.bin").write_text("the user's own")
     with pytest.raises(DataError, match="in use"):
         prepare(DataConfig(train=path), BYTES, str(tmp_path))
 
@@ -185,6 +186,16 @@ def test_the_prepare_command(tmp_path, capsys):
     assert cli.main(["prepare", "quickstart", folder, f"data.train={path}"]) == 0
     assert "2 records as 8 tokens" in capsys.readouterr().out
     assert set(texts_in(take(open_batches(train=folder), 2))) == {"one", "three"}
+    assert cli.main(["prepare", "recommender", str(tmp_path / "other")]) == 2
+    assert "only t5" in capsys.readouterr().err
+
+
+def test_the_prepare_command_passes_on_a_mixtures_target_length(tmp_path, capsys):
+    text = write_lines(tmp_path / "a.txt", ["one"])
+    pairs = write_pairs(tmp_path / "b.jsonl", [("a", "b")])
+    train = json.dumps([text, {"path": pairs, "objective": "seq2seq"}])
+    assert cli.main(["prepare", "quickstart", str(tmp_path / "out"), f"data.train={train}"]) == 0
+    assert "data.target_length=128" in capsys.readouterr().out
 
 
 def tf_example(**features):

@@ -190,6 +190,8 @@ def test_the_fingerprint_names_what_changed(text, tmp_path):
     edited = write_lines(tmp_path / "edited.txt", ["L", *numbered_lines(200)[1:]])
     assert changed(train=edited) == {"data.train"}
     assert changed(pack=False, seed=1, prefix="p") == {"data.pack", "seed", "data.prefix"}
+    ul2 = open_batches(train=text, objective="ul2", noise_density=0.2).fingerprint()
+    assert (ul2["data.objective"], ul2["data.noise_density"]) == ("ul2", 0.2)
 
 
 def test_the_summary_reports_truncation_unknown_tokens_and_skips(subwords, tmp_path, caplog):

@@ -5,6 +5,8 @@ import logging
 import time
 from collections import Counter
 
+from tpuframe.errors import ConfigError
+
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = 5
@@ -18,14 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tpuframe.data.corpus.prepared import prepare
     from tpuframe.run import load_config
-    from tpuframe.run.t5 import resolve_tokenizer
+    from tpuframe.run.t5 import T5RunConfig, resolve_tokenizer
 
     config = load_config(args.config, args.overrides)
+    if not isinstance(config, T5RunConfig):
+        raise ConfigError(f"task: only t5 has text to tokenise, and this config is {config.task}")
     totals = prepare(config.data, resolve_tokenizer(config), args.out_dir, _Progress().add)
+    settings = f"data.train={args.out_dir}"
+    if len(config.data.sources(config.data.train or ())) > 1 and config.data.target_length is None:
+        # The config will no longer list the objectives from which the length was derived.
+        settings += f" data.target_length={config.data.lengths()[1]}"
     print(
         f"Prepared {totals['records']:,} records as {totals['tokens']:,} tokens "
         f"({totals['unknown']:,} unknown), and skipped {totals['skipped']:,} bad records.\n"
-        f"Train on them with data.train={args.out_dir}"
+        f"Train on them with {settings}"
     )
 
 

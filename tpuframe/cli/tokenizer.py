@@ -68,7 +68,8 @@ def run(args: argparse.Namespace) -> None:
     )
     out.parent.mkdir(parents=True, exist_ok=True)
     storage.write_atomically(out, tokenizer.model_bytes)
+    rows = -(-tokenizer.vocab_size // 128) * 128  # A TPU works in tiles of 128.
     print(
         f"Wrote {args.vocab_size:,} pieces, which make {tokenizer.vocab_size:,} ids with the "
-        f"sentinels.\nUse them with data.tokenizer={args.out}"
+        f"sentinels.\nUse them with data.tokenizer={args.out} model.vocab_size={rows}"
     )

@@ -152,7 +152,12 @@ def _prepare_source(
 def _check_unused(root: epath.Path) -> None:
     if (root / _MANIFEST).exists():
         raise DataError(f"{root} already holds a prepared corpus. Delete it, or choose another")
-    if root.exists() and not is_prepared(str(root)) and (not root.is_dir() or any(root.iterdir())):
+    if not root.exists():
+        return
+    # What an interrupted run left may be overwritten, and nothing else.
+    names = {entry.name for entry in root.iterdir()} if root.is_dir() else {root.name}
+    names = {name for name in names if not name.startswith(f".{_MANIFEST}")}
+    if names != {_TOKENS, _OFFSETS} and names != set(map(_PART.format, range(len(names)))):
         raise DataError(f"{root} is in use. Choose a new or an empty folder")
 
 
