@@ -16,3 +16,5 @@ train:
   steps: 300
   eval_every: 100
   checkpoint_every: 100
+eval:
+  samples: 3

@@ -1,7 +1,7 @@
 """T5 as the trainer sees it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,12 @@ from flax import nnx
 
 from tpuframe.layers import Execution
 from tpuframe.models.t5.config import T5Config
+from tpuframe.models.t5.lora import FACTORS, LoraConfig, is_adapter, with_adapters
 from tpuframe.models.t5.loss import LossSums, in_chunks, loss_sums
 from tpuframe.models.t5.model import T5
 from tpuframe.models.t5.specs import SpecName, block_specs
 from tpuframe.training.task import Loss
+from tpuframe.training.weights import Arrays
 
 INPUT_KEYS = ("input_ids", "input_segment_ids")
 TARGET_KEYS = ("decoder_input_ids", "decoder_segment_ids", "target_ids")
@@ -28,14 +30,28 @@ class T5Task:
     z_loss: float = 0.0
     label_smoothing: float = 0.0
     loss_chunks: int = 1
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
+    read_pretrained: Callable[[Arrays], Arrays] | None = None
+    """Gives the weights to start from, each placed as its `ShapeDtypeStruct` is."""
 
     # `Execution.gradient_dtype` does this inside the layers.
     compresses_gradients = True
 
     def build(self, rngs: nnx.Rngs) -> T5:
         depths = self.config.num_encoder_layers, self.config.num_decoder_layers
-        specs = block_specs(self.spec, *depths)
-        return T5(self.config, *specs, execution=self.execution, rngs=rngs)
+        encoder, decoder = block_specs(self.spec, *depths)
+        if self.lora.rank:
+            encoder, decoder = with_adapters(encoder, self.lora), with_adapters(decoder, self.lora)
+        return T5(self.config, encoder, decoder, execution=self.execution, rngs=rngs)
+
+    @property
+    def trainable(self) -> nnx.filterlib.Filter:
+        return is_adapter if self.lora.rank else nnx.Param
+
+    def initial_weights(self, targets: Arrays) -> Arrays:
+        if self.read_pretrained is None:
+            return {}
+        return self.read_pretrained({n: x for n, x in targets.items() if not n.endswith(FACTORS)})
 
     def loss(self, model: T5, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
         hidden = model.hidden_states(

@@ -1,0 +1,21 @@
+# Fine-tunes a published model on pairs such as {"input": "...", "target": "..."}:
+#   tpuframe train finetune model.pretrained=google/flan-t5-small data.train=train.jsonl data.eval=eval.jsonl
+tpu:
+  batch_size_per_core: 16
+model:
+  preset: null  # model.pretrained brings the shape and the tokenizer.
+data:
+  objective: seq2seq
+  input_length: 128
+  target_length: 128
+  pack: false  # So that the batch size counts examples.
+optimizer:
+  name: adamw
+  learning_rate: 3e-4
+  schedule: constant
+  warmup_steps: 0
+train:
+  eval_every: 200
+  checkpoint_every: 200
+eval:
+  samples: 3

@@ -1,0 +1,40 @@
+"""`tpuframe eval MODEL FILE`."""
+
+import argparse
+import json
+import logging
+import math
+
+from tpuframe.cli import model_arguments
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_arguments.add_model(parser)
+    parser.add_argument("file", metavar="FILE", help="a data file, a folder or a glob")
+    parser.add_argument(
+        "--metrics",
+        metavar="NAMES",
+        help="score generated text too, from 0 to 100: exact_match,bleu,chrf,rouge_l",
+    )
+    parser.add_argument("--samples", metavar="N", help="show N outputs on stderr")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    model_arguments.add_decoding(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from tpuframe.parallel import pod
+    from tpuframe.run.t5_outputs import describe
+
+    figures, samples = model_arguments.open_model(args).evaluate(args.file)
+    if not pod.is_leader():
+        return
+    if samples:
+        logger.info("samples:\n%s", describe(samples))
+    if args.json:
+        print(json.dumps({name: x if math.isfinite(x) else None for name, x in figures.items()}))
+        return
+    for name, value in figures.items():
+        digits = 0 if isinstance(value, int) else 5 if name == "loss" else 2
+        print(f"{name:<16}{value:.{digits}f}")

@@ -1,0 +1,1 @@
+"""T5 models as transformers stores them."""
