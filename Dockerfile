@@ -1,0 +1,12 @@
+# The image for `tpuframe launch --on gke`. To add a task or data of your own, build on it and
+# copy them to /work.
+FROM python:3.12-slim
+
+COPY pyproject.toml requirements.lock README.md LICENSE /src/
+COPY configs /src/configs
+COPY tpuframe /src/tpuframe
+RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[tpu]"
+
+WORKDIR /work
+ENV PYTHONUNBUFFERED=1
+ENTRYPOINT ["tpuframe"]

@@ -1,0 +1,99 @@
+"""Packs what a TPU VM needs into one archive: this very tpuframe, the config and local files."""
+
+import base64
+import contextlib
+import hashlib
+import importlib.metadata
+import io
+import os
+import pathlib
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+
+from tpuframe.config import yaml_text
+from tpuframe.config.sources import bundled_configs
+from tpuframe.errors import UserError
+from tpuframe.run import RunConfig
+
+MAX_BYTES = 2**30
+
+# The archive unpacks into a run's folder on each worker. Training starts in WORK.
+WORK = "work"
+CONFIG = "config.yaml"
+REQUIREMENTS = "requirements.txt"
+
+
+def write_bundle(
+    target: pathlib.Path,
+    config: RunConfig,
+    files: Mapping[str, pathlib.Path],
+    requirements: Sequence[str],
+) -> None:
+    shipped = {name: file for place, path in files.items() for name, file in _walk(place, path)}
+    sizes = {file: file.stat().st_size for file in shipped.values()}
+    if sum(sizes.values()) > MAX_BYTES:
+        raise UserError(
+            f"the local files to ship hold over {MAX_BYTES / 2**30:g} GiB (the largest is "
+            f"{max(sizes, key=sizes.__getitem__)}); copy them to gs:// and name them there."
+        )
+    wheel_name, wheel = build_wheel()
+    wanted = [f"./{wheel_name}[tpu]", *_installed_dependencies(), *requirements]
+    generated = {
+        wheel_name: wheel,
+        REQUIREMENTS: "".join(f"{line}\n" for line in wanted).encode(),
+        CONFIG: yaml_text.dump(config.to_mapping()).encode(),
+    }
+    with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
+        for name, content in generated.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+        for name, file in shipped.items():
+            archive.add(file, f"{WORK}/{name}")
+
+
+def build_wheel() -> tuple[str, bytes]:
+    """A wheel of the running package, whether that is a checkout or was itself a wheel."""
+    distribution = importlib.metadata.distribution("tpuframe")
+    stem = f"tpuframe-{distribution.version}"
+    files = dict(_walk("tpuframe", pathlib.Path(__file__).resolve().parents[1]))
+    files |= {f"tpuframe/bundled_configs/{n}.yaml": file for n, file in bundled_configs().items()}
+    contents = {name: file.read_bytes() for name, file in files.items()}
+    for name in ("METADATA", "entry_points.txt"):
+        contents[f"{stem}.dist-info/{name}"] = (distribution.read_text(name) or "").encode()
+    contents[f"{stem}.dist-info/WHEEL"] = (
+        b"Wheel-Version: 1.0\nGenerator: tpuframe\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    )
+    record = f"{stem}.dist-info/RECORD"
+    rows = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in contents.items()]
+    contents[record] = "".join([*rows, f"{record},,\n"]).encode()
+    wheel = io.BytesIO()
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, data in contents.items():
+            archive.writestr(name, data)
+    return f"{stem}-py3-none-any.whl", wheel.getvalue()
+
+
+def _installed_dependencies() -> Iterator[str]:
+    """Pins what is installed here, so that a slice made next month runs the same libraries."""
+    for requirement in importlib.metadata.requires("tpuframe") or ():
+        name = re.split(r"[^\w.-]", requirement)[0]
+        if ";" not in requirement:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                yield f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
+
+
+def _walk(place: str, path: pathlib.Path) -> Iterator[tuple[str, pathlib.Path]]:
+    """The file at `path`, or the files under it that are neither hidden nor Python's caches."""
+    if path.is_file():
+        yield place, path
+    for folder, folders, names in os.walk(path, followlinks=True):
+        folders[:] = sorted(n for n in folders if n != "__pycache__" and not n.startswith("."))
+        for file in (pathlib.Path(folder, n) for n in sorted(names) if not n.startswith(".")):
+            yield os.path.normpath(f"{place}/{file.relative_to(path)}"), file
+
+
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
