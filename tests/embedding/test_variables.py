@@ -37,6 +37,12 @@ def test_a_device_holds_only_its_rows_whose_values_ignore_the_mesh(sharding, ids
     assert layer.slots["t"]["accumulator"].get_value().addressable_shards[1].data.size == 352
 
 
+def test_a_table_of_several_blocks_is_filled_throughout():
+    size = 2 * variables.BLOCK_ROWS + 100
+    whole = layer_on(vocabulary_size=size).get_tables()["t"]
+    np.testing.assert_array_equal(whole, layer_on(3, vocabulary_size=size).get_tables()["t"])
+
+
 def test_set_tables_copies_and_works_while_a_model_is_built_under_jit():
     values = np.arange(4004, dtype=np.float32).reshape(1001, 4)
 
@@ -52,7 +58,7 @@ def test_set_tables_copies_and_works_while_a_model_is_built_under_jit():
 
 
 def test_relayout_moves_rows_between_meshes_and_strategies(monkeypatch):
-    monkeypatch.setattr(variables, "RELAYOUT_BLOCK_ROWS", 300)
+    monkeypatch.setattr(variables, "BLOCK_ROWS", 300)
     values = np.random.default_rng(0).normal(size=(1001, 4)).astype(np.float32)
     source = layer_on(3)
     source.set_tables({"t": values})

@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, get_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
 from tpuframe.errors import ConfigError
+from tpuframe.parallel import pod
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Placement:
                 "hosts can agree on the size of a batch only on the main thread; to enqueue from "
                 "a prefetching thread on a pod, give every TableConfig a max_ids_per_example"
             )
-        return int(multihost_utils.process_allgather(np.int32(size)).max())
+        return max(pod.gather(size))
 
     def join_hosts(self, part: np.ndarray) -> np.ndarray | jax.Array:
         """Makes one global array of every host's `part`, without communication."""

@@ -15,7 +15,8 @@ from tpuframe.embedding.backend import TableBackend
 from tpuframe.embedding.layout import RowLayout, tpu_width
 from tpuframe.errors import UserError
 
-RELAYOUT_BLOCK_ROWS = 65536
+# Creating or moving a table takes temporary memory for only this many rows.
+BLOCK_ROWS = 16384
 
 
 class ShardedRows(nnx.Variable):
@@ -46,7 +47,7 @@ class UpdateCount(nnx.Variable):
 def _move_rows(stored: jax.Array, size: int, width: int, target: jax.ShapeDtypeStruct) -> jax.Array:
     """Copies block by block, because a plain reshape would gather the table on every device."""
     old, new = RowLayout.of_stored(size, stored.shape), RowLayout.of_stored(size, target.shape)
-    block_rows = min(size, RELAYOUT_BLOCK_ROWS)
+    block_rows = min(size, BLOCK_ROWS)
 
     def move_block(block: jax.Array, result: jax.Array) -> jax.Array:
         ids = jnp.minimum(block * block_rows + jnp.arange(block_rows), size - 1)
@@ -82,6 +83,8 @@ def _initial_values(backend: TableBackend, key: jax.Array) -> tuple[jax.Array, .
     """A row's values depend on its id, and not on the mesh."""
     table, layout, placement = backend.table, backend.layout, backend.placement
     stddev = table.dim**-0.5 if table.init_stddev is None else table.init_stddev
+    num_rows = layout.rows_per_shard
+    block_rows = min(num_rows, BLOCK_ROWS)
 
     def shard_shape(width: int) -> tuple[int, ...]:
         return 1, *layout.shape(backend.stored_width(width))[1:]
@@ -91,8 +94,15 @@ def _initial_values(backend: TableBackend, key: jax.Array) -> tuple[jax.Array, .
         return jnp.pad(row, (0, backend.stored_width(table.dim) - table.dim))
 
     def create_shard(key: jax.Array) -> tuple[jax.Array, ...]:
-        ids = layout.ids(placement.shard_index(), jnp.arange(layout.rows_per_shard))
-        rows = jax.vmap(create_row, (None, 0))(key, ids).reshape(shard_shape(table.dim))
+        def fill_block(block: jax.Array, rows: jax.Array) -> jax.Array:
+            start = jnp.minimum(block * block_rows, num_rows - block_rows)
+            ids = layout.ids(placement.shard_index(), start + jnp.arange(block_rows))
+            values = jax.vmap(create_row, (None, 0))(key, ids)
+            values = values.reshape(*rows.shape[:-2], *values.shape)
+            return jax.lax.dynamic_update_slice_in_dim(rows, values, start, axis=rows.ndim - 2)
+
+        empty = jnp.zeros(shard_shape(table.dim), jnp.float32)
+        rows = jax.lax.fori_loop(0, math.ceil(num_rows / block_rows), fill_block, empty)
         slots = table.optimizer.slots(table.dim)
         return rows, *(jnp.full(shard_shape(s.width), s.initial_value, jnp.float32) for s in slots)
 

@@ -68,7 +68,8 @@ class XlaBackend(TableBackend):
             np.pad(samples[order].astype(np.int32), padding),
             np.pad(entries.gains[order], padding),
         )
-        return PackedEntries(*map(placement.join_hosts, arrays), placement.num_hosts == 1)
+        positions, samples, gains = map(placement.join_hosts, arrays)
+        return PackedEntries(positions, samples, gains, is_sorted=placement.num_hosts == 1)
 
     def _pack_traced(self, entries: Entries) -> PackedEntries:
         if self.placement.num_hosts > 1:

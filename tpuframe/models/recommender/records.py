@@ -200,6 +200,7 @@ def _dense(field: str, value: Any) -> list[float]:
 def _numbers(field: str, value: Any) -> list[float]:
     values = _listed(value)
     for each in values:
-        if not isinstance(each, int | float | decimal.Decimal) or not abs(each) <= _LARGEST_FLOAT:
+        is_number = isinstance(each, int | float | decimal.Decimal)
+        if not (is_number and abs(each) <= _LARGEST_FLOAT):
             raise BadRecord(f"{field!r} holds {reprlib.repr(each)}, where a number is needed")
     return [float(each) for each in values]
