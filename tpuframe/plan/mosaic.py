@@ -43,8 +43,9 @@ class KernelCall:
     def steps(self, cores: int) -> int:
         """Grid steps on the busiest core. The cores of a device share one parallel axis."""
         grid = [max(size, 1) for size in self.grid]
-        shared = [axis for axis in self.parallel_axes if grid[axis] % cores == 0]
-        return math.prod(grid) // (cores if shared else 1)
+        sizes = [grid[axis] for axis in self.parallel_axes if grid[axis] > 1]
+        shared = min(sizes, key=lambda size: size % cores, default=1)
+        return math.prod(grid) // shared * math.ceil(shared / cores)
 
     @property
     def vmem_bytes(self) -> int:

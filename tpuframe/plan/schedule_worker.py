@@ -13,7 +13,7 @@ import numpy as np
 from tpuframe.parallel.chips import CHIPS, format_topology
 from tpuframe.parallel.offline import offline_devices
 from tpuframe.parallel.tpu_config import TPUConfig
-from tpuframe.plan.hlo import VMEM
+from tpuframe.plan.hlo import HBM, VMEM
 
 _DTYPE_PREFIXES = {
     "pred": "bool",
@@ -32,21 +32,26 @@ def _abstract(array: dict[str, Any], sharding: Any = None) -> jax.ShapeDtypeStru
     return jax.ShapeDtypeStruct(array["shape"], jnp.dtype(dtype), sharding=sharding)
 
 
+def _pins(arrays: list[dict[str, Any]]) -> list[tuple[int, int]]:
+    # The compiler places a single number itself, and refuses to be told otherwise.
+    return [
+        (index, array["memory_space"])
+        for index, array in enumerate(arrays)
+        if array["memory_space"] in (HBM, VMEM) and math.prod(array["shape"]) > 1
+    ]
+
+
 def _placed_config(call: dict[str, Any]) -> str:
     """The call's configuration, with each array pinned where it lies in the whole program."""
     config = json.loads(call["config"])
-    operands, results = (
-        [(index, array["memory_space"]) for index, array in enumerate(call[side])]
-        for side in ("operands", "results")
-    )
+    is_tuple = len(call["results"]) > 1
     config["custom_call_config"] |= {
         "input_memory_space_colors": [
-            {"operand_index": index, "color": space} for index, space in operands if space <= VMEM
+            {"operand_index": index, "color": space} for index, space in _pins(call["operands"])
         ],
         "output_memory_space_colors": [
-            {"shape_index": [index] if len(results) > 1 else [], "color": space}
-            for index, space in results
-            if space <= VMEM
+            {"shape_index": [index] if is_tuple else [], "color": space}
+            for index, space in _pins(call["results"])
         ],
     }
     return json.dumps(config)
