@@ -27,7 +27,8 @@ def run(args: argparse.Namespace) -> None:
     from tpuframe.parallel import pod
     from tpuframe.run.t5_outputs import describe
 
-    figures, samples = model_arguments.open_model(args).evaluate(args.file)
+    with pod.failing_together():
+        figures, samples = model_arguments.open_model(args).evaluate(args.file)
     if not pod.is_leader():
         return
     if samples:

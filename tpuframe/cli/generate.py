@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
         field = model.config.data.input_field
         records = read_records(args.input, [field], model.config.data)
         texts += [(record.where, record[field]) for record in records]
-    results = model.generate(texts)
+    with pod.failing_together():
+        results = model.generate(texts)
     for result in results if pod.is_leader() else ():
         # One line for each input, so that the outputs can be pasted beside them.
         print(json.dumps(result._asdict()) if args.json else "\\n".join(result.output.splitlines()))

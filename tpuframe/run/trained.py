@@ -26,7 +26,7 @@ from tpuframe.parallel.devices import find_devices
 from tpuframe.run.placement import place_on
 from tpuframe.run.t5 import T5RunConfig, check_vocabulary, resolve_tokenizer
 from tpuframe.run.t5_outputs import Sample, TextModel
-from tpuframe.storage import to_path
+from tpuframe.storage import names_in, to_path
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.weights import ModelLayout
 
@@ -113,7 +113,7 @@ class TrainedModel:
     def export(self, out_dir: str) -> None:
         """Writes a folder that transformers loads. It runs on the CPU, beside any training."""
         folder = to_path(out_dir)
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        if names_in(folder) or folder.is_file():
             raise UserError(f"{out_dir} is in use; give a new or an empty folder, or remove it.")
         jax.config.update("jax_platforms", "cpu")
         config, mesh = self.config.model.architecture(), one_device_mesh(jax.devices("cpu")[0])

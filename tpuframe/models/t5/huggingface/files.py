@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 
 from tpuframe.errors import UserError
-from tpuframe.storage import to_path
+from tpuframe.storage import names_in, to_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CHOICES = "Give a run directory, a Hugging Face folder or a hub name such as google/flan-t5-small."
@@ -45,7 +45,7 @@ class ModelFiles:
     def names(self) -> list[str]:
         """All file names, as far as they can be listed, to explain a refusal."""
         if self.folder is not None:
-            return sorted(entry.name for entry in self.folder.iterdir())
+            return sorted(names_in(self.folder))
         import huggingface_hub
 
         try:
