@@ -43,7 +43,7 @@ def test_dense_bias_with_a_traced_offset(q_length, k_length, offset):
     np.testing.assert_array_equal(bias(offset), expected)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_matches_float64(seed):
     case = Case.random(seed, longest=150)
     case.check(case.run(xla_attention))

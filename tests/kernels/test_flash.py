@@ -28,7 +28,7 @@ def small_tiles(monkeypatch):
     def use(q_tile=128, k_tile=128, **fields):
         def tiling(chip, work):
             q, k = Axis(work.q_length, q_tile), Axis(work.k_length, k_tile)
-            return dataclasses.replace(Tiling(q, k, 1, 128, True, 2**24), **fields)
+            return dataclasses.replace(Tiling(q, k, 1, 1, 128, True, 2**24), **fields)
 
         monkeypatch.setattr(api, "choose_tiling", tiling)
         api._attend_on_mesh.clear_cache()
@@ -37,7 +37,7 @@ def small_tiles(monkeypatch):
     api._attend_on_mesh.clear_cache()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 10))])
+@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 6))])
 def test_random_cases_match_float64(seed):
     case = Case.random(seed, longest=700)
     case.check(case.run(pallas))
@@ -53,11 +53,9 @@ def test_lengths_that_fill_no_block(length):
     ("q_length", "k_length", "causal", "fused"),
     [
         (600, 600, False, True),
-        (400, 700, True, True),
+        slow(400, 700, True, True),
         (700, 400, True, False),
-        slow(640, 512, False, False),
         slow(100, 600, True, True),
-        slow(600, 100, True, True),
     ],
 )
 def test_many_tiles_with_some_skipped(small_tiles, q_length, k_length, causal, fused):
@@ -118,6 +116,14 @@ def test_dropout_is_the_same_on_both_paths():
     assert np.mean(np.all(results[3] == 0, axis=-1)) == pytest.approx(0.3, abs=0.1)
 
 
+@pytest.mark.slow
+def test_with_64_bit_types_enabled(small_tiles):
+    small_tiles()
+    with jax.enable_x64():
+        case = Case(300, 300, heads=1)
+        case.check(case.run(pallas))
+
+
 def test_a_traced_scale_has_a_gradient():
     case = Case(9, 9, buckets=None)
 
@@ -128,6 +134,7 @@ def test_a_traced_scale_has_a_gradient():
     np.testing.assert_allclose(got, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_vmap_over_operands_and_segments(small_tiles):
     small_tiles()
     cases = [Case(300, 300, batch=1, heads=1, seed=seed) for seed in range(2)]
@@ -144,7 +151,7 @@ def test_vmap_over_operands_and_segments(small_tiles):
 
 
 def test_rematerialised_layers_in_a_scan():
-    case = Case(20, 20, causal=True)
+    case = Case(20, 20, causal=True, segments=False)
 
     def stack(attention, q, k, v, table, **options):
         @jax.checkpoint

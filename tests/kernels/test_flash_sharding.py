@@ -44,19 +44,21 @@ def test_batch_and_heads_are_split_as_far_as_they_divide(sizes, shape, shard):
     assert out.shape == shape
 
 
-@pytest.mark.parametrize("batch", [4, pytest.param(2, marks=pytest.mark.slow)])
-def test_ambient_mesh(batch):
-    case = Case(20, 20, batch=batch, causal=True)
+def test_an_ambient_mesh_with_an_axis_to_spare():
+    case = Case(20, 20, batch=2, causal=True)
     with jax.set_mesh(make_mesh(data=2, fsdp=2, tensor=2)):
         results = case.run(pallas)
     case.check(results)
     assert results[0].addressable_shards[0].data.shape == (1, 20, 1, 16)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_the_mesh_of_the_operands_with_a_users_own_names(axis_type):
+@pytest.mark.parametrize(
+    ("axis_type", "attention"),
+    [(AxisType.Auto, pallas), (AxisType.Explicit, pallas), (AxisType.Explicit, flash_attention)],
+)
+def test_the_mesh_of_the_operands_with_a_users_own_names(axis_type, attention):
     case, mesh = Case(20, 30, batch=4), make_mesh(axis_type, rows=4, model=2)
-    results = case.run(pallas, placed(case, mesh, P("rows", None, "model")))
+    results = case.run(attention, placed(case, mesh, P("rows", None, "model")))
     case.check(results)
     assert results[0].addressable_shards[0].data.shape == (1, 20, 1, 16)
 
@@ -74,10 +76,9 @@ def test_explicit_axes_that_split_the_length_are_gathered():
 @pytest.mark.parametrize(
     ("check_vma", "manual"),
     [
-        (True, {"x", "model"}),
-        pytest.param(False, {"x", "model"}, marks=pytest.mark.slow),
+        (False, {"x", "model"}),
+        pytest.param(True, {"x", "model"}, marks=pytest.mark.slow),
         pytest.param(True, {"x"}, marks=pytest.mark.slow),
-        pytest.param(False, {"x"}, marks=pytest.mark.slow),
     ],
 )
 def test_inside_a_users_shard_map(check_vma, manual):

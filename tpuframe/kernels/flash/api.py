@@ -17,8 +17,7 @@ from tpuframe.kernels.flash.tile import Inputs, Settings
 from tpuframe.kernels.flash.tiling import Workload, choose_tiling
 from tpuframe.parallel.chips import Chip
 
-# The rows of a bfloat16 register.
-_ROWS = 16
+_BYTES_A_LANE = 32  # In a vector register.
 
 
 def flash_attention(
@@ -60,6 +59,7 @@ def flash_attention(
         [batch, q_length, heads, value_dim]. A query that sees no key gives zeros.
     """
     dispatch.check_implementation(implementation)
+    q, k, v = (jnp.asarray(x) for x in (q, k, v))
     attention.check_operands(q, k, v, relative_bias, q_segment_ids, kv_segment_ids, scale)
     v = attention.drop_values(v, dropout_rate, dropout_key)
     chip = dispatch.target_chip(q, k, v)
@@ -75,11 +75,10 @@ def flash_attention(
         )
 
     dtype = q.dtype
-    if not isinstance(scale, numbers.Real):
-        q, scale = q * jnp.asarray(scale, jnp.float32), 1.0
-    if q.dtype != jnp.bfloat16:
-        # A TPU has no float16 arithmetic.
+    if dtype == jnp.float16:  # A TPU has no float16 arithmetic.
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    if not isinstance(scale, numbers.Real):
+        q, scale = (q * jnp.asarray(scale, jnp.float32)).astype(q.dtype), 1.0
     options = _Options(chip, bool(causal), bool(bidirectional), max_distance, float(scale))
     operands = (q, k, v, relative_bias, q_segment_ids, kv_segment_ids)
     return _attend_on_mesh(options, *operands).astype(dtype)
@@ -131,7 +130,7 @@ def _attend_on_shard(
 
 def _length_last(x: jax.Array) -> jax.Array:
     """The kernels' layout. XLA folds the transpose into the matmul that makes `x`."""
-    padding = -x.shape[-1] % _ROWS
+    padding = -x.shape[-1] % (_BYTES_A_LANE // x.dtype.itemsize)
     return jnp.pad(x.transpose(0, 2, 3, 1), ((0, 0), (0, 0), (0, padding), (0, 0)))
 
 

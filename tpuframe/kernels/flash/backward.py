@@ -35,7 +35,7 @@ class Gradients(NamedTuple):
 class _Chunk(NamedTuple):
     """The operands of the three matmuls that turn some keys' scores into gradients."""
 
-    head: int
+    heads: slice
     keys: slice
     q: jax.Array
     k: jax.Array
@@ -89,46 +89,41 @@ def _kernel(tile: Tile, saved: Saved, grads: Gradients, sums: Gradients) -> None
     queries: Any = _ALL
     if grads.q is not None and grads.q.shape[-1] > tile.q.tile:
         queries = pl.ds(pl.multiple_of(step.q_tile * tile.q.tile, LANES), tile.q.tile)
-    if grads.bias is not None:
-
-        @pl.when(tile.starts_group)
-        def _() -> None:
-            grads.bias[...] = jnp.zeros(grads.bias.shape, jnp.float32)
-
     dq_terms: list[jax.Array] = []
     for chunk in tile.ahead(_score_gradients(tile, saved, grads.bias)):
-        head, keys = chunk.head, chunk.keys
+        heads, keys = chunk.heads, chunk.keys
         if grads.k is not None:
             dv = matmul(chunk.dout, chunk.weights, transpose_b=True)
-            _add(grads.v, sums.v, (head, _ALL, keys), dv, step.first_of_k)
+            _add(grads.v, sums.v, (heads, _ALL, keys), dv, step.first_of_k)
             dk = matmul(chunk.q, chunk.dscores, transpose_b=True)
-            _add(grads.k, sums.k, (head, _ALL, keys), dk, step.first_of_k, scale)
+            _add(grads.k, sums.k, (heads, _ALL, keys), dk, step.first_of_k, scale)
         if grads.q is not None:
             dq_terms.append(matmul(chunk.k, chunk.dscores))
             if keys == tile.chunks[-1]:
                 dq, dq_terms = sum(dq_terms[1:], dq_terms[0]), []
-                _add(grads.q, sums.q, (head, _ALL, queries), dq, step.first_of_q, scale)
+                _add(grads.q, sums.q, (heads, _ALL, queries), dq, step.first_of_q, scale)
 
 
 def _score_gradients(tile: Tile, saved: Saved, dbias: Ref | None) -> Iterator[_Chunk]:
     """Rebuild each chunk's weights, find its scores' gradient, and add that to the bias's."""
-    for head in tile.heads:
-        q, dout = tile.queries(tile.inputs.q[head]), tile.queries(saved.dout[head])
-        k = tile.keys(tile.inputs.k[head])
-        k_rows, v_rows = k.T, tile.keys(tile.inputs.v[head]).T
-        peak, log_total = (tile.queries(saved.normalizers[head, pl.ds(row, 1)]) for row in (0, 1))
+    for heads in tile.heads:
+        q, dout = tile.queries(tile.inputs.q[heads]), tile.queries(saved.dout[heads])
+        k = tile.keys(tile.inputs.k[heads])
+        k_rows, v_rows = k.mT, tile.keys(tile.inputs.v[heads]).mT
+        peak, log_total = (tile.queries(saved.normalizers[heads, pl.ds(row, 1)]) for row in (0, 1))
         # This equals the sum of `weights * dweights` over all keys, in this tile or not.
-        products = saved.out[head].astype(jnp.float32) * dout.astype(jnp.float32)
-        mean_dweight = tile.queries(products.sum(0, keepdims=True))
+        products = saved.out[heads].astype(jnp.float32) * dout.astype(jnp.float32)
+        mean_dweight = tile.queries(products.sum(1, keepdims=True))
+        if dbias is not None:
+            dbias[heads] = jnp.where(tile.starts_group, 0, dbias[heads])
         for keys in tile.chunks:
-            weights = jnp.exp(tile.scores(head, keys, k_rows, q) - peak - log_total)
-            dscores = weights * (matmul(v_rows[keys], dout) - mean_dweight)
+            weights = jnp.exp(tile.scores(heads, keys, k_rows, q) - peak - log_total)
+            dscores = weights * (matmul(v_rows[:, keys], dout) - mean_dweight)
             if dbias is not None:
                 for row, blocks in enumerate(tile.bias_blocks(keys)):
                     for column, block in enumerate(blocks):
-                        dbias[head, block] += dscores[_lanes(row), _lanes(column)]
-            weights, dscores = weights.astype(q.dtype), dscores.astype(q.dtype)
-            yield _Chunk(head, keys, q, k[:, keys], dout, weights, dscores)
+                        dbias[heads, block] += dscores[:, _lanes(row), _lanes(column)]
+            yield _Chunk(heads, keys, q, k[..., keys], dout, weights, dscores)
 
 
 def _add(

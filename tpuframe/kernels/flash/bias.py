@@ -55,7 +55,7 @@ class BiasLayout:
         """The block that holds a diagonal's bias."""
         if isinstance(diagonal, int):
             return min(max(diagonal, self.first), self.last) - self.first
-        return jax.lax.clamp(self.first, diagonal, self.last) - self.first
+        return jnp.minimum(jnp.maximum(diagonal, self.first), self.last) - self.first
 
 
 def bias_blocks(table: jax.Array, layout: BiasLayout) -> jax.Array:

@@ -26,7 +26,7 @@ class _Running(NamedTuple):
 class _Chunk(NamedTuple):
     """Some keys' weights, before the matmul with their values, and the softmax so far."""
 
-    head: int
+    heads: slice
     keys: slice
     v: jax.Array
     weights: jax.Array
@@ -60,31 +60,31 @@ def _kernel(tile: Tile, _: tuple[()], out: Ref, normalizers: Ref, running: _Runn
     # Selecting on the first key tile and storing on every one costs less than branching.
     first = tile.step.first_of_q
     for chunk in tile.ahead(_softmax_chunks(tile, running)):
-        head, values = chunk.head, matmul(chunk.v, chunk.weights)
+        heads, values = chunk.heads, matmul(chunk.v, chunk.weights)
         if chunk.keys == tile.chunks[0]:
-            earlier = None if running is None else jnp.where(first, 0, running.values[head])
+            earlier = None if running is None else jnp.where(first, 0, running.values[heads])
         earlier = values = values if earlier is None else values + chunk.decay * earlier
         if chunk.keys == tile.chunks[-1]:
             if running is not None:
-                running.peak[head], running.total[head] = chunk.peak, chunk.total
-                running.values[head] = values
-            total = chunk.total.sum(0, keepdims=True)
+                running.peak[heads], running.total[heads] = chunk.peak, chunk.total
+                running.values[heads] = values
+            total = chunk.total.sum(1, keepdims=True)
             total = jnp.where(total == 0, 1, total)
-            out[head] = (values * (1 / total)).astype(out.dtype)
-            normalizers[head] = jnp.concatenate([chunk.peak, jnp.log(total)])
+            out[heads] = (values * (1 / total)).astype(out.dtype)
+            normalizers[heads] = jnp.concatenate([chunk.peak, jnp.log(total)], axis=1)
 
 
 def _softmax_chunks(tile: Tile, running: _Running | None) -> Iterator[_Chunk]:
     first = tile.step.first_of_q
-    for head in tile.heads:
-        q, k_rows = tile.inputs.q[head], tile.inputs.k[head].T
-        v = tile.keys(tile.inputs.v[head])
-        peak = _LOWEST if running is None else jnp.where(first, _LOWEST, running.peak[head])
-        total = None if running is None else jnp.where(first, 0, running.total[head])
+    for heads in tile.heads:
+        q, k_rows = tile.inputs.q[heads], tile.inputs.k[heads].mT
+        v = tile.keys(tile.inputs.v[heads])
+        peak = _LOWEST if running is None else jnp.where(first, _LOWEST, running.peak[heads])
+        total = None if running is None else jnp.where(first, 0, running.total[heads])
         for keys in tile.chunks:
-            scores = tile.scores(head, keys, k_rows, q)
-            new_peak = jnp.maximum(scores.max(0, keepdims=True), peak)
+            scores = tile.scores(heads, keys, k_rows, q)
+            new_peak = jnp.maximum(scores.max(1, keepdims=True), peak)
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            added = weights.reshape(-1, _SUBLANES, tile.q.tile).sum(0)
+            added = weights.reshape(len(q), -1, _SUBLANES, tile.q.tile).sum(1)
             peak, total = new_peak, added if total is None else added + decay * total
-            yield _Chunk(head, keys, v[:, keys], weights.astype(v.dtype), new_peak, total, decay)
+            yield _Chunk(heads, keys, v[..., keys], weights, new_peak, total, decay)

@@ -107,7 +107,6 @@ class Grid:
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=("parallel", "arbitrary", "arbitrary"),
                 vmem_limit_bytes=self.tiling.vmem_bytes,
-                disable_bounds_checks=True,
             ),
         )(self.table, self.inputs, extra_inputs)
 
@@ -132,30 +131,29 @@ class Tile:
         self.settings, self.inputs, self.step = settings, inputs, step
         self.starts_group = starts_group
         self.q, self.k = settings.tiling.q, settings.tiling.k
-        self.heads = range(settings.tiling.heads_per_step)
-        starts = range(0, self.k.tile, settings.tiling.chunk)
-        self.chunks = [slice(start, min(start + starts.step, self.k.tile)) for start in starts]
+        self.heads = _slices(settings.tiling.heads_per_step, settings.tiling.heads_per_chunk)
+        self.chunks = _slices(self.k.tile, settings.tiling.chunk)
         self._visible = self._mask()
 
     def queries(self, x: jax.Array) -> jax.Array:
-        """Zero what a [features, query] block holds beyond the array's end."""
+        """Zero what a [..., query] block holds beyond the array's end."""
         return _zero_overhang(x, self.q, self.step.q_tile)
 
     def keys(self, x: jax.Array) -> jax.Array:
-        """Zero what a [features, key] block holds beyond the array's end."""
+        """Zero what a [..., key] block holds beyond the array's end."""
         return _zero_overhang(x, self.k, self.step.k_tile)
 
-    def scores(self, head: int, chunk: slice, k_rows: jax.Array, q: jax.Array) -> jax.Array:
-        """`scale * k q + bias` for a chunk of the [key, head_dim] keys, and -inf where hidden."""
-        scores = matmul(k_rows[chunk], q)
+    def scores(self, heads: slice, chunk: slice, k_rows: jax.Array, q: jax.Array) -> jax.Array:
+        """`scale * k q + bias` for a chunk of keys, as [heads, key, query]; -inf where hidden."""
+        scores = matmul(k_rows[:, chunk], q)
         if self.settings.scale != 1:
             scores *= self.settings.scale
         if self.inputs.bias is not None:
             rows = self.bias_blocks(chunk)
-            scores += jnp.block([[self.inputs.bias[head, block] for block in row] for row in rows])
+            scores += jnp.block([[self.inputs.bias[heads, block] for block in row] for row in rows])
         if self._visible is None:
             return scores
-        return jnp.where(self._visible[chunk], scores, -jnp.inf)
+        return jnp.where(self._visible[:, chunk], scores, -jnp.inf)
 
     def bias_blocks(self, chunk: slice) -> list[list[Index]]:
         """Which bias block belongs to each 128 x 128 block of a chunk's scores."""
@@ -184,7 +182,7 @@ class Tile:
         return {d: self.settings.bias.block_of(corner + d) for d in range(1 - columns, rows)}
 
     def _mask(self) -> jax.Array | None:
-        q, k, shape = self.q, self.k, (self.k.tile, self.q.tile)
+        q, k, shape = self.q, self.k, (1, self.k.tile, self.q.tile)
         visible = None
         if self.inputs.q_ids is not None or q.overhangs or k.overhangs:
             q_ids = self.queries(_ids_or_ones(self.inputs.q_ids, q))
@@ -192,24 +190,30 @@ class Tile:
             # Padding keys get an id of their own, so that padding queries do not see them.
             kv_ids = jnp.where(kv_ids == 0, jnp.iinfo(jnp.int32).min, kv_ids)
             kv_column = jnp.broadcast_to(kv_ids, (LANES, k.tile)).T
-            visible = jnp.concatenate([kv_column] * (q.tile // LANES), axis=1) == q_ids
+            visible = jnp.concatenate([kv_column] * (q.tile // LANES), axis=1)[None] == q_ids[None]
         if self.settings.causal:
             lead = self.step.q_tile * q.tile - self.step.k_tile * k.tile
-            last_key = _iota((1, q.tile), 1) + (lead + query_offset(q.length, k.length, True))
-            past = _iota(shape, 0) <= last_key
+            last_key = _iota((1, 1, q.tile), 2) + (lead + query_offset(q.length, k.length, True))
+            past = _iota(shape, 1) <= last_key
             visible = past if visible is None else visible & past
         return visible
 
 
 def matmul(a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
-    """`a @ b` or `a @ b.T`, summed in float32."""
-    return jax.lax.dot_general(
+    """`a @ b` or `a @ b.mT`, with `b` rounded to the dtype of `a`, summed in float32."""
+    if a.shape[:-2] == (1,):  # Mosaic repacks bfloat16 values that are rounded at rank 3.
+        return matmul(a[0], b[0], transpose_b)[None]
+    return jnp.einsum(
+        "...ik,...jk->...ij" if transpose_b else "...ik,...kj->...ij",
         a,
-        b,
-        (((1,), (int(transpose_b),)), ((), ())),
+        b.astype(a.dtype),
         precision=matmul_precision(a.dtype),
         preferred_element_type=jnp.float32,
     )
+
+
+def _slices(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _iota(shape: tuple[int, ...], dimension: int) -> jax.Array:
@@ -223,4 +227,6 @@ def _ids_or_ones(ids: Ref | None, axis: Axis) -> jax.Array:
 def _zero_overhang(x: jax.Array, axis: Axis, tile: Index) -> jax.Array:
     if not axis.overhangs:
         return x
-    return jnp.where(_iota(x.shape, 1) < axis.length - tile * axis.tile, x, jnp.zeros_like(x))
+    return jnp.where(
+        _iota(x.shape, x.ndim - 1) < axis.length - tile * axis.tile, x, jnp.zeros_like(x)
+    )

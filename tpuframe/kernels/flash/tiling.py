@@ -11,6 +11,7 @@ _MIB = 2**20
 _LARGEST_TILE = 512
 # More would hide the start and end of a step a little better, and take longer to compile.
 _SCORES_PER_STEP = 4 * _LARGEST_TILE**2
+_MOST_HEADS = 16
 
 
 class _Core(NamedTuple):
@@ -18,7 +19,8 @@ class _Core(NamedTuple):
     """What a kernel may take of the vector memory; XLA keeps arrays in the rest."""
     chunk: int
     """Keys a matmul: the side of the matrix unit."""
-    most_heads: int = 16
+    unrolls: bool = True
+    """Whether a step takes its heads one by one, which schedules best, or as one batch."""
 
 
 _CORES = {
@@ -28,8 +30,8 @@ _CORES = {
     "v6e": _Core(64 * _MIB, 256),
     "v7x": _Core(48 * _MIB, 256),
 }
-# Fits every chip, and unrolls the least, which is what the interpreter's compile time follows.
-_UNKNOWN_CORE = _Core(15 * _MIB, _LARGEST_TILE, most_heads=1)
+# Fits every chip, in the few large operations that the interpreter is quickest at.
+_UNKNOWN_CORE = _Core(15 * _MIB, _LARGEST_TILE, unrolls=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Tiling:
     q: Axis
     k: Axis
     heads_per_step: int
+    heads_per_chunk: int
     chunk: int
     fused_backward: bool
     """Whether one kernel makes all the gradients, holding that of every query in VMEM."""
@@ -89,14 +92,15 @@ def choose_tiling(chip: Chip | None, work: Workload) -> Tiling:
     groups = chip.cores // chip.devices if chip else 1
     for largest_tile in (_LARGEST_TILE, 2 * LANES, LANES):
         q, k = (Axis.covering(n, largest_tile) for n in (work.q_length, work.k_length))
-        most_heads = min(
-            _SCORES_PER_STEP // (q.tile * k.tile), core.most_heads, work.heads // groups
-        )
+        most_heads = min(_SCORES_PER_STEP // (q.tile * k.tile), _MOST_HEADS)
+        if core.unrolls and work.itemsize == 4:
+            most_heads //= 4  # A float32 matmul is several bfloat16 ones.
         for fused in (True, False):
-            for heads in range(max(most_heads, 1), 0, -1):
-                vmem_bytes = _vmem_bytes(work, q, k, heads, fused)
+            for heads in range(max(min(most_heads, work.heads // groups), 1), 0, -1):
+                at_once = 1 if core.unrolls else heads
+                vmem_bytes = _vmem_bytes(work, q, k, heads, at_once, fused)
                 if work.heads % heads == 0 and vmem_bytes <= core.vmem_budget:
-                    return Tiling(q, k, heads, core.chunk, fused, vmem_bytes)
+                    return Tiling(q, k, heads, at_once, core.chunk, fused, vmem_bytes)
     raise ValueError(
         f"flash attention cannot fit head_dim {work.head_dim} and {work.bias_blocks} blocks of "
         "relative bias in the chip's vector memory; lower head_dim or max_distance, or use "
@@ -104,7 +108,7 @@ def choose_tiling(chip: Chip | None, work: Workload) -> Tiling:
     )
 
 
-def _vmem_bytes(work: Workload, q: Axis, k: Axis, heads: int, fused: bool) -> int:
+def _vmem_bytes(work: Workload, q: Axis, k: Axis, heads: int, at_once: int, fused: bool) -> int:
     """A bound on what the backward kernel needs, which is more than the forward one does."""
     block = 2 * work.head_dim * work.itemsize  # Blocks are double-buffered.
     gradient = block + 4 * work.head_dim
@@ -112,4 +116,4 @@ def _vmem_bytes(work: Workload, q: Axis, k: Axis, heads: int, fused: bool) -> in
     gradients = gradient * ((q.padded if fused else q.tile) + 2 * k.tile)
     bias = 2 * 2 * work.bias_blocks * LANES * LANES * 4
     spills = (3 * q.tile * k.tile + 4 * work.head_dim * (q.tile + k.tile)) * 2 * work.itemsize
-    return heads * (inputs + gradients + bias) + spills + _MIB
+    return heads * (inputs + gradients + bias) + at_once * spills + _MIB
