@@ -46,8 +46,8 @@ class Section:
 def dotted_keys(cls: type[Section], prefix: str = "") -> Iterator[str]:
     """Every key that a section accepts, as `section.key`."""
     for name, annotation in _field_types(cls).items():
-        if _is_section(annotation):
-            yield from dotted_keys(annotation, f"{prefix}{name}.")
+        if section := next(filter(_is_section, alternatives(annotation)), None):
+            yield from dotted_keys(section, f"{prefix}{name}.")
         else:
             yield prefix + name
 

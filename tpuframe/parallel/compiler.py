@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
-
 # XLA would cut each weight's gradient into a ring of small matmuls to overlap its reduction. The
 # pieces and their relayout copies cost more than the overlap can save.
 _AGGRESSIVE = {"xla_tpu_enable_windowed_einsum_for_reduce_scatter": False}
 _EXPERIMENTAL = _AGGRESSIVE | {"xla_tpu_enable_data_parallel_all_reduce_opt": True}
+# XLA's O0 and O1 by number, since JAX 0.10 does not take their names.
+_EFFORT_LEVELS = (9, 19)
 
 
 def compiler_options(level: str, platform: str) -> dict[str, Any]:
@@ -16,13 +16,7 @@ def compiler_options(level: str, platform: str) -> dict[str, Any]:
         effort = 0 if level == "none" else 1
         if platform == "cpu":
             return {"xla_backend_optimization_level": effort}
-        return {"optimization_level": _effort_level(f"O{effort}")}
+        return {"optimization_level": _EFFORT_LEVELS[effort]}
     if platform == "tpu":
         return dict({"aggressive": _AGGRESSIVE, "experimental": _EXPERIMENTAL}.get(level, {}))
     return {}
-
-
-def _effort_level(name: str) -> Any:
-    """Older JAX takes the enum's number, and newer JAX its name."""
-    old_enum = getattr(jax._src.config, "EffortLevel", None)
-    return name if jax.__version_info__ >= (0, 11) or old_enum is None else old_enum[name].value

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tpuframe.config import PositiveInt, Section
 from tpuframe.errors import ConfigError
+from tpuframe.parallel.memory import state_bytes
 
 AXES = ("data", "fsdp", "tensor")
 BATCH_AXES = ("data", "fsdp")
@@ -28,12 +29,12 @@ class MeshConfig(Section):
 class Workload:
     """What the choice of a mesh needs to know about a model and its batch."""
 
-    state_bytes: int = 0
-    """Weights, gradients and optimizer state, unsharded."""
+    parameters: int = 0
     fsdp_dimensions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Sizes that the fsdp axis must divide, by config key."""
     tensor_dimensions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     microbatch_size: int | None = None
+    optimizer: str = "adafactor"
 
 
 def divisors(number: int) -> list[int]:
@@ -81,7 +82,9 @@ def choose_shape(
         data, fsdp, tensor = shape
         idle_replicas = data * fsdp > (workload.microbatch_size or devices)
         room = hbm_bytes * _STATE_SHARE_OF_HBM if hbm_bytes else math.inf
-        excess = max(0.0, workload.state_bytes / (fsdp * tensor) - room)
+        excess = max(
+            0.0, state_bytes(workload.parameters, workload.optimizer) / (fsdp * tensor) - room
+        )
         # Tensor parallelism communicates in every layer's critical path, so it comes last.
         return idle_replicas, excess, tensor, fsdp
 

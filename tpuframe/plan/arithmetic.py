@@ -45,8 +45,8 @@ class _Work(NamedTuple):
 
 def guess(config: RunConfig, setting: Setting, chip: Chip) -> Guess:
     """`config` is resolved. The memory errs low, so that pruning spares whatever might fit."""
-    state = config.workload().state_bytes
-    parameters = state / state_bytes(1, config.optimizer.name)
+    parameters = config.workload().parameters
+    state = state_bytes(parameters, config.optimizer.name)
     data, fsdp, tensor, microbatches = dataclasses.astuple(setting)[:4]
     element = 2 if config.tpu.mixed_precision else 4
     gradient = 2 if config.tpu.gradient_compression else 4

@@ -34,7 +34,9 @@ def place(
     tpu, microbatches = config.tpu, config.train.microbatches
     cores = devices * chip.cores // chip.devices if chip else devices
     batch = config.train.global_batch_size or tpu.batch_size_per_core * cores
-    workload = dataclasses.replace(config.workload(), microbatch_size=batch // microbatches)
+    workload = dataclasses.replace(
+        config.workload(), microbatch_size=batch // microbatches, optimizer=config.optimizer.name
+    )
     hbm_bytes = chip.hbm_bytes_per_device if chip else hbm_bytes
     try:
         mesh = choose_shape(config.mesh, devices, tpu.num_slices, hbm_bytes, workload)

@@ -23,7 +23,6 @@ from tpuframe.models.t5.task import INPUT_KEYS, TARGET_KEYS, T5Task
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import chip_for_device_kind
 from tpuframe.parallel.compiler import compiler_options
-from tpuframe.parallel.memory import state_bytes
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.run.config import RunConfig, StepInputs
 from tpuframe.run.t5_outputs import TextModel, TrainingEvaluation
@@ -60,7 +59,7 @@ class T5RunConfig(RunConfig):
             return Workload()
         t5 = self.model.architecture()
         return Workload(
-            state_bytes(t5.num_parameters, self.optimizer.name),
+            t5.num_parameters,
             fsdp_dimensions={"model.d_model": t5.d_model},
             tensor_dimensions={"model.num_heads": t5.num_heads, "model.d_ff": t5.d_ff},
         )

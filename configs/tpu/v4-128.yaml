@@ -1,0 +1,5 @@
+# v4-128, on 16 hosts.
+tpu:
+  tpu_version: v4
+  pod_topology: 4x4x4
+  enable_pod_coordination: true

@@ -1,0 +1,4 @@
+# v4-8, on 1 host.
+tpu:
+  tpu_version: v4
+  pod_topology: 2x2x1

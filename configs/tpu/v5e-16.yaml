@@ -1,0 +1,5 @@
+# v5litepod-16, on 4 hosts.
+tpu:
+  tpu_version: v5e
+  pod_topology: 4x4
+  enable_pod_coordination: true

@@ -1,0 +1,5 @@
+# v5litepod-256, on 64 hosts.
+tpu:
+  tpu_version: v5e
+  pod_topology: 16x16
+  enable_pod_coordination: true

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Sets up an environment and trains a tiny T5. Arguments are config overrides.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+
+# A TPU VM also needs the TPU runtime.
+if compgen -G '/dev/accel[0-9]*' >/dev/null || compgen -G '/dev/vfio/[0-9]*' >/dev/null; then
+  use_environment tpu
+else
+  use_environment ""
+fi
+exec tpuframe train quickstart "$@"

@@ -1,0 +1,80 @@
+import itertools
+
+import jax
+import pytest
+from jax.sharding import AxisType, PartitionSpec
+
+from tpuframe import TPUConfig, create_mesh
+from tpuframe.errors import ConfigError, UserError
+from tpuframe.parallel.mesh import arrange_mesh, with_standard_axes
+from tpuframe.parallel.mesh_config import MeshConfig
+from tpuframe.parallel.offline import offline_devices
+from tpuframe.parallel.sharding import partition_spec, spread
+from tpuframe.run import load_config
+from tpuframe.run.placement import place
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape"),
+    [(None, (8, 1, 1)), ({"tensor": 2}, (4, 1, 2)), ({"data": 2}, (2, 4, 1))],
+)
+def test_spare_devices_go_to_data_then_fsdp(axes, shape):
+    mesh = create_mesh(TPUConfig(), axes)
+    assert (mesh.devices.shape, mesh.axis_types) == (shape, (AxisType.Auto,) * 3)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shape", "batch"),
+    [
+        ("v5e 8 model.preset=t5-1.1-base", (8, 1, 1), 128),
+        ("v5e 8 model.preset=t5-1.1-large", (4, 2, 1), 128),
+        ("v5e 8 model.preset=t5-1.1-large optimizer.name=adamw", (2, 4, 1), 128),
+        ("v5p 16 model.preset=t5-1.1-large", (8, 1, 1), 256),
+        ("v5e 256 model.preset=t5-1.1-xxl", (8, 32, 1), 4096),
+        ("v5e 16 model.preset=t5-1.1-xxl tpu.num_slices=2", (2, 16, 1), 512),
+        ("v5e 8 model.preset=t5-1.1-base train.global_batch_size=2", (2, 1, 4), 2),
+    ],
+)
+def test_auto_axes_follow_the_slice_its_memory_and_the_model(overrides, shape, batch):
+    version, cores, *rest = overrides.split()
+    named = [f"tpu.tpu_version={version}", f"tpu.num_cores={cores}", "tpu.simulate=true"]
+    config = load_config("t5_1_1_base", named + rest)
+    tpu = config.tpu
+    assert place(config, tpu.devices_per_slice * tpu.num_slices, tpu.chip) == (
+        MeshConfig(*shape),
+        batch,
+        [],
+    )
+
+
+def test_only_data_may_cross_slices():
+    tpu = TPUConfig(tpu_version="v5e", num_cores=4, num_slices=2, simulate=True)
+    with pytest.raises(ConfigError, match="only data may cross the 2 slices"):
+        create_mesh(tpu, {"fsdp": 8})
+
+
+@pytest.mark.tpu_compiler
+def test_the_mesh_follows_the_links_and_keeps_weights_within_a_slice():
+    tpu = TPUConfig(tpu_version="v5e", pod_topology="4x4", num_slices=2)
+    grid = arrange_mesh(tpu, MeshConfig(fsdp=4, tensor=4), offline_devices(tpu)).devices
+    assert [{d.slice_index for d in replica.flat} for replica in grid] == [{0}, {1}]
+    for row in grid.reshape(-1, 4):
+        for a, b in itertools.pairwise(row):
+            assert sum(abs(x - y) for x, y in zip(a.coords, b.coords, strict=True)) == 1
+
+
+def test_a_users_explicit_mesh_keeps_its_devices():
+    mesh = with_standard_axes(theirs := jax.make_mesh((2, 4), ("tensor", "data")))
+    assert dict(mesh.shape) == {"data": 4, "fsdp": 1, "tensor": 2}
+    assert (mesh.devices[:, 0, :] == theirs.devices.T).all()
+
+
+def test_logical_axes():
+    mesh = create_mesh(axes={"data": 2, "fsdp": 2, "tensor": 2})
+    spec = partition_spec(("mlp", "embed"), (128, 64), mesh)
+    assert spec == PartitionSpec("tensor", "fsdp")
+    assert spread(spec, "data", (128, 64), mesh) == PartitionSpec(("tensor", "data"), "fsdp")
+    assert partition_spec(("vocab", "embed"), (101, 64), mesh) == PartitionSpec(None, "fsdp")
+    assert partition_spec(None, (101, 64), mesh) == PartitionSpec(None, "fsdp")
+    with pytest.raises(UserError, match="Did you mean 'embed'"):
+        partition_spec(("embd",), (4,), mesh)

@@ -1,0 +1,68 @@
+"""The docs' examples run, their commands parse, and their keys are the dataclasses' keys."""
+
+import pathlib
+import re
+import shlex
+
+import pytest
+
+from tpuframe import MemoryConfig, cli
+from tpuframe.config.section import dotted_keys
+from tpuframe.config.sources import bundled_configs, parse_overrides
+from tpuframe.config.values import untyped
+from tpuframe.run import load_config
+from tpuframe.run.custom import CustomRunConfig
+from tpuframe.run.recommender import RecommenderRunConfig
+from tpuframe.run.t5 import T5RunConfig
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+KEYS = {
+    key for cls in (T5RunConfig, RecommenderRunConfig, CustomRunConfig) for key in dotted_keys(cls)
+}
+
+
+def blocks(page, language):
+    pattern = rf"(?<!<!-- not run -->\n)^```{language}\n(.*?)^```"
+    return re.findall(pattern, PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": __name__}
+    for code in blocks(page, "python"):
+        exec(compile(code, page, "exec", dont_inherit=True), namespace)
+    assert len(namespace) > 2
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for line in "".join(blocks(page, "(?:sh|bash)")).replace("\\\n", " ").splitlines():
+        if line.startswith("tpuframe "):
+            _, args = cli._parse(shlex.split(re.split(r" [|>] ", line)[0], comments=True)[1:])
+            overrides = getattr(args, "overrides", [])
+            assert {word.partition("=")[0] for word in overrides} <= KEYS, line
+            if line.split()[1] in ("train", "config") and args.config in bundled_configs():
+                load_config(args.config, overrides)
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", PAGES[page].read_text()):
+        assert (PAGES[page].parent / target).exists(), target
+
+
+def test_every_key_is_documented_and_every_documented_key_exists():
+    text = "".join(page.read_text() for page in PAGES.values())
+    assert [key for key in sorted(KEYS) if f"`{key}`" not in text] == []
+    sections = "|".join({key.split(".")[0] for key in KEYS if "." in key})
+    in_tables = re.findall(rf"^\| `((?:{sections})\.[a-z_.0-9]+)` \|", text, re.MULTILINE)
+    assert set(in_tables) <= KEYS
+
+
+def test_the_documented_defaults_are_the_real_ones():
+    defaults = T5RunConfig().to_mapping() | {"memory": MemoryConfig().to_mapping()}
+    table = PAGES["configuration.md"].read_text()
+    rows = re.findall(r"^\| `(\w+\.\w+)` \| `([^`]*)` \|", table, re.MULTILINE)
+    assert len(rows) > 40
+    for key, text in rows:
+        section, name = key.split(".")
+        written = untyped(parse_overrides([f"value={text}"]))["value"]
+        assert defaults[section][name] == written, key
