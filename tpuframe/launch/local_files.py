@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tpuframe.errors import ConfigError, UserError
+from tpuframe.errors import UserError
 from tpuframe.run import RunConfig
 
 _DATA_KEYS = ("data.train", "data.eval")

@@ -147,6 +147,9 @@ def _local_pod() -> dict[str, Any]:
             f"{NUM_PROCESSES}={size} needs {COORDINATOR}=HOST:PORT and a {PROCESS_ID} below {size}."
         )
     address = os.environ.get(COORDINATOR) or f"{LOOPBACK}:{free_port()}"
+    if size > 1:
+        # Only host 0 finds its CPU programs in the cache, and they deadlock with compiled ones.
+        jax.config.update("jax_enable_compilation_cache", False)
     if address.rpartition(":")[0] in (LOOPBACK, "localhost"):
         xla_bridge.register_backend_factory("cpu", _cpu_client_on_loopback)
     return {

@@ -22,7 +22,7 @@ from tpuframe.training import checkpoint
 from tpuframe.training.checkpoint import RECORD_FILE, STATE_FOLDER, UNFINISHED, Record
 from tpuframe.training.checksum import checksums, file_checksums
 from tpuframe.training.weights import Arrays
-from tpuframe.training.write_errors import write_failure
+from tpuframe.training.write_errors import silence_echoes, write_failure
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class CheckpointWriter:
         self._handler = ocp.PyTreeCheckpointHandler()
         self._background = ThreadPoolExecutor(1, "tpuframe-checkpoint")
         self._saving: Future[None] | None = None
+        silence_echoes()
         pod.on_leader(self._discard_unfinished)
 
     def save(self, step: int, arrays: Arrays, notes: Record, best_step: int | None) -> None:

@@ -1,7 +1,10 @@
 """Words for a run directory that takes no more writes."""
 
 import errno
+import functools
+import logging
 import os
+import sys
 
 from tpuframe.errors import RunError
 
@@ -17,6 +20,20 @@ def write_failure(path: str | os.PathLike[str], error: BaseException) -> RunErro
         f"{path} could not be written: {cause}.\n"
         f"Earlier checkpoints are intact. {remedy}, then run the same command to resume."
     )
+
+
+@functools.cache
+def silence_echoes() -> None:
+    """Orbax's threads print each error that they also raise, which would bury our message."""
+    logging.getLogger("absl").addFilter(lambda record: "raised an exception" not in str(record.msg))
+    report = sys.unraisablehook
+
+    def unless_late_write(unraisable: "sys.UnraisableHookArgs") -> None:
+        # TensorStore reports a write to an event loop that another write's failure has closed.
+        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = unless_late_write
 
 
 def root_cause(error: BaseException) -> str:

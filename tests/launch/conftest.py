@@ -1,0 +1,63 @@
+import contextlib
+import json
+import os
+import pathlib
+import shlex
+import signal
+import sys
+
+import pytest
+
+from tpuframe import cli
+from tpuframe.launch import tpu_vm
+
+
+class Cloud:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def calls(self, tool):
+        log = self.folder / "calls.jsonl"
+        calls = map(json.loads, log.read_text().splitlines() if log.exists() else ())
+        return [words for name, *words in calls if name == tool]
+
+    def runs(self):
+        """The run's folder on each worker."""
+        return sorted(self.folder.glob("workers/*/tpuframe-runs/*"))
+
+    def kill_workers(self):
+        for run in self.runs():
+            if not (run / "status").exists():
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    os.kill(int((run / "pid").read_text()), signal.SIGKILL)
+
+
+@pytest.fixture(autouse=True)
+def cloud(tmp_path, monkeypatch):
+    """Puts stand-ins first on the PATH, so that no test here can reach a real tool."""
+    folder = tmp_path / "cloud"
+    (folder / "bin").mkdir(parents=True)
+    stand_in = str(pathlib.Path(__file__).with_name("stand_in.py"))
+    for tool in ("gcloud", "kubectl", "uv"):
+        command = shlex.join([sys.executable, "-S", stand_in, tool])
+        (folder / "bin" / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / "bin" / tool).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("STAND_IN_CLOUD", str(folder))
+    monkeypatch.delenv("CLOUDSDK_COMPUTE_ZONE", raising=False)
+    monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 0.1)
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    yield Cloud(folder)
+    Cloud(folder).kill_workers()
+
+
+@pytest.fixture
+def launch(capfd):
+    def run(*words, status=0):
+        returned = cli.main(["launch", *words])
+        captured = capfd.readouterr()
+        assert returned == status, captured.err
+        return captured
+
+    return run

@@ -1,0 +1,188 @@
+"""The tpu-vm route against a stand-in gcloud. A shell script plays the trainer, but in the last."""
+
+import contextlib
+import io
+import os
+import pathlib
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+import zipfile
+
+import pytest
+
+from tests.pods import toy
+from tests.pods.emulator import BUCKET, Emulator
+from tests.pods.processes import TOY, child_environment, faults, figures, wait_until
+from tpuframe.launch import bundle, tpu_vm
+from tpuframe.run import load_config
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need flock and setsid")
+
+TWO_HOSTS = "tpu.tpu_version=v4", "tpu.num_cores=16"
+RUN = "quickstart", "--on=tpu-vm", "--zone=z", "--name=n", "run_dir=gs://b/r", *TWO_HOSTS
+HOSTILE = 'it\'s "$HOME" $(touch x) `id`; \\ \n&'
+
+
+@pytest.fixture
+def trainer(monkeypatch):
+    return lambda script: monkeypatch.setenv("STAND_IN_TRAINER", f"#!/bin/sh\n{script}\n")
+
+
+def config_on(run):
+    """The config that the trainer of `record_arguments` was started with."""
+    wait_until((run / "status").exists, seconds=30)
+    _, config, *overrides = (run / "arguments").read_text().split("\0")[:-1]
+    return load_config(run / "work" / config, overrides)
+
+
+RECORD_ARGUMENTS = 'printf "%s\\0" "$@" > ../arguments'
+
+
+@pytest.mark.parametrize(
+    ("words", "start", "flags"),
+    [
+        ((), "compute tpus tpu-vm", "--accelerator-type=v4-16 --version=tpu-ubuntu2204-base"),
+        (
+            ("tpu.tpu_version=v5e", "--queued", "--spot", "--service-account=a", "--project=p"),
+            "compute tpus queued-resources",
+            "--accelerator-type=v5litepod-16 --node-id=n --runtime-version=v2-alpha-tpuv5-lite "
+            "--spot --service-account=a --project=p",
+        ),
+        (("tpu.num_slices=2",), "compute tpus queued-resources", "--node-count=2"),
+        (
+            ("tpu.tpu_version=v5p", "tpu.num_cores=null", "tpu.pod_topology=4x4x16"),
+            "alpha compute tpus tpu-vm",
+            "--type=v5p --topology=4x4x16",
+        ),
+    ],
+)
+def test_a_dry_run_prints_commands_that_reach_every_worker(launch, cloud, words, start, flags):
+    create, *others = launch(*RUN, *words, "--dry-run").out.splitlines()
+    assert create.startswith(f"gcloud {start} create n ")
+    assert set(flags.split()) <= set(create.split())
+    assert [shlex.split(line)[4] for line in others] == ["scp", "ssh", "ssh"]
+    assert all("--worker=all" in line for line in others)
+    assert all(("--node=all" in line) == ("queued" in start) for line in others)
+    assert cloud.calls("gcloud") == []
+
+
+def test_the_printed_commands_work_in_a_shell_and_keep_values_as_text(launch, cloud, trainer):
+    trainer(RECORD_ARGUMENTS)
+    script = launch(*RUN, f"data.prefix={HOSTILE}", f"run_dir=gs://b/{HOSTILE}", "--dry-run").out
+    bundle.write_bundle(pathlib.Path("n.tar.gz"), load_config("quickstart"), {}, [])
+    subprocess.run(["sh", "-ec", script], check=True)
+    assert len(cloud.runs()) == 2
+    for config in map(config_on, cloud.runs()):
+        assert (config.data.prefix, config.run_dir) == (HOSTILE, f"gs://b/{HOSTILE}")
+
+
+def test_local_files_are_shipped(launch, cloud, trainer, tmp_path):
+    trainer(RECORD_ARGUMENTS)
+    os.mkdir("corpus")
+    for name in ("corpus/a.txt", "corpus/b.md", "../held out.txt", "notes.txt"):
+        pathlib.Path(name).write_text(name)
+    data = "data.train=corpus/*.txt", f"data.eval=[{{path: {tmp_path}/held*.txt}}]"
+    launch(*RUN, *data, "--include=notes.txt", "--requirement=extra==1")
+    run = cloud.runs()[1]
+    config, work = config_on(run).data, run / "work"
+    assert [file.read_text() for file in work.glob(config.train)] == ["corpus/a.txt"]
+    assert [file.read_text() for file in work.glob(config.eval[0].path)] == ["../held out.txt"]
+    assert (work / "notes.txt").exists() and not (work / "corpus/b.md").exists()
+    assert "extra==1" in (run / "requirements.txt").read_text().split()
+
+
+@pytest.mark.parametrize("route", [(), ("--queued",)])
+def test_status_logs_stop_and_delete(launch, cloud, trainer, route):
+    trainer("trap 'echo saved; exit 143' TERM; echo training; while :; do sleep 0.1; done")
+    assert launch(*RUN, *route, "--status").out == "n: does not exist\n"
+    launch(*RUN, *route)
+    assert launch(*RUN, *route, "--status").out.count(": running") == 2
+    assert "running already" in launch(*RUN, *route, status=2).err
+    launch(*RUN, *route, "--stop")
+    assert launch(*RUN, *route, "--status").out.count(": stopped") == 2
+    assert launch(*RUN, *route, "--logs").out.count("] saved") == 2
+    launch(*RUN, *route, "--delete")
+    assert cloud.runs() == []
+
+
+@pytest.mark.parametrize(
+    ("exit_status", "status", "starts", "message"),
+    [(0, 0, 1, "billed"), (2, 2, 1, "refused its config"), (1, 1, 2, "giving up after 1 restart")],
+)
+def test_the_watch_restarts_up_to_a_limit(
+    launch, cloud, trainer, exit_status, status, starts, message
+):
+    trainer(f"echo started; exit {exit_status}")
+    assert message in launch(*RUN, "--watch", "--max-restarts=1", status=status).err
+    assert (cloud.runs()[0] / "log").read_text() == "started\n" * starts
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("run_dir=runs/here",), "2 hosts share no disk"),
+        (("tpu.tpu_version=v7x",), "use --on gke"),
+        (("data.train=absent/*.txt",), "no file here matches"),
+        (("--include=../up",), "--include"),
+        (("--max-restarts=1",), "needs --watch"),
+    ],
+)
+def test_refusals_come_before_anything_is_created(launch, cloud, words, message):
+    assert message in launch(*RUN, *words, status=2).err
+    assert cloud.calls("gcloud") == []
+
+
+def test_large_files_are_refused(launch, monkeypatch):
+    monkeypatch.setattr(bundle, "MAX_BYTES", 3)
+    pathlib.Path("big.txt").write_text("four")
+    assert "copy them to gs://" in launch(*RUN, "data.train=big.txt", status=2).err
+
+
+@pytest.mark.slow
+def test_an_installed_wheel_ships_what_a_checkout_does(tmp_path):
+    shipped = zipfile.ZipFile(io.BytesIO(bundle.build_wheel()[1]))
+    shipped.extractall(tmp_path / "site")
+    program = (
+        "from tpuframe.launch import bundle; print(bundle.__file__); "
+        "open('again.whl', 'wb').write(bundle.build_wheel()[1])"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    location = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert location.startswith(str(tmp_path / "site"))
+    assert sorted(zipfile.ZipFile("again.whl").namelist()) == sorted(shipped.namelist())
+    assert "tpuframe/bundled_configs/quickstart.yaml" in shipped.namelist()
+
+
+@pytest.mark.slow
+def test_a_preempted_spot_slice_is_replaced_and_resumes(launch, cloud, tmp_path, monkeypatch):
+    monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 2)
+    shutil.copy(toy.__file__, "own_task.py")
+    with contextlib.closing(Emulator()) as emulator:
+        monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", os.environ.get("PYTHONDONTWRITEBYTECODE", ""))
+        for name, value in (child_environment(tmp_path) | emulator.environment).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
+
+        def preempt():
+            wait_until((tmp_path / "fault-0").exists)
+            (cloud.folder / "state").write_text("STOPPING")
+            cloud.kill_workers()
+            wait_until(lambda: all((run / "status").exists() for run in cloud.runs()))
+            (cloud.folder / "state").write_text("PREEMPTED")
+
+        threading.Thread(target=preempt, daemon=True).start()
+        words = "task=own_task:job", "tpu.simulate=true", "train.steps=15", *TWO_HOSTS
+        options = "--on=tpu-vm", "--zone=z", "--spot", "--watch", "--max-restarts=0"
+        pause = faults(tmp_path, ("pause", 1, 12))
+        messages = launch(TOY, *options, *words, *pause, f"run_dir=gs://{BUCKET}/run").err
+
+    assert "is PREEMPTED; replacing it" in messages
+    assert [call[3] for call in cloud.calls("gcloud")].count("create") == 2
+    assert "resuming from the checkpoint of step" in (cloud.runs()[0] / "log").read_text()
+    losses = figures(emulator.read("run/metrics.jsonl").decode(), "loss")
+    assert [step for step, _ in losses] == list(range(1, 16))
+    assert "15/record.json" in emulator.names("run/checkpoints/")
+    assert emulator.strays == []

@@ -1,0 +1,106 @@
+"""A task that compiles in a moment, and that can bring a fault on itself at a chosen step.
+
+`task_args.faults` lists `{host, step, kind}`. Each strikes once in a run directory's life.
+"""
+
+import hashlib
+import os
+import pathlib
+import resource
+import signal
+import time
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import nnx
+
+from tpuframe import Job, Loss
+from tpuframe.errors import DataError
+from tpuframe.parallel import pod
+
+WIDTH = 16
+
+
+class Regression:
+    def build(self, rngs):
+        return nnx.Linear(WIDTH, WIDTH, rngs=rngs)
+
+    def loss(self, model, batch, key):
+        x = batch["x"] if key is None else batch["x"] * jax.random.bernoulli(key, 0.9, (WIDTH,))
+        return Loss(((model(x) - batch["x"][:, ::-1]) ** 2).sum(), x.shape[0])
+
+
+class Batches:
+    def __init__(self, context):
+        self.context, self.step = context, 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        context = self.context
+        self.step += 1
+        for number, fault in enumerate(context.args.get("faults", ())):
+            if (fault["host"], fault["step"]) == (context.process_index, self.step):
+                mark = pathlib.Path(context.args["marks"], f"fault-{number}")
+                if not mark.exists():
+                    mark.write_text(str(time.time()))
+                    FAULTS[fault["kind"]](mark)
+        rows = np.random.default_rng(self.step).normal(size=(context.global_batch_size, WIDTH))
+        return {
+            "x": np.split(rows.astype(np.float32), context.process_count)[context.process_index]
+        }
+
+    def get_state(self):
+        return self.step
+
+    def set_state(self, step):
+        self.step = step
+
+    def merge_states(self, steps):
+        return steps[0]
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_in_next_save(_):
+    ocp.PyTreeCheckpointHandler.finalize = die  # The arrays are written, and nothing is committed.
+
+
+def bad_record(_):
+    raise DataError("toy.jsonl, line 7: not a record")
+
+
+def fill_disk(_):
+    """From now on no file may grow past 100 bytes."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+
+
+def pause(mark):
+    """Holds the run until the test removes the mark."""
+    while mark.exists():
+        time.sleep(0.1)
+
+
+FAULTS = {
+    "kill": die,
+    "kill_in_save": die_in_next_save,
+    "term": lambda _: os.kill(os.getpid(), signal.SIGTERM),
+    "bad_record": bad_record,
+    "fill_disk": fill_disk,
+    "pause": pause,
+}
+
+
+def job(context):
+    def print_weights(trainer):
+        digest = hashlib.sha256()
+        for weight in jax.tree.leaves(nnx.state(trainer.model)):
+            digest.update(np.asarray(weight).tobytes())
+        if pod.is_leader():
+            print(f"weights {digest.hexdigest()}", flush=True)
+
+    return Job(task=Regression(), batches=Batches(context), finish=print_weights)
