@@ -91,6 +91,11 @@ def test_operations_without_an_estimate_cost_their_padded_bytes():
     assert found.cycles == {"xla": 0, "kernels": 0, "unestimated": expected, "total": expected}
 
 
+def test_a_matmul_costed_by_its_bytes_is_called_a_lower_bound():
+    (warning,) = cost(f"%m = {X} convolution(%x, %x)").warnings
+    assert "lower bound" in warning
+
+
 def test_prefetches_are_reported_apart():
     found = cost(f"%s = ({X}, {X}, u32[]) copy-start(%x)", f"%d = {X} copy-done(%s)")
     assert (found.cycles["total"], found.background_bytes) == (0, X_BYTES)
@@ -172,6 +177,13 @@ def test_each_form_of_collective_counts_once_and_takes_no_cycles(lines, kind, mu
     found = cost(*lines, callees=COLLECTIVE_CALLEES)
     assert found.collective_bytes_by_kind == {kind: multiple * X_BYTES}
     assert found.cycles["total"] == 0
+
+
+def test_arithmetic_fused_with_a_collective_is_not_free():
+    mixed = computation("mixed", PARAMETER, f"%y = {X} tanh(%x)", f"%r = {X} all-reduce(%y)")
+    found = cost(f"%f = {X} fusion(%x), calls=%mixed", callees=mixed)
+    assert found.collective_bytes == 2 * X_BYTES
+    assert found.cycles["unestimated"] == math.ceil(2 * X_BYTES / V5E_BYTES_A_CYCLE)
 
 
 def test_collective_time_is_given_hidden_and_exposed():

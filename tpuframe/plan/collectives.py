@@ -1,6 +1,7 @@
 """The collectives that an HLO instruction starts, in each of the forms the compiler gives them."""
 
 import dataclasses
+import math
 
 from tpuframe.plan.hlo import Computation, Instruction, Module
 
@@ -14,6 +15,9 @@ _KINDS = (
     "reduce-scatter",
 )
 _TRANSFERS = ("send", "recv")
+# What the compiler fuses around a collective to start it, end it and pick each device's share.
+_PLUMBING = {"bitcast", "constant", "custom-call", "dynamic-slice", "get-tuple-element", "pad"}
+_PLUMBING |= {"parameter", "tuple"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +28,15 @@ class Collective:
     between_slices: bool = False
 
 
-def is_communication(module: Module, instruction: Instruction) -> bool:
-    """Whether the instruction, or something fused into it, is any stage of a collective."""
-    opcodes = [instruction.opcode, *(inner.opcode for _, inner in module.fused(instruction))]
-    stems = (opcode.removesuffix("-start").removesuffix("-done") for opcode in opcodes)
-    return any(stem in _KINDS + _TRANSFERS for stem in stems)
+def only_communicates(module: Module, instruction: Instruction) -> bool:
+    """Whether the instruction is a stage of a collective, with no arithmetic fused into it."""
+    inside = [inner for _, inner in module.fused(instruction)] or [instruction]
+    stems = {
+        op.opcode.removesuffix("-start").removesuffix("-done")
+        for op in inside
+        if op.opcode not in _PLUMBING and any(math.prod(a.shape) > 1 for a in op.results)
+    }
+    return bool(stems) and stems <= {*_KINDS, *_TRANSFERS}
 
 
 def started_by(

@@ -29,6 +29,9 @@ _FREE |= {"AllocateBuffer", "ConcatBitcast", "SliceId"}
 _BACKGROUND_COPIES = ("copy-done", "slice-done", "dynamic-slice-done")
 # The compiler marks a cost that it does not know with the largest integer.
 _UNKNOWN_CYCLES = 2**62
+_UNESTIMATED_MATMUL = (
+    "the compiler gave no estimate for some matmuls; their cost, from bytes alone, is a lower bound"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,21 +209,25 @@ class _Walk:
         )
         arrays = _arrays_moved(computation, instruction)
         hbm_bytes = sum(array.padded_bytes for array in arrays if array.memory_space == hlo.HBM)
-        names = [instruction.name, *(inner.name for _, inner in self.module.fused(instruction))]
+        inside = [instruction, *(inner for _, inner in self.module.fused(instruction))]
         costs: dict[str, Any]
-        if kernel := next((self.kernels[name] for name in names if name in self.kernels), None):
+        if kernel := next(filter(None, (self.kernels.get(op.name) for op in inside)), None):
             costs = {"category": "kernels", "cycles": kernel.cycles, "kernel": kernel}
             costs["hbm_bytes"] = kernel.call.hbm_bytes
         elif cycles := _compilers_estimate(instruction):
             costs = {"category": "xla", "cycles": cycles, "hbm_bytes": hbm_bytes}
         elif instruction.opcode in _BACKGROUND_COPIES:
             costs = {"background_bytes": sum(a.padded_bytes for a in instruction.results)}
-        elif _only_communicates(self.module, instruction):
+        elif _is_counted_at_another_stage(instruction.opcode) or collectives.only_communicates(
+            self.module, instruction
+        ):
             costs = {}
         else:
             size = sum(array.padded_bytes for array in arrays)
             cycles = math.ceil(size / self.rates.hbm_bytes_per_cycle)
             costs = {"cycles": cycles, "hbm_bytes": hbm_bytes}
+            if any(op.opcode == "convolution" for op in inside):
+                self.warnings.append(_UNESTIMATED_MATMUL)
         return dataclasses.replace(operation, **costs)
 
 
@@ -229,16 +236,10 @@ def _compilers_estimate(instruction: hlo.Instruction) -> int:
     return cycles if 0 < cycles < _UNKNOWN_CYCLES else 0
 
 
-def _only_communicates(module: hlo.Module, instruction: hlo.Instruction) -> bool:
-    """A stage of a collective, or of an asynchronous operation that is counted at another."""
-    opcode = instruction.opcode
-    if (
-        opcode.endswith(("-done", "-update"))
-        or opcode.replace("-start", "-done") in _BACKGROUND_COPIES
-    ):
-        return True
-    computes = any(inner.opcode == "convolution" for _, inner in module.fused(instruction))
-    return collectives.is_communication(module, instruction) and not computes
+def _is_counted_at_another_stage(opcode: str) -> bool:
+    """Asynchronous work counts at its start, and a background copy at its end."""
+    starts_copy = opcode.replace("-start", "-done") in _BACKGROUND_COPIES
+    return starts_copy or opcode.endswith(("-done", "-update"))
 
 
 def _arrays_moved(computation: hlo.Computation, instruction: hlo.Instruction) -> list[hlo.Array]:

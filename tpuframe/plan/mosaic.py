@@ -105,7 +105,7 @@ def read_kernel_call(computation: Computation, instruction: Instruction) -> Kern
 def _read_body(body: str) -> tuple[str, tuple[int, ...], tuple[int, ...], tuple[Window, ...]]:
     with ir.Context() as context:
         context.allow_unregistered_dialects = True
-        module = ir.Module.parse(base64.b64decode(body))
+        module: Any = ir.Module.parse(base64.b64decode(body))
         functions = {op.attributes["sym_name"].value: op for op in module.body.operations}
         name, kernel = next(iter(functions.items()))
 

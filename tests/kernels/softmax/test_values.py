@@ -80,6 +80,7 @@ def test_rows_longer_than_a_block(kind):
     check_against_definition(kind, shape, jnp.float32, np.random.default_rng(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shape"), [("masked", (3, 300, 500)), ("aligned", (9, pallas.MAX_BLOCK_COLUMNS + 5))]
 )

@@ -17,6 +17,7 @@ from tpuframe.kernels.softmax import derivatives
 from tpuframe.kernels.softmax.pallas import LANES, SUBLANES
 
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_SPLIT_AXES: dispatch.Dims = ("batch", "heads")
 
 
 def scaled_softmax(
@@ -150,7 +151,7 @@ def _apply(
     if x.ndim == 1:
         return _apply(function, x[None], None if other is None else other[None], scale, True)[0]
     # A causal kernel needs whole matrices, and any other only whole rows.
-    dims: dispatch.Dims = ("batch", "heads")[: x.ndim - (2 if causal else 1)]
+    dims = _SPLIT_AXES[: x.ndim - (2 if causal else 1)]
     return dispatch.per_shard(function, (x, other, scale), (dims, dims, ()), dims)
 
 
