@@ -48,7 +48,8 @@ def test_a_death_ends_the_survivors_and_their_children():
 def test_a_signal_to_the_launcher_lets_every_worker_save(name):
     with pytest.raises(Preempted):
         run(
-            "trap 'touch saved-$TPUFRAME_PROCESS_ID; exit 143' TERM; touch up-$TPUFRAME_PROCESS_ID; "
+            "trap 'touch saved-$TPUFRAME_PROCESS_ID; exit 143' TERM; "
+            "touch up-$TPUFRAME_PROCESS_ID; "
             "until [ -e up-0 ]; do sleep 0.05; done; "
             f"[ $TPUFRAME_PROCESS_ID = 0 ] || kill -{name} $TPUFRAME_LAUNCHER; "
             "while :; do sleep 0.05; done"

@@ -15,7 +15,7 @@ from tpuframe.launch.local import worker_settings
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 TOY = str(ROOT / "tests/pods/toy.yaml")
-PATIENCE = 400  # Seconds; it only bounds a hang.
+PATIENCE = 300  # Seconds; it only bounds a hang.
 
 
 class Process:
