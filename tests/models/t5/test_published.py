@@ -1,5 +1,6 @@
 """Published models against figures from transformers, which published.json holds."""
 
+import functools
 import json
 import pathlib
 
@@ -20,6 +21,7 @@ from tpuframe.models.t5.task import T5Task
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 PUBLISHED = json.loads(pathlib.Path(__file__).with_name("published.json").read_text())
+QUICK_COMPILE = {"xla_backend_optimization_level": 1}
 
 
 @pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
@@ -59,7 +61,7 @@ def test_loss_logits_and_gradients(name, model, spec):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
         return losses.mean(where=targets != 0), logits[0, jnp.arange(16), targets[0]]
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
     def figures(*arguments):
         results, grads = jax.value_and_grad(loss, has_aux=True)(*arguments)
         tables = (grads[stack]["relative_bias"] for stack in ("encoder", "decoder"))
@@ -78,5 +80,6 @@ def test_loss_logits_and_gradients(name, model, spec):
 @pytest.mark.parametrize(("beams", "key"), [(1, "greedy_ids"), (4, "beam4_ids")])
 def test_generated_ids(name, model, beams, key):
     inputs = [case["input_ids"] for case in PUBLISHED[name]]
-    found = generate(model, inputs, GenerationConfig(beams=beams, max_new_tokens=32))
+    config = GenerationConfig(beams=beams, max_new_tokens=32)
+    found = generate(model, inputs, config, compiler_options=QUICK_COMPILE)
     assert found == [case[key] for case in PUBLISHED[name]]

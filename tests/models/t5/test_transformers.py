@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import sentencepiece
 
-from tests.models.t5.tiny_checkpoints import make_tensors, write_checkpoint
+from tests.models.t5.tiny_checkpoints import FAST_COMPILE, make_tensors, write_checkpoint
 from tpuframe.cli import main
 from tpuframe.data import load_tokenizer, read_records
 from tpuframe.models.t5 import GenerationConfig, generate, load_pretrained
@@ -58,8 +58,9 @@ def trip(tmp_path_factory):
     train_pieces(lines, home / "source/spiece.model", vocab_size=400, byte_fallback=True)
 
     shared = (
-        f"data.train={home}/pairs.jsonl data.input_length=32 data.target_length=32 train.steps=80 "
-        "optimizer.learning_rate=0.01 tpu.mixed_precision=false tpu.simulate=true tpu.num_cores=1"
+        f"data.train={home}/pairs.jsonl data.input_length=32 data.target_length=32 train.steps=40 "
+        "optimizer.learning_rate=0.01 tpu.mixed_precision=false tpu.simulate=true tpu.num_cores=1 "
+        "tpu.xla_optimization_level=none tpu.memory_optimization=speed"
     )
     searches = [
         {"num_beams": beams, "length_penalty": penalty, "max_new_tokens": LIMIT}
@@ -83,7 +84,7 @@ def test_transformers_agrees_and_its_own_copy_comes_back(trip, name):
     home, texts, answers = trip
     theirs = answers[name]
     assert theirs["faults"] == []
-    forward = jax.jit(lambda model, ids: model(ids, ids[:, :3]))
+    forward = jax.jit(lambda model, ids: model(ids, ids[:, :3]), compiler_options=FAST_COMPILE)
     for folder in (home / f"{name}.back", home / name):
         model, tokenizer = load_pretrained(folder), load_tokenizer(folder)
         inputs = [[*tokenizer.encode(text, sentinels=True).tolist(), 1] for text in texts]
@@ -93,4 +94,4 @@ def test_transformers_agrees_and_its_own_copy_comes_back(trip, name):
         np.testing.assert_allclose(logits, theirs["logits"], atol=1e-4)
     for (beams, penalty), outputs in zip(SEARCHES, theirs["outputs"], strict=True):
         config = GenerationConfig(beams=beams, length_penalty=penalty, max_new_tokens=LIMIT)
-        assert generate(model, inputs, config) == outputs
+        assert generate(model, inputs, config, compiler_options=FAST_COMPILE) == outputs

@@ -1,6 +1,8 @@
 """Imports a model from a Hugging Face folder or the hub."""
 
 import functools
+import logging
+import re
 from collections.abc import Collection
 
 import jax
@@ -14,6 +16,9 @@ from tpuframe.models.t5.huggingface.tensors import Tensors, find_tensors, refusa
 from tpuframe.training.checkpoint import Targets
 from tpuframe.training.weights import Arrays
 
+logger = logging.getLogger(__name__)
+
+_T5_TOKEN = re.compile(r"<pad>|</s>|<unk>|▁?<extra_id_\d+>")
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 # The first T5 checkpoints carry this table, which no release of the network reads.
 _SPARE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
@@ -46,6 +51,7 @@ class HuggingFaceModel:
         ]
         if any(faults):
             raise self._mismatch("; ".join(filter(None, faults)))
+        self._report_added_tokens()
         return {name: self._place(*stored, targets[name]) for name, stored in names.items()}
 
     def _place(self, name: str, is_transposed: bool, target: jax.ShapeDtypeStruct) -> jax.Array:
@@ -73,6 +79,19 @@ class HuggingFaceModel:
             elif np.array_equal(tensors[name](), tensors[EMBEDDING]()):
                 del tensors[name]
         return tensors
+
+    def _report_added_tokens(self) -> None:
+        """They live in transformers' own files, and not in the SentencePiece model."""
+        added = set(self._files.read_json("added_tokens.json") or ())
+        entries = (self._files.read_json("tokenizer.json") or {}).get("added_tokens") or ()
+        added |= {str(entry.get("content")) for entry in entries if isinstance(entry, dict)}
+        if foreign := [token for token in added if not _T5_TOKEN.fullmatch(token)]:
+            logger.warning(
+                "%s has tokens from add_tokens(), which tpuframe encodes as plain text and does "
+                "not decode or export (%s)",
+                self.name,
+                _listed("added", foreign),
+            )
 
     def _mismatch(self, fault: str) -> UserError:
         return UserError(
