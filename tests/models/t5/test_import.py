@@ -81,6 +81,13 @@ def test_a_head_that_contradicts_its_config_is_reported(tmp_path, caplog):
     assert "scale_decoder_outputs" in caplog.text
 
 
+def test_added_tokens_are_reported(tmp_path, caplog):
+    added = {"<extra_id_0>": 259, "<sep>": 383}
+    (write_checkpoint(tmp_path, TENSORS) / "added_tokens.json").write_text(json.dumps(added))
+    load_pretrained(tmp_path)
+    assert "(added: <sep>)" in caplog.text
+
+
 def test_omitted_keys_take_the_defaults_of_transformers():
     assert config_json.from_json({"model_type": "t5"}, False, "x") == T5Config.preset("t5-small")
     assert config_json.from_json({"model_type": "mt5"}, True, "x") == T5Config.preset("mt5-small")

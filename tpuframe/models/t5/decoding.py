@@ -16,6 +16,7 @@ from tpuframe.parallel.sharding import constrain
 START_ID = 0
 EOS_ID = 1
 
+_Length = Annotated[int, Field(gt=0, le=2**16, description="a whole number from 1 to 65536")]
 _Exponent = Annotated[float, Field(ge=-10, le=10, description="a number from -10 to 10")]
 _Share = Annotated[float, Field(gt=0, le=1, description="a number above 0, up to 1")]
 
@@ -24,7 +25,7 @@ _Share = Annotated[float, Field(gt=0, le=1, description="a number above 0, up to
 class GenerationConfig(Section):
     """Greedy by default. Setting `temperature`, `top_k` or `top_p` samples instead."""
 
-    max_new_tokens: PositiveInt | None = None
+    max_new_tokens: _Length | None = None
     beams: PositiveInt = 1
     length_penalty: _Exponent = 1.0
     """A finished beam scores its log-probability divided by its length to this power."""
