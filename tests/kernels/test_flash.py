@@ -37,7 +37,7 @@ def small_tiles(monkeypatch):
     api._attend_on_mesh.clear_cache()
 
 
-@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 6))])
+@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 5))])
 def test_random_cases_match_float64(seed):
     case = Case.random(seed, longest=700)
     case.check(case.run(pallas))

@@ -78,7 +78,7 @@ def test_explicit_axes_that_split_the_length_are_gathered():
     [
         (False, {"x", "model"}),
         pytest.param(True, {"x", "model"}, marks=pytest.mark.slow),
-        pytest.param(True, {"x"}, marks=pytest.mark.slow),
+        pytest.param(False, {"x"}, marks=pytest.mark.slow),
     ],
 )
 def test_inside_a_users_shard_map(check_vma, manual):
@@ -95,6 +95,13 @@ def test_inside_a_users_shard_map(check_vma, manual):
         )(*operands)
 
     case.check(case.run(attention))
+
+
+def test_the_one_shard_map_that_cannot_be_interpreted_is_refused():
+    mesh, specs = make_mesh(x=2, model=2), {"in_specs": P("x"), "out_specs": P("x")}
+    attention = jax.shard_map(pallas, mesh=mesh, axis_names={"x"}, **specs)
+    with pytest.raises(ValueError, match="check_vma=False"):
+        jax.eval_shape(attention, *Case(4, 4).operands[:3])
 
 
 def test_dropout_does_not_depend_on_the_mesh():

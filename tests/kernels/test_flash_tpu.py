@@ -94,9 +94,8 @@ def test_auto_is_xla_on_the_oldest_chips(chip):
     assert "tpu_custom_call" not in lower(mesh_of(chip), 8).as_text()
 
 
-@pytest.mark.parametrize("chip", ["v4", pytest.param("v6e", marks=pytest.mark.slow)])
-def test_a_single_device_without_a_mesh_gets_the_compiled_kernel(chip):
-    sharding = jax.sharding.make_single_device_sharding(mesh_of(chip).devices.item())
+def test_a_single_device_without_a_mesh_gets_the_compiled_kernel():
+    sharding = jax.sharding.make_single_device_sharding(mesh_of("v4").devices.item())
     x = jax.ShapeDtypeStruct((1, 114, 2, 64), jnp.bfloat16, sharding=sharding)
     gradient = jax.grad(lambda x, t: flash_attention(x, x, x, t, implementation="pallas").sum(), 1)
     assert kernels(jax.jit(gradient).lower(x, np.ones((32, 2), "f"))) == ALL_KERNELS

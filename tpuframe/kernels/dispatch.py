@@ -87,6 +87,11 @@ def per_shard(
     free_axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     if not free_axes:
         return function(*operands)
+    if varying and target_chip(*arrays) is None:
+        raise ValueError(
+            "JAX cannot interpret a Pallas kernel in a shard_map that checks types and covers only "
+            "part of the mesh; pass it check_vma=False, or use implementation='xla'"
+        )
 
     axes = _assign_axes(mesh, arrays[0], in_dims[0])
     specs = [
