@@ -34,24 +34,48 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
         rows = np.asarray(leaf)
         if rows.dtype.kind in "OSU":
             raise UserError(f"a batch holds arrays of numbers, but one holds {rows.dtype} values.")
-        sharding = batch_sharding(mesh)
-        if rows.ndim == 0 or not _divides(rows.shape[0] * jax.process_count(), batch_shards(mesh)):
+        sharding, shards = batch_sharding(mesh), batch_shards(mesh)
+        if _hosts_share_rows(mesh):
+            sharding, shards = _over_all_devices(mesh), mesh.size
+        if rows.ndim == 0 or not _divides(rows.shape[0] * jax.process_count(), shards):
             sharding = NamedSharding(mesh, PartitionSpec())
         return jax.make_array_from_process_local_data(sharding, rows)
 
     return jax.tree.map(place, batch)
 
 
+@functools.cache
+def _hosts_share_rows(mesh: Mesh) -> bool:
+    """Whether the tensor axis crosses hosts, so that a device needs rows that another host read."""
+    groups = mesh.devices.reshape(batch_shards(mesh), -1)
+    return any(len({device.process_index for device in group}) > 1 for group in groups)
+
+
+def _over_all_devices(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def _exchange_rows(batch: Any, mesh: Mesh) -> Any:
+    """Completes `place_batch` where hosts share rows. It is a collective, so no thread may."""
+
+    def exchange(leaf: jax.Array) -> jax.Array:
+        is_spread = leaf.sharding == _over_all_devices(mesh)
+        return jax.device_put(leaf, batch_sharding(mesh)) if is_spread else leaf
+
+    return jax.tree.map(exchange, batch) if _hosts_share_rows(mesh) else batch
+
+
 @functools.cache  # To warn once.
 def _divides(rows: int, shards: int) -> bool:
     if rows % shards == 0 and shards % jax.process_count() == 0:
         return True
-    problem = f"a batch of {rows} rows cannot be split {shards} ways (mesh.data x mesh.fsdp)"
+    problem = f"a batch of {rows} rows cannot be split {shards} ways"
     if jax.process_count() > 1:
         raise UserError(
-            f"{problem} over {jax.process_count()} hosts; pad it with zero-weight rows."
+            f"{problem} over {jax.process_count()} hosts; make it a multiple of {shards} rows, "
+            "with zero-weight rows if need be."
         )
-    logger.warning("%s, so every device computes all of it.", problem)
+    logger.warning("%s (mesh.data x mesh.fsdp), so every device computes all of it.", problem)
     return False
 
 
@@ -109,7 +133,7 @@ class Feed:
         while len(self._ahead) < ahead:
             self._ahead.append(self._worker.submit(self._fetch))
         self.position = fetched.position
-        return fetched.batch
+        return _exchange_rows(fetched.batch, self._mesh)
 
     def at_end(self) -> bool:
         """Waits for the next batch, if there is one. An error in reading it is left for `take`."""
