@@ -71,6 +71,7 @@ def _configure_clients() -> None:
         # Only gcsfs knows that variable, and both would still go looking for credentials.
         options["token"] = "anon"
         os.environ.update(
+            FSSPEC_GCS_TOKEN="anon",  # For input workers, which are new processes.
             GCSFS_NO_TELEMETRY="1",
             GOOGLE_AUTH_TOKEN_FOR_TESTING="emulator",
             TENSORSTORE_GCS_BACKEND="gcs",

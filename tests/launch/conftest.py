@@ -5,6 +5,7 @@ import pathlib
 import shlex
 import signal
 import sys
+import sysconfig
 
 import pytest
 
@@ -44,6 +45,7 @@ def cloud(tmp_path, monkeypatch):
         (folder / "bin" / tool).chmod(0o755)
     monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("STAND_IN_CLOUD", str(folder))
+    monkeypatch.setenv("STAND_IN_PACKAGES", sysconfig.get_path("purelib"))
     monkeypatch.delenv("CLOUDSDK_COMPUTE_ZONE", raising=False)
     monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 0.1)
     (tmp_path / "project").mkdir()

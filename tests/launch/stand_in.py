@@ -12,7 +12,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
 CLOUD = pathlib.Path(os.environ["STAND_IN_CLOUD"])
@@ -95,7 +94,7 @@ def uv(verb, *words):
     script.write_text(
         os.environ.get("STAND_IN_TRAINER")
         or f"#!{sys.executable} -S\nimport sys\n"
-        f"sys.path += {[os.path.abspath('venv/lib'), sysconfig.get_path('purelib')]}\n"
+        f"sys.path += {[os.path.abspath('venv/lib'), os.environ['STAND_IN_PACKAGES']]}\n"
         "from tpuframe.cli import main\nsys.exit(main())\n"
     )
     script.chmod(0o755)

@@ -20,6 +20,10 @@ def processes(tmp_path, environment):
 def unbroken(tmp_path_factory, environment):
     """The run directory and the weights of the toy task on two processes, with no fault."""
     folder = tmp_path_factory.mktemp("unbroken")
+    words = [f"run_dir={folder / 'run'}", "--max-restarts=0"]
+    for name, count in (("five", 5), ("one", 1)):
+        (folder / f"{name}.jsonl").write_text('{"input": "a", "target": "b"}\n' * count)
+        words.append(f"task_args.held_out.{name}={folder}/{name}.jsonl")
     with contextlib.closing(Processes(folder, environment)) as processes:
-        run = processes.launch(TOY, 2, f"run_dir={folder / 'run'}", "--max-restarts=0")
+        run = processes.launch(TOY, 2, *words)
         return folder / "run", run.ends_with(0).weights

@@ -21,6 +21,11 @@ def largest_array_file(checkpoint):
     return max(checkpoint.glob("state/ocdbt.process_*/d/*"), key=os.path.getsize)
 
 
+def test_eval_on_two_processes_counts_five_examples_and_one(unbroken):
+    metrics = (unbroken[0] / "metrics.jsonl").read_text()
+    assert (figures(metrics, "eval_five"), figures(metrics, "eval_one")) == ([(40, 5)], [(40, 1)])
+
+
 def test_kills_and_a_preemption_leave_no_trace(processes, unbroken, tmp_path):
     run_dir = tmp_path / "run"
     planned = faults(tmp_path, ("kill", 1, 12), ("kill_in_save", 0, 18), ("term", 1, 27))

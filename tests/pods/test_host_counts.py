@@ -28,14 +28,10 @@ def records(count):
     return "".join(json.dumps({"input": w, "target": w[::-1]}) + "\n" for w in WORDS[:count])
 
 
-def target_tokens(count):
-    return sum(len(word) + 1 for word in WORDS[:count])
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("host_counts")
-    for count in (1, 5, 30):
+    for count in (5, 30):
         (folder / f"{count}.jsonl").write_text(records(count))
     (folder / "t5.yaml").write_text(f"{CONFIG}data.train: {folder}/30.jsonl\n")
     return folder
@@ -88,19 +84,7 @@ def test_a_whole_run_lives_on_a_bucket_with_no_credential_lookup(on_one):
 
 def test_two_processes_give_the_losses_of_one(on_one, on_two):
     assert_follows(on_two, on_one, "loss", lines=4)
-
-
-def test_five_eval_examples_on_two_processes_count_once(on_one, on_two):
     assert_follows(on_two, on_one, "eval_loss", lines=1)
-    assert figures((on_two / "metrics.jsonl").read_text(), "eval_tokens") == [(4, target_tokens(5))]
-
-
-def test_one_eval_example_on_two_processes_counts_once(processes, folder, on_two, tmp_path):
-    run_dir = shutil.copytree(on_two, tmp_path / "run")
-    words = f"run_dir={run_dir}", f"data.eval={folder}/1.jsonl", "train.steps=5"
-    processes.launch(folder / "t5.yaml", 2, "--max-restarts=0", *words).ends_with(0)
-    counts = figures((run_dir / "metrics.jsonl").read_text(), "eval_tokens")
-    assert counts[-1] == (5, target_tokens(1))
 
 
 @pytest.mark.parametrize(("count", "mesh"), [(1, "{}"), (4, "{data: 1, fsdp: 2, tensor: 2}")])

@@ -1,6 +1,7 @@
 """A task that compiles in a moment, and that can bring a fault on itself at a chosen step.
 
 `task_args.faults` lists `{host, step, kind}`. Each strikes once in a run directory's life.
+`task_args.held_out` names files of pairs, whose examples the evaluation counts on the devices.
 """
 
 import hashlib
@@ -15,11 +16,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
 
-from tpuframe import Job, Loss
+from tpuframe import Job, Loss, data
 from tpuframe.errors import DataError
 from tpuframe.parallel import pod
 
 WIDTH = 16
+EOS = 1
 
 
 class Regression:
@@ -27,7 +29,10 @@ class Regression:
         return nnx.Linear(WIDTH, WIDTH, rngs=rngs)
 
     def loss(self, model, batch, key):
-        x = batch["x"] if key is None else batch["x"] * jax.random.bernoulli(key, 0.9, (WIDTH,))
+        if key is None:
+            examples = ((batch["target_ids"] == EOS) & (batch["decoder_segment_ids"] > 0)).sum()
+            return Loss(0.0, examples, {"tokens": examples})  # The one metric that is not divided.
+        x = batch["x"] * jax.random.bernoulli(key, 0.9, (WIDTH,))
         return Loss(((model(x) - batch["x"][:, ::-1]) ** 2).sum(), x.shape[0])
 
 
@@ -103,4 +108,20 @@ def job(context):
         if pod.is_leader():
             print(f"weights {digest.hexdigest()}", flush=True)
 
-    return Job(task=Regression(), batches=Batches(context), finish=print_weights)
+    def count(trainer, path):
+        batches = data.EvalBatches(
+            data.DataConfig(eval=path, objective="seq2seq", input_length=8, pack=False),
+            data.load_tokenizer("bytes"),
+            batch_size=4,
+            process_index=context.process_index,
+            process_count=context.process_count,
+        )
+        return trainer.evaluate(batches)["tokens"]
+
+    def evaluate(trainer):
+        return {
+            name: count(trainer, path) for name, path in context.args.get("held_out", {}).items()
+        }
+
+    batches = Batches(context)
+    return Job(task=Regression(), batches=batches, evaluate=evaluate, finish=print_weights)

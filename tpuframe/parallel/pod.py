@@ -54,25 +54,11 @@ def local_pod_size() -> int:
 
 def start(tpu: TPUConfig) -> None:
     """Joins the other hosts if `tpu.enable_pod_coordination` is set. Safe to call twice."""
-    global _watchdog
-    if jax.distributed.is_initialized():
-        return
-    if not tpu.enable_pod_coordination:
-        hosts = len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))
-        if local_pod_size() > 1 or (not tpu.simulate and (tpu.is_multi_host or hosts > 1)):
-            message = "this run spans several hosts; set it to true and start the run on each."
-            raise ConfigError([("tpu.enable_pod_coordination", message)])
-        return
-    if xla_bridge.backends_are_initialized():
-        message = "JAX has already started alone; create the mesh before any other JAX call."
-        raise ConfigError([("tpu.enable_pod_coordination", message)])
-    if launcher := _setting(LAUNCHER, default=0, least=0):
-        watchdog.exit_with(launcher)
-    is_on_tpu = attached_tpu_chips() and not tpu.simulate and COORDINATOR not in os.environ
-    _join({} if is_on_tpu else _local_pod())
-    state = distributed.global_state
-    if state.num_processes > 1:
-        _watchdog = watchdog.Watchdog(state.client, state.process_id)
+    if not jax.distributed.is_initialized():
+        _start(tpu)
+    if distributed.global_state.num_processes > 1 and (tpu.simulate or not attached_tpu_chips()):
+        # A restarted CPU pod that read its step from the cache deadlocked in that step.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def free_port() -> int:
@@ -139,6 +125,26 @@ def failing_together() -> Iterator[None]:
         raise reported from error
 
 
+def _start(tpu: TPUConfig) -> None:
+    global _watchdog
+    if not tpu.enable_pod_coordination:
+        hosts = len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))
+        if local_pod_size() > 1 or (not tpu.simulate and (tpu.is_multi_host or hosts > 1)):
+            message = "this run spans several hosts; set it to true and start the run on each."
+            raise ConfigError([("tpu.enable_pod_coordination", message)])
+        return
+    if xla_bridge.backends_are_initialized():
+        message = "JAX has already started alone; create the mesh before any other JAX call."
+        raise ConfigError([("tpu.enable_pod_coordination", message)])
+    if launcher := _setting(LAUNCHER, default=0, least=0):
+        watchdog.exit_with(launcher)
+    is_on_tpu = attached_tpu_chips() and not tpu.simulate and COORDINATOR not in os.environ
+    _join({} if is_on_tpu else _local_pod())
+    state = distributed.global_state
+    if state.num_processes > 1:
+        _watchdog = watchdog.Watchdog(state.client, state.process_id)
+
+
 def _local_pod() -> dict[str, Any]:
     """Spells the pod out, so that JAX neither listens widely nor asks a metadata service."""
     size, index = local_pod_size(), _setting(PROCESS_ID, default=0, least=0)
@@ -147,9 +153,6 @@ def _local_pod() -> dict[str, Any]:
             f"{NUM_PROCESSES}={size} needs {COORDINATOR}=HOST:PORT and a {PROCESS_ID} below {size}."
         )
     address = os.environ.get(COORDINATOR) or f"{LOOPBACK}:{free_port()}"
-    if size > 1:
-        # Only host 0 finds its CPU programs in the cache, and they deadlock with compiled ones.
-        jax.config.update("jax_enable_compilation_cache", False)
     if address.rpartition(":")[0] in (LOOPBACK, "localhost"):
         xla_bridge.register_backend_factory("cpu", _cpu_client_on_loopback)
     return {
