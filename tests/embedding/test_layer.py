@@ -20,7 +20,7 @@ GOLDEN = json.loads((pathlib.Path(__file__).parent / "golden.json").read_text())
 INPUTS = [GOLDEN[key] for key in ("sample_indices", "embedding_indices", "aggregation_weights")]
 COMBINERS = ("sum", "mean", "sqrtn")
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-ITEMS = TableConfig("items", 10, 3, num_features=2, optimizer=Adagrad(0.1, 0.1))
+ITEMS = TableConfig("items", 10, 3, num_features=2, optimizer=Adagrad(0.1, 0.1), init_stddev=0)
 GRADIENTS = {"items": np.array(GOLDEN["activation_gradients"], np.float32)}
 
 
@@ -40,7 +40,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("devices", [(), (3,), (4,), (8,)], ids=str)
 def test_matches_tensorflow(devices):
-    sgd = TableConfig("sgd", 10, 3, num_features=2, optimizer=SGD(0.1), sharding="div")
+    sgd = TableConfig("sgd", 10, 3, 2, SGD(0.1), "div", init_stddev=0)
     for combiner in COMBINERS:
         layer = make_layer(ITEMS, sgd, mesh=make_mesh(*devices))
         layer.set_tables({"items": GOLDEN["table"], "sgd": GOLDEN["table"]})
@@ -87,7 +87,7 @@ def test_matches_the_definition_on_random_batches(optimizer, devices, sharding):
 
 @pytest.mark.parametrize("distinct", [1, 3, xla.CHUNK_ENTRIES, 3000])
 def test_nothing_is_dropped_when_all_ids_fall_on_one_shard(distinct):
-    table = TableConfig("t", 12_000, 2, optimizer=Adagrad(1.0, 1e6))
+    table = TableConfig("t", 12_000, 2, optimizer=Adagrad(1.0, 1e6), init_stddev=0)
     layer = make_layer(table, mesh=make_mesh(4))
     layer.set_tables({"t": np.ones((12_000, 2))})
     ids = np.arange(3000) % distinct * 4 + 1
@@ -182,7 +182,7 @@ def test_enqueue_takes_traced_inputs_and_is_differentiable_in_the_weights():
 
 
 def test_an_eager_update_reuses_the_tables_memory():
-    layer = make_layer(TableConfig("t", 200_000, 4, optimizer=Adam(0.1)))
+    layer = make_layer(TableConfig("t", 200_000, 4, optimizer=Adam(0.1), init_stddev=0))
     batch = layer.enqueue(None, [[0, 1, 2, 199_999]])
     gradients = {"t": np.ones((4, 1, 4), np.float32)}
     address = layer.tables["t"].get_value().unsafe_buffer_pointer()

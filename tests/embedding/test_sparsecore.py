@@ -89,7 +89,9 @@ def test_both_backends_give_the_same_activations_and_updates(mesh, optimizer, sh
 
 
 def test_one_crowded_partition_neither_aborts_nor_loses_ids(mesh):
-    layer = make_layer(TableConfig("t", 40_000, 8), batch_size=8, mesh=mesh, **OPTIONS)
+    layer = make_layer(
+        TableConfig("t", 40_000, 8, init_stddev=0), batch_size=8, mesh=mesh, **OPTIONS
+    )
     packed = layer.enqueue([np.zeros(3000, int)], [np.arange(3000) * DEVICES]).packed["t"]
     assert packed.limit == 4096
     assert np.nansum(packed.gains) == 3000

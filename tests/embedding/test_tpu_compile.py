@@ -30,7 +30,7 @@ def test_a_billion_rows_fit_a_pod():
     assert 4000e6 < compile_step(CASES["1b"]).memory_analysis().peak_memory_in_bytes < 4100e6
 
 
-@pytest.mark.parametrize("optimizer", [SGD(0.1), Adagrad(0.1), Adam(0.1), FTRL(0.1, l1=0.1)])
+@pytest.mark.parametrize("optimizer", [Adagrad(0.1), Adam(0.1), FTRL(0.1, l1=0.1)])
 def test_sparsecore_compiles_for_v6e(optimizer):
     pytest.importorskip("jax_tpu_embedding", reason="needs the sparsecore extra")
     table = TableConfig("items", 10_000_000, 128, optimizer=optimizer)

@@ -18,7 +18,7 @@ from tpuframe.errors import ConfigError
 
 
 def train(devices, batch_size, examples, **table_options):
-    table = TableConfig("t", 97, 4, optimizer=Adagrad(0.1), **table_options)
+    table = TableConfig("t", 97, 4, optimizer=Adagrad(0.1), init_stddev=0, **table_options)
     mesh = Mesh(np.array(devices), ("x",))
     layer = ShardedEmbedding([table], batch_size, mesh, rngs=nnx.Rngs(0))
     rng = np.random.default_rng(0)

@@ -47,7 +47,7 @@ def test_set_tables_copies_and_works_while_a_model_is_built_under_jit():
     values = np.arange(4004, dtype=np.float32).reshape(1001, 4)
 
     def build():
-        layer = layer_on(3)
+        layer = layer_on(3, init_stddev=0)
         layer.set_tables({"t": values})
         return layer
 
@@ -60,7 +60,7 @@ def test_set_tables_copies_and_works_while_a_model_is_built_under_jit():
 def test_relayout_moves_rows_between_meshes_and_strategies(monkeypatch):
     monkeypatch.setattr(variables, "BLOCK_ROWS", 300)
     values = np.random.default_rng(0).normal(size=(1001, 4)).astype(np.float32)
-    source = layer_on(3)
+    source = layer_on(3, init_stddev=0)
     source.set_tables({"t": values})
     for target in (layer_on(3, sharding="div"), layer_on(), layer_on(3)):
         restore(target, source)

@@ -101,8 +101,9 @@ def _initial_values(backend: TableBackend, key: jax.Array) -> tuple[jax.Array, .
             values = values.reshape(*rows.shape[:-2], *values.shape)
             return jax.lax.dynamic_update_slice_in_dim(rows, values, start, axis=rows.ndim - 2)
 
-        empty = jnp.zeros(shard_shape(table.dim), jnp.float32)
-        rows = jax.lax.fori_loop(0, math.ceil(num_rows / block_rows), fill_block, empty)
+        rows = jnp.zeros(shard_shape(table.dim), jnp.float32)
+        if stddev:
+            rows = jax.lax.fori_loop(0, math.ceil(num_rows / block_rows), fill_block, rows)
         slots = table.optimizer.slots(table.dim)
         return rows, *(jnp.full(shard_shape(s.width), s.initial_value, jnp.float32) for s in slots)
 

@@ -54,6 +54,8 @@ def test_jsonl_csv_and_parquet_agree(tmp_path):
     expected = read(write_jsonl(tmp_path, ROWS)).fingerprint()
     assert read(tmp_path / "a.csv").fingerprint() == expected
     assert read(tmp_path / "a.parquet").fingerprint() == expected
+    quoted = {"label": "0", "item": "0", "tags": " b ", "price": "-2"}
+    assert read(write_jsonl(tmp_path, [ROWS[0], ROWS[1] | quoted])).fingerprint() == expected
     assert read(write_jsonl(tmp_path, ROWS[::-1])).fingerprint() != expected
 
 
@@ -67,6 +69,8 @@ def test_jsonl_csv_and_parquet_agree(tmp_path):
         ({"item": True}, "'item' holds True"),
         ({"seen": "4 5"}, r"write several ids as \[1, 2\]"),
         ({"tags": [["a"]]}, "where text or a number is needed"),
+        ({"tags": "['a', 'b']"}, "write a list as JSON"),
+        ({"seen": "4_5"}, "'seen' holds '4_5'"),
         ({"w": [1, 2]}, "'tags' has 1 ids, but 'w' 2"),
         ({"w": [0]}, "'w' sums to zero"),
         ({"price": "cheap"}, "'price' holds 'cheap', where a number is needed"),

@@ -2,7 +2,9 @@
 
 import decimal
 import itertools
+import math
 import reprlib
+import unicodedata
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -136,9 +138,9 @@ def _label(field: str, value: Any, model: RecommenderConfig) -> int:
         return _index(field, value, limit, "number the items from 0, or set model.num_items")
     if isinstance(value, str) and value.strip().lower() in ("true", "false"):
         return int(value.strip().lower() == "true")
-    if value not in (0, 1):
+    if _as_number(value) not in (0, 1):
         raise BadRecord(f"{field!r} is {reprlib.repr(value)}, but a binary label is 0 or 1")
-    return int(value)
+    return int(_as_number(value))
 
 
 def _bags(record: Record, table: SparseFeatures) -> Iterator[tuple[list[int], list[float]]]:
@@ -174,7 +176,19 @@ def _listed(value: Any) -> list[Any]:
     return [] if isinstance(value, str) and not value.strip() else [value]
 
 
+def _as_number(value: Any) -> Any:
+    """Database exports often quote their numbers. Any other value passes unchanged."""
+    if not isinstance(value, str | decimal.Decimal):
+        return value
+    try:
+        number = float(value)
+    except ValueError:
+        return value
+    return number if math.isfinite(number) and "_" not in str(value) else value
+
+
 def _index(field: str, value: Any, limit: int, remedy: str) -> int:
+    value = _as_number(value)
     # Tools that allow missing values write whole numbers as 3.0.
     is_whole = type(value) is int or (type(value) is float and value.is_integer())
     if not is_whole or not 0 <= value < limit:
@@ -186,9 +200,13 @@ def _index(field: str, value: Any, limit: int, remedy: str) -> int:
 def _hash(field: str, value: Any) -> int:
     if value is None or isinstance(value, list | dict):
         raise BadRecord(f"{field!r} holds {reprlib.repr(value)}, where text or a number is needed")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return zlib.crc32(value if isinstance(value, bytes) else str(value).encode(errors="replace"))
+    if isinstance(value, bytes):
+        return zlib.crc32(value)
+    is_whole = isinstance(value, float) and value.is_integer()
+    text = unicodedata.normalize("NFC", str(int(value) if is_whole else value).strip())
+    if text.startswith("[") and text.endswith("]"):
+        raise BadRecord(f'{field!r} holds {reprlib.repr(text)}; write a list as JSON: ["a", "b"]')
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 def _dense(field: str, value: Any) -> list[float]:
@@ -198,9 +216,8 @@ def _dense(field: str, value: Any) -> list[float]:
 
 
 def _numbers(field: str, value: Any) -> list[float]:
-    values = _listed(value)
+    values = [_as_number(each) for each in _listed(value)]
     for each in values:
-        is_number = isinstance(each, int | float | decimal.Decimal)
-        if not (is_number and abs(each) <= _LARGEST_FLOAT):
+        if not (isinstance(each, int | float) and abs(each) <= _LARGEST_FLOAT):
             raise BadRecord(f"{field!r} holds {reprlib.repr(each)}, where a number is needed")
     return [float(each) for each in values]
