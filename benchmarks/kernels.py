@@ -25,7 +25,7 @@ SCALE = 0.125
 HEADS, HEAD_SIZE = 12, 64
 SOFTMAX_SHAPES = ((16, HEADS, 114, 114), (16, HEADS, 512, 512), (1, 1, 16_384, 16_384))
 # Batch, length and causality of the self-attentions of T5 base in the planner's cases.
-ATTENTION_SHAPES = ((16, 114, True), (16, 512, False), (4, 2048, False), (1, 8192, False))
+ATTENTION_SHAPES = ((16, 114, True), (16, 512, False), (4, 2048, False))
 
 Case = tuple[str, str, Callable[..., Any], list[jax.ShapeDtypeStruct]]
 """A name, a description of the shape, a function that takes `implementation`, and its operands."""
