@@ -91,7 +91,10 @@ def from_json(values: Mapping[str, Any], has_own_head: bool, source: str) -> T5C
 
 def to_json(config: T5Config) -> dict[str, Any]:
     """For a model that scales its outputs exactly when its head is tied, as transformers 4 must."""
+    # Without this key, transformers 5 gives its cache only as many layers as the encoder has.
+    is_deeper = config.num_decoder_layers > config.num_encoder_layers
     return {
+        **({"decoder_layers": config.num_decoder_layers} if is_deeper else {}),
         "architectures": ["T5ForConditionalGeneration"],
         "model_type": "t5",
         "is_encoder_decoder": True,
