@@ -126,6 +126,7 @@ def test_the_watch_restarts_up_to_a_limit(
         (("run_dir=runs/here",), "2 hosts share no disk"),
         (("tpu.tpu_version=v7x",), "use --on gke"),
         (("data.train=absent/*.txt",), "no file here matches"),
+        (("data.train=null",), "data.train: is not set"),
         (("--include=../up",), "--include"),
         (("--max-restarts=1",), "needs --watch"),
     ],

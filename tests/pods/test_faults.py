@@ -74,7 +74,7 @@ def test_a_survivor_stops_within_30_seconds_with_no_launcher(processes, tmp_path
 def test_one_hosts_bad_record_ends_both_with_its_message(processes, tmp_path):
     planned = faults(tmp_path, ("bad_record", 1, 7))
     for host in processes.bare_pod(TOY, f"run_dir={tmp_path / 'run'}", *planned):
-        assert "toy.jsonl, line 7: not a record" in host.ends_with(2).output
+        assert host.ends_with(2).output.count("toy.jsonl, line 7: not a record") == 1
         assert "Traceback" not in host.output
     assert time.time() - float((tmp_path / "fault-0").read_text()) < 30
     assert os.listdir(tmp_path / "run/checkpoints") == ["5"]

@@ -31,8 +31,10 @@ class LocalFiles:
 
 
 def find_local_files(config: RunConfig, include: Sequence[str] = ()) -> LocalFiles:
-    found = LocalFiles()
-    for key, value in _keys_with_paths(config.to_mapping()):
+    found, values = LocalFiles(), config.to_mapping()
+    if "data" in values and values["data"].get("train") is None:
+        found.missing.append(("data.train", "is not set; give a file, a folder or a glob."))
+    for key, value in _keys_with_paths(values):
         moved = _relocate(key, value, found)
         if moved != value:
             found.overrides.append(f"{key}={json.dumps(moved, ensure_ascii=False)}")

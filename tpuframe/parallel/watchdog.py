@@ -36,6 +36,7 @@ class Watchdog:
         self._client, self._host = client, host
         self._own: _Failure | None = None
         self._exiting = threading.Event()
+        self._leaving = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="tpuframe-watchdog", daemon=True)
         self._thread.start()
         atexit.register(self._at_exit)  # Later than JAX's handler, so it runs first.
@@ -81,6 +82,7 @@ class Watchdog:
             self._follow(failure)
 
     def _follow(self, failure: _Failure) -> NoReturn:
+        self._leaving.acquire()  # A second thread to get here waits for the first to exit.
         if self._own is None:
             line = f"tpuframe: error: host {failure.host} stopped the run: {failure.message}"
             print(line, file=sys.stderr)
