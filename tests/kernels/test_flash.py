@@ -201,3 +201,14 @@ def test_bad_arguments_are_named(attention, change, message):
     arguments = dict(zip(("q", "k", "v", "relative_bias"), case.operands, strict=True))
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: case.bind(attention)(**arguments | change))
+
+
+@pytest.mark.parametrize(
+    ("length", "max_distance", "message"),
+    [(2**18, 128, "shorter sequences"), (2**16, 2**16, "lower head_dim or max_distance")],
+)
+def test_sizes_beyond_the_chips_memories_are_refused(length, max_distance, message):
+    x = jax.ShapeDtypeStruct((1, length, 1, 64), jnp.bfloat16)
+    attention = functools.partial(pallas, max_distance=max_distance)
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(attention, x, x, x, np.zeros((32, 1), "f"))

@@ -88,7 +88,8 @@ def _kernel(tile: Tile, saved: Saved, grads: Gradients, sums: Gradients) -> None
     step, scale = tile.step, tile.settings.scale
     queries: Any = _ALL
     if grads.q is not None and grads.q.shape[-1] > tile.q.tile:
-        queries = pl.ds(pl.multiple_of(step.q_tile * tile.q.tile, LANES), tile.q.tile)
+        start = jnp.asarray(step.q_tile * tile.q.tile)
+        queries = pl.ds(pl.multiple_of(start, LANES), tile.q.tile)
     dq_terms: list[jax.Array] = []
     for chunk in tile.ahead(_score_gradients(tile, saved, grads.bias)):
         heads, keys = chunk.heads, chunk.keys
