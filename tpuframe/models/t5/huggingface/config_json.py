@@ -60,7 +60,7 @@ def check_supported(values: Mapping[str, Any], source: str) -> None:
     for key, expected in TOKEN_IDS.items():
         if values.get(key) not in (None, expected, [expected]):
             raise UserError(
-                f"{source} has {key}={values[key]}, but tpuframe needs T5's {expected}. Reorder "
+                f"{source} has {key}={values[key]!r}, but tpuframe needs T5's {expected}. Reorder "
                 "the vocabulary and the embedding rows, or use another model."
             )
 
