@@ -38,6 +38,7 @@ LOOPBACK = "127.0.0.1"
 
 _HEARTBEAT_SECONDS = 15
 _QUIET_SECONDS = 30
+_CPU_COLLECTIVE_SECONDS = 90
 _GATHER_HOURS = 6  # A dead host is noticed by its heartbeat; a slow one may be reading a corpus.
 
 _watchdog: watchdog.Watchdog | None = None
@@ -57,8 +58,7 @@ def start(tpu: TPUConfig) -> None:
     if not jax.distributed.is_initialized():
         _start(tpu)
     if distributed.global_state.num_processes > 1 and (tpu.simulate or not attached_tpu_chips()):
-        # A restarted CPU pod that read its step from the cache deadlocked in that step.
-        jax.config.update("jax_enable_compilation_cache", False)
+        _guard_cpu_collectives()
 
 
 def free_port() -> int:
@@ -143,6 +143,15 @@ def _start(tpu: TPUConfig) -> None:
     state = distributed.global_state
     if state.num_processes > 1:
         _watchdog = watchdog.Watchdog(state.client, state.process_id)
+
+
+def _guard_cpu_collectives() -> None:
+    """Gloo's first collective can stick. A time limit turns that into a failure and a restart."""
+    flag, flags = "--xla_cpu_collective_timeout_seconds", os.environ.get("XLA_FLAGS", "")
+    if flag not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}={_CPU_COLLECTIVE_SECONDS}".strip()
+    # It has stuck with a cached step too, and host 0 alone writes the cache.
+    jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _local_pod() -> dict[str, Any]:
