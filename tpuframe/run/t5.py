@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,9 @@ from tpuframe.storage import to_path
 from tpuframe.training.checkpoint import saved_steps
 from tpuframe.training.run_directory import is_run_directory
 from tpuframe.training.task import Job, JobContext
+
+if TYPE_CHECKING:
+    from tpuframe.data import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -148,14 +151,14 @@ class T5RunConfig(RunConfig):
         return Job(
             task=inputs.task,
             batches=batches,
-            evaluate=evaluation and evaluation.evaluate,
+            evaluate=evaluation.evaluate if evaluation else None,
             identity=self._identity() | batches.fingerprint(),
             flops_per_step=inputs.flops_per_step,
             save_assets=lambda run_dir: tokenizer.save(run_dir / "tokenizer"),
-            finish=evaluation and evaluation.show_samples,
+            finish=evaluation.show_samples if evaluation else None,
         )
 
-    def text_model(self, tokenizer: "data.Tokenizer", mesh: Mesh, batch_size: int) -> TextModel:
+    def text_model(self, tokenizer: "Tokenizer", mesh: Mesh, batch_size: int) -> TextModel:
         options = compiler_options(self.tpu.xla_optimization_level, mesh.devices.flat[0].platform)
         return TextModel(tokenizer, self.generate, batch_size, self.seed, options)
 
@@ -166,7 +169,7 @@ class T5RunConfig(RunConfig):
         return facts | ({"lora.alpha": self.lora.alpha} if self.lora.rank else {})
 
 
-def resolve_tokenizer(config: T5RunConfig) -> "data.Tokenizer":
+def resolve_tokenizer(config: T5RunConfig) -> "Tokenizer":
     """The pretrained model's own. `data.tokenizer` stands in where there is none."""
     asked, pretrained = config.data.tokenizer, config.model.pretrained
     if pretrained is None:
@@ -187,7 +190,7 @@ def resolve_tokenizer(config: T5RunConfig) -> "data.Tokenizer":
     return own
 
 
-def check_vocabulary(tokenizer: "data.Tokenizer", model: ModelConfig) -> None:
+def check_vocabulary(tokenizer: "Tokenizer", model: ModelConfig) -> None:
     vocab_size = model.architecture().vocab_size
     if tokenizer.vocab_size <= vocab_size:
         return

@@ -18,7 +18,7 @@ from tpuframe.models.t5.huggingface.files import ModelFiles
 Tensors = dict[str, Callable[[], np.ndarray]]
 """A reader for each tensor, under PyTorch's name and in PyTorch's orientation."""
 
-_FLOATS = {
+_FLOATS: dict[str, type] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
@@ -150,7 +150,7 @@ def _leaf_spans(unpacker: msgpack.Unpacker, name: str) -> dict[str, tuple[int, i
     except ValueError:
         unpacker.skip()
         return {name: (start, unpacker.tell())}
-    spans = {}
+    spans: dict[str, tuple[int, int]] = {}
     for _ in range(children):
         key = str(unpacker.unpack()).replace("/", ".")
         spans |= _leaf_spans(unpacker, f"{name}.{key}".lstrip("."))

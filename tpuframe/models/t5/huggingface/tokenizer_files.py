@@ -5,7 +5,7 @@ import json
 import logging
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from tpuframe.data.tokenizers import SentencePieceTokenizer, Tokenizer
 from tpuframe.data.tokenizers.subword import MODEL_FILE
