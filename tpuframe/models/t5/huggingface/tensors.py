@@ -5,6 +5,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import msgpack
@@ -18,7 +19,7 @@ from tpuframe.models.t5.huggingface.files import ModelFiles
 Tensors = dict[str, Callable[[], np.ndarray]]
 """A reader for each tensor, under PyTorch's name and in PyTorch's orientation."""
 
-_FLOATS: dict[str, type] = {
+_FLOATS: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
