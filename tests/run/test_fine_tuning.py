@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -246,7 +247,10 @@ def test_two_hosts_evaluate_together_and_one_prints(tuned, pairs):
             hosts.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE))
             cleanup.callback(hosts[-1].kill)
         outputs = [host.communicate(timeout=500)[0] for host in hosts]
-    assert [host.returncode for host in hosts] == [0, 0] and outputs[1] == b""
-    figures = json.loads(outputs[0])
+    assert [host.returncode for host in hosts] == [0, 0]
+    # The CPU's collectives library greets on stdout too.
+    printed = [re.findall(rb"\{.*\}", output) for output in outputs]
+    assert list(map(len, printed)) == [1, 0]
+    figures = json.loads(printed[0][0])
     for name in ("loss", "chrf"):
         assert figures[name] == pytest.approx(tuned.lines[-1][f"eval_{name}"], rel=1e-4)
