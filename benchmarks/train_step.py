@@ -39,7 +39,7 @@ CASES = {
     "A": Case("v5e 2x4, 16 a chip, 512/114", base("v5e", 16, "speed"), 176.9e6, 5.27),
     "B": Case("v5e 2x4, 4 a chip, 2048/456", base("v5e", 4, "speed", (2048, 456)), 490.4e6, 9.71),
     "C": Case("v5e 2x4, 1 a chip, 8192/1024", base("v5e", 1, "speed", (8192, 1024)), 3038e6, 6.92),
-    "D": Case("v5e 2x4, 1 a chip, 16384/1024", base("v5e", 1, "balanced", (16_384, 1024))),
+    "D": Case("v5e 2x4, 1 a chip, 16384/1024", base("v5e", 1, "memory", (16_384, 1024))),
     "D-long": Case("v5e 2x4, 1 a chip, 65536/1024", base("v5e", 1, "memory", (65_536, 1024))),
     "E": Case("v6e 2x4, 16 a chip, 512/114", base("v6e", 16, "speed"), 83.4e6, 5.35),
     "XXL-v5e": Case("T5 1.1 XXL, v5e 16x16", "t5_1_1_xxl_v5e_256"),

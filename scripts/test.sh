@@ -6,4 +6,5 @@ source "$(dirname "$0")/environment.sh"
 
 use_environment dev,plots,sparsecore,tpu
 cd "$root"
+unset PYTHONDONTWRITEBYTECODE # Many tests start a process, and each would compile the package again.
 exec python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" "$@"

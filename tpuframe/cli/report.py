@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         metavar="FILE",
-        help="a .png, .svg or .pdf (default: report.png, in the run directory if there is just one)",
+        help="a .png, .svg or .pdf (default: report.png, in the run directory if only one)",
     )
 
 

@@ -130,7 +130,7 @@ def parse(text: str) -> Module:
     """Reads `jax.stages.Compiled.as_text()`. Unknown syntax is an error, never skipped."""
     computations, entry = {}, None
     for header in _COMPUTATION.finditer(text):
-        body = text[header.end() : text.index("\n}\n", header.end())]
+        body = text[header.end() : text.index("\n}", header.end())]
         instructions, root = {}, None
         for line in _INSTRUCTION_START.split(body)[1:]:
             match = _INSTRUCTION.match(line)

@@ -80,7 +80,7 @@ class Monitor:
             self._warned_of_input = True
             logger.warning(
                 "input is the bottleneck: the devices waited for data %.0f%% of the time. "
-                "For text, raise data.workers or tokenise once with `tpuframe prepare`.",
+                "For T5, raise data.workers or tokenise once with `tpuframe prepare`.",
                 100 * share,
             )
         return figures
