@@ -38,7 +38,7 @@ LOOPBACK = "127.0.0.1"
 
 _HEARTBEAT_SECONDS = 15
 _QUIET_SECONDS = 30
-_CPU_COLLECTIVE_SECONDS = 90
+_CPU_COLLECTIVE_SECONDS = 300
 _GATHER_HOURS = 6  # A dead host is noticed by its heartbeat; a slow one may be reading a corpus.
 
 _watchdog: watchdog.Watchdog | None = None
@@ -146,12 +146,15 @@ def _start(tpu: TPUConfig) -> None:
 
 
 def _guard_cpu_collectives() -> None:
-    """Gloo's first collective can stick. A time limit turns that into a failure and a restart."""
-    flag, flags = "--xla_cpu_collective_timeout_seconds", os.environ.get("XLA_FLAGS", "")
-    if flag not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} {flag}={_CPU_COLLECTIVE_SECONDS}".strip()
-    # It has stuck with a cached step too, and host 0 alone writes the cache.
+    """CPU collectives wait for each other in vain unless the hosts' executables are identical.
+
+    A cached one differs from a compiled one, and so does one that names other source paths.
+    """
     jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    flag, flags = "--xla_cpu_collective_timeout_seconds", os.environ.get("XLA_FLAGS", "")
+    if flag not in flags:  # By default such a wait lasts half an hour.
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}={_CPU_COLLECTIVE_SECONDS}".strip()
 
 
 def _local_pod() -> dict[str, Any]:
