@@ -134,8 +134,12 @@ class _Reader:
         return f"unknown key. The keys here are {', '.join(siblings)}."
 
 
+def _field_types(cls: Any) -> dict[str, Any]:
+    return _resolve_annotations(cls)
+
+
 @functools.cache
-def _field_types(cls: type[Section]) -> dict[str, Any]:
+def _resolve_annotations(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 

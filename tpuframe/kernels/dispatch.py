@@ -133,7 +133,7 @@ def _vary_over(x: jax.Array, axes: frozenset[str]) -> jax.Array:
 
 def _assign_axes(mesh: AbstractMesh, x: jax.Array, dims: Dims) -> dict[str, tuple[str, ...]]:
     """The mesh axes that split each named dimension of `x`."""
-    axes = {}
+    axes: dict[str, tuple[str, ...]] = {}
     for dim, size, explicit in zip(dims, x.shape, jax.typeof(x).sharding.spec, strict=False):
         if dim is None:
             continue

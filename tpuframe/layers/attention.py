@@ -60,11 +60,11 @@ class Attention(nnx.Module):
         width = config.num_heads * config.d_kv
 
         def linear(spec: Buildable, variance: float = 1.0, inward: bool = True) -> Dense:
-            sizes, axes = (config.d_model, width), ("embed", "heads")
-            order = slice(None, None, 1 if inward else -1)
+            sizes = (config.d_model, width) if inward else (width, config.d_model)
+            axes = ("embed", "heads") if inward else ("heads", "embed")
             init = nnx.initializers.variance_scaling(variance, "fan_in", "normal")
             return build_module(
-                spec, config, *sizes[order], logical_axes=axes[order], kernel_init=init, rngs=rngs
+                spec, config, *sizes, logical_axes=axes, kernel_init=init, rngs=rngs
             )
 
         # T5 folds the usual 1 / sqrt(d_kv) into the queries' initial weights.

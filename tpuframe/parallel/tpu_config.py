@@ -43,8 +43,8 @@ class TPUConfig(Section):
         for chip in CHIPS.values():
             if prefix in (chip.accelerator_prefix, chip.name) and cores.isdecimal():
                 given = {"tpu_version": chip.name, "num_cores": int(cores)} | fields
-                tpu = cls(**given)
-                return cls(**{"enable_pod_coordination": tpu.is_multi_host} | given)
+                is_pod = cls.from_mapping(given).is_multi_host
+                return cls.from_mapping({"enable_pod_coordination": is_pod} | given)
         examples = ", ".join(f"{chip.accelerator_prefix}-8" for chip in CHIPS.values())
         raise ConfigError(f"unknown accelerator type {name!r}; types look like {examples}.")
 

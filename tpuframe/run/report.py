@@ -48,7 +48,10 @@ def draw(runs: Mapping[str, Curves]) -> Any:
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         for colour, (run, curves) in enumerate(runs.items()):
             if points := curves.get(name):
-                style = {"color": f"C{colour}", "marker": "o" if len(points) < 25 else ""}
+                style: dict[str, Any] = {
+                    "color": f"C{colour}",
+                    "marker": "o" if len(points) < 25 else "",
+                }
                 (handles[run],) = panel.plot(*zip(*points, strict=True), markersize=3, **style)
     labels = [run.replace("$", r"\$") for run in handles]
     figure.legend(handles.values(), labels, loc="outside upper center", ncols=min(len(runs), 3))

@@ -76,8 +76,8 @@ class TrainProgram:
 
     def initial_state(self) -> State:
         """Step 0, created in place on the mesh, with any weights that the task brings."""
-        load = getattr(self.task, "initial_weights", lambda targets: {})
-        given = load(self.abstract_state["model"])
+        load = getattr(self.task, "initial_weights", None)
+        given = load(self.abstract_state["model"]) if load else {}
 
         def create(given: Arrays) -> State:
             model = self.layout.create(jax.random.fold_in(jax.random.key(self._seed), 0)) | given
@@ -208,7 +208,7 @@ class TrainProgram:
             "skipped": counters["skipped"] + ~is_finite,
             "streak": jnp.where(is_finite & ~overflowed, 0, counters["streak"] + 1),
         }
-        metrics = {"loss": loss.total / weight}
+        metrics: Arrays = {"loss": loss.total / weight}
         metrics |= {name: value / weight for name, value in loss.metrics.items()}
         metrics |= {"grad_norm": grad_norm, "tokens": loss.metrics.get("tokens", loss.weight)}
         metrics |= {"skipped": counters["skipped"], "streak": counters["streak"]}

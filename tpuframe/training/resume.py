@@ -54,7 +54,8 @@ def restore_state(
     for name, target in targets.items():
         if arrays[name].shape != target.shape:
             arrays[name] = jax.device_put(relayouts[name](arrays[name], target), target.sharding)
-    state = jax.tree.structure(program.abstract_state).unflatten([arrays[n] for n in targets])
+    structure = jax.tree.structure(program.abstract_state)
+    state = jax.tree.unflatten(structure, [arrays[name] for name in targets])
     return state, restored._replace(arrays={})
 
 

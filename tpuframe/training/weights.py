@@ -54,7 +54,7 @@ class ModelLayout:
 
     def merge(self, arrays: Mapping[str, Any]) -> Any:
         """The model, holding these arrays."""
-        state = self._structure.unflatten([arrays[name] for name in self.shapes])
+        state = jax.tree.unflatten(self._structure, [arrays[name] for name in self.shapes])
         return nnx.merge(self._graph, state)
 
     def arrays(self, model: nnx.Module) -> Arrays:
