@@ -218,3 +218,10 @@ def test_mfu_is_the_share_of_the_slices_peak(monkeypatch):
     monkeypatch.setattr(monitor, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     watcher.record(1, np.float32(100), np.int32(0))
     assert watcher.throughput() == {"tokens_per_second": 50, "mfu": 0.5}
+
+
+def test_slips_in_the_arguments_are_explained():
+    with pytest.raises(UserError, match="expected an optimizer"):
+        Trainer(Regression(), optax.adam)
+    with pytest.raises(UserError, match="got one batch"):
+        next(sgd_trainer().steps(make_batches(1)[0]))

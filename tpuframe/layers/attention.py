@@ -162,5 +162,7 @@ class Attention(nnx.Module):
     @staticmethod
     def _memory(context: AttentionContext) -> jax.Array:
         if context.memory is None:
-            raise ValueError("cross attention needs the encoder's output: pass it as `memory`.")
+            raise ValueError(
+                "cross attention needs the encoder's output: pass AttentionContext(memory=...)."
+            )
         return context.memory

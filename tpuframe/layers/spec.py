@@ -45,7 +45,9 @@ def build_module(spec: Buildable, *args: Any, **kwargs: Any) -> Any:
         spec = ModuleSpec(spec)
     if isinstance(spec.module, nnx.Module):
         name = type(spec.module).__name__
-        raise TypeError(f"a spec names a class, not an instance: pass {name}, not {name}(...).")
+        raise TypeError(
+            f"a spec needs a class or function that takes (config, rngs=...), not a built {name}."
+        )
     if not callable(spec.module):
         raise TypeError(f"expected a ModuleSpec or a module class, got {spec.module!r}.")
     if spec.submodules is not None:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -89,6 +89,8 @@ class Feed:
     """An iterator's batches, on the mesh, and the position after the last one taken."""
 
     def __init__(self, batches: Iterable[Any], mesh: Mesh, depth: int) -> None:
+        if isinstance(batches, Mapping):
+            raise UserError("expected an iterable of batches, but got one batch; pass [batch].")
         self.source = self._iterator = iter(batches)
         self.is_stateful = hasattr(self.source, "get_state") and hasattr(self.source, "set_state")
         self.position: Any = None

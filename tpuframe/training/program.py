@@ -50,6 +50,10 @@ class TrainProgram:
         self.task, self.optimizer, self.mesh, self.tpu = task, optimizer, mesh, tpu
         self._microbatches, self._seed = microbatches, seed
         self._is_sparse = hasattr(task, "apply_gradients")
+        if self._is_sparse != hasattr(task, "lookup"):
+            raise UserError("a task with embedding tables needs both lookup and apply_gradients.")
+        if not hasattr(optimizer, "init"):
+            raise UserError(f"expected an optimizer such as optax.adam(1e-3), got {optimizer!r}.")
         if self._is_sparse and (microbatches > 1 or tpu.gradient_compression):
             key = "train.microbatches" if microbatches > 1 else "tpu.gradient_compression"
             raise ConfigError([(key, "cannot be used with sparse embedding updates; remove it.")])

@@ -171,6 +171,8 @@ def test_a_layer_stands_alone_and_a_bad_spec_is_named():
     assert jax.eval_shape(lambda layer: layer(x, context), layer).shape == x.shape
     with pytest.raises(ValueError, match="Did you mean 'mlp'"):
         spec.with_submodule("mpl", Scale)
+    with pytest.raises(ValueError, match="decoder_spec has no cross attention"):
+        build(stacks=(None, specs.encoder_model_with_local_spec()))
     with pytest.raises(ValueError, match="encoder_spec has 5 layers"):
         build(stacks=(specs.get_t5_encoder_with_local_block_spec(5), None))
 

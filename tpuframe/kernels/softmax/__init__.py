@@ -31,6 +31,8 @@ def scaled_masked_softmax(
     x: ArrayLike, mask: ArrayLike, scale: ArrayLike = 1.0, implementation: Implementation = "auto"
 ) -> jax.Array:
     """softmax(scale * x) over the entries where `mask`, which broadcasts to `x`, is zero."""
+    if isinstance(mask, float):
+        raise ValueError(f"mask is the number {mask}; the arguments are (x, mask, scale)")
     return _softmax(x, _hidden_entries(mask, jnp.shape(x)), scale, implementation, causal=False)
 
 

@@ -145,7 +145,7 @@ def _label(field: str, value: Any, model: RecommenderConfig) -> int:
 
 def _bags(record: Record, table: SparseFeatures) -> Iterator[tuple[list[int], list[float]]]:
     limit = table.vocabulary_size or MOST_INFERRED_ROWS
-    remedy = "write several ids as [1, 2], or give the table a vocabulary_size or hashed: true"
+    remedy = "write several ids as [1, 2]; text ids need both a vocabulary_size and hashed: true"
     names = itertools.zip_longest(as_tuple(table.fields), as_tuple(table.weight_fields))
     for field, weight_field in names:
         values = _listed(record[field])

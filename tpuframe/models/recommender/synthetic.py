@@ -19,7 +19,8 @@ def read_clicks(name: str, fields: Sequence[str]) -> Iterator[Record]:
     for field in fields:
         if field not in FIELDS:
             known = f"only {', '.join(FIELDS)}.{suggestion(field, FIELDS)}"
-            raise DataError(f"{name} has no field {field!r}, {known}")
+            remedy = "With data of your own, set data.eval to a file or to null."
+            raise DataError(f"{name} has no field {field!r}, {known} {remedy}")
     world = np.random.default_rng(0)
     affinity = world.normal(size=(_USERS, _TASTES)) @ world.normal(size=(_TASTES, _ITEMS))
     popularity = world.normal(size=_ITEMS)

@@ -48,6 +48,8 @@ class T5(nnx.Module):
         self.embedding = Embed(layer_config, config.vocab_size, rngs=rngs)
         self.encoder = TransformerBlock(layer_config, submodules=encoder, rngs=rngs)
         self.decoder = TransformerBlock(layer_config, submodules=decoder, rngs=rngs)
+        if all(getattr(layer, "cross_attention", True) is None for layer in self.decoder.layers):
+            raise ValueError("decoder_spec has no cross attention; is it an encoder's spec?")
         if not config.tie_embeddings:
             shape = config.d_model, config.vocab_size
             values = nnx.initializers.lecun_normal()(rngs.params(), shape, jnp.float32)
@@ -88,6 +90,9 @@ class T5(nnx.Module):
         """The decoder's output, [batch, target length, d_model]."""
         _check_ids("input_ids", input_ids, input_segment_ids)
         _check_ids("decoder_input_ids", decoder_input_ids, decoder_segment_ids)
+        if len(input_ids) != len(decoder_input_ids):
+            rows = f"{len(input_ids)} and {len(decoder_input_ids)}"
+            raise ValueError(f"input_ids and decoder_input_ids need equally many rows, got {rows}.")
         if input_segment_ids is None:
             input_segment_ids = (input_ids != 0).astype(jnp.int32)
         encoder_key, decoder_key = split_key(dropout_key, 2)
@@ -136,6 +141,11 @@ class T5(nnx.Module):
 def _whole_stack(spec: StackSpec, num_layers: int, stack: str) -> TransformerBlockSubmodules:
     if isinstance(spec, ModuleSpec):
         return TransformerBlockSubmodules([spec] * num_layers)
+    if not isinstance(spec, TransformerBlockSubmodules):
+        raise TypeError(
+            f"{stack}_spec must be a ModuleSpec or TransformerBlockSubmodules(layer_specs), "
+            f"not a {type(spec).__name__}."
+        )
     if len(spec.layer_specs) != num_layers:
         raise ValueError(
             f"{stack}_spec has {len(spec.layer_specs)} layers, but the config's "
