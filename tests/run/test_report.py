@@ -30,4 +30,6 @@ def test_each_metric_gets_a_panel_and_each_run_a_line(tmp_path, capsys):
 
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
     assert main(["report", str(tmp_path / "nowhere")]) == 2
-    assert "nowhere has no lines in metrics.jsonl" in capsys.readouterr().err
+    assert "nowhere: there is no such folder" in capsys.readouterr().err
+    assert main(["report", str(tmp_path)]) == 2
+    assert "has no lines in metrics.jsonl" in capsys.readouterr().err

@@ -77,7 +77,11 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
         parser.add_argument(
             "overrides", nargs="*", default=[], metavar="section.key=value", help="config overrides"
         )
-    return name, parser.parse_intermixed_args(rest)
+    args, unknown = parser.parse_known_intermixed_args(rest)
+    if unknown:
+        hint = "; config keys are set as in train.steps=5" if COMMANDS[name].takes_overrides else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return name, args
 
 
 class _StderrHandler(logging.Handler):

@@ -18,6 +18,8 @@ _COLUMNS = 3
 
 
 def read_curves(run_dir: str) -> Curves:
+    if not to_path(run_dir).exists():
+        raise UserError(f"{run_dir}: there is no such folder; give a run's run_dir.")
     curves: Curves = {}
     for line in read_metrics(to_path(run_dir)):
         for name, value in line.items():

@@ -144,3 +144,8 @@ X = np.ones((2, 3, 4), "f")
 def test_bad_arguments_are_explained(name, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(kernels, name)(*arguments)
+
+
+def test_a_scale_in_the_masks_place_is_refused():
+    with pytest.raises(ValueError, match=r"\(x, mask, scale\)"):
+        kernels.scaled_masked_softmax(np.ones((2, 4), np.float32), 0.125)

@@ -111,4 +111,6 @@ def plain_name(name: str) -> str:
 def missing_field(field: str, names: Sequence[str]) -> str:
     shown = ", ".join(repr(name[:40]) for name in names[:12]) or "nothing"
     hint = suggestion(field, [name[:40] for name in names[:100]])
+    if field == "text" and {"input", "target"} <= set(map(plain_name, names[:100])):
+        hint += " To train on these pairs, set data.objective=seq2seq."
     return f"there is no field {field!r}, only {shown}.{hint} Name yours with {FIELD_KEYS}"

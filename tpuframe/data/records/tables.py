@@ -134,9 +134,11 @@ def _find_layout(file: DataFile, sample: list[str], fields: Fields, config: Data
     if not headers:
         number, _, names = max(candidates, key=lambda entry: _header_likeness(entry[2], wanted))
         absent = next(f for f in fields.required if plain_name(f) not in map(plain_name, names))
+        others = [f"column_{n + 1}" for n in range(len(fields.required), min(len(names), 12))]
+        columns = ",".join([*fields.required, *others])
         raise DataError(
             f"{file.path}, line {number}: {missing_field(absent, names)}. If the file has no "
-            f"header, name its columns in order: data.columns=[{','.join(fields.required)}]"
+            f"header, name its columns in order: data.columns=[{columns}]"
         )
     # A one-word title looks like a header of one column, unless a wider table follows it.
     tables = (

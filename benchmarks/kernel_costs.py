@@ -3,7 +3,7 @@
 Nothing runs on a TPU: each program is compiled for one device and costed as `tpuframe plan` costs
 a step. The table is Markdown, as docs/kernels.md shows it.
 
-    python benchmarks/kernels.py [--chip v5e] [--only softmax]
+    python benchmarks/kernel_costs.py [--chip v5e] [--only softmax]
 """
 
 import argparse
