@@ -214,3 +214,10 @@ def test_an_instruction_may_span_lines():
 def test_unknown_syntax_is_refused(text):
     with pytest.raises(ValueError, match="HLO"):
         hlo.parse(text)
+
+
+def test_a_computation_may_end_with_its_execution_thread():
+    other = computation("on_sparsecore", PARAMETER, "ROOT %a = f32[] negate(%x)")
+    other = other.replace("\n}\n", '\n}, execution_thread="sparsecore"\n')
+    module = hlo.parse(other + computation("main", PARAMETER, "ROOT %b = f32[] abs(%x)"))
+    assert list(module.computations["on_sparsecore"].instructions) == ["x", "a"]

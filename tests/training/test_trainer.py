@@ -181,7 +181,7 @@ def test_a_plain_list_resumes_exactly_whole_or_as_its_rest(tmp_path, task, given
     assert losses_of(resumed.steps(batches[given_again:])) == expected[3:]
     assert (weights_of(resumed) == weights_of(unbroken)).all()
     assert resumed.evaluate(batches[:1]) == resumed.evaluate(batches[:1])
-    with pytest.raises(UserError, match="kernel was .*, and is now"):
+    with pytest.raises(UserError, match="bias was .*, and is now absent"):
         Trainer(Regression(), optax.rmsprop(0.1), run_dir=tmp_path).start()
 
 

@@ -11,6 +11,7 @@ HBM, VMEM = 0, 1
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{$", re.MULTILINE)
 # An instruction may span lines, as kernel metadata does, but only its first line is indented.
+_COMPUTATION_END = re.compile(r'\n\}(, execution_thread="\w+")?\n')
 _INSTRUCTION_START = re.compile(r"^  (?=ROOT %|%)", re.MULTILINE)
 _INSTRUCTION = re.compile(r"(ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(?:, |\n|$)")
 _ARRAY = re.compile(r"\b([a-z]+[0-9]*[a-z0-9]*)\[([0-9,<=]*)\](?:\{([0-9,]*)(?::([^}]*))?\})?")
@@ -130,7 +131,10 @@ def parse(text: str) -> Module:
     """Reads `jax.stages.Compiled.as_text()`. Unknown syntax is an error, never skipped."""
     computations, entry = {}, None
     for header in _COMPUTATION.finditer(text):
-        body = text[header.end() : text.index("\n}", header.end())]
+        end = _COMPUTATION_END.search(text, header.end())
+        if end is None:
+            raise ValueError(f"the HLO computation {header[2]} has no end")
+        body = text[header.end() : end.start()]
         instructions, root = {}, None
         for line in _INSTRUCTION_START.split(body)[1:]:
             match = _INSTRUCTION.match(line)
