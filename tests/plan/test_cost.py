@@ -217,7 +217,7 @@ def test_unknown_syntax_is_refused(text):
 
 
 def test_a_computation_may_end_with_its_execution_thread():
-    other = computation("on_sparsecore", PARAMETER, "ROOT %a = f32[] negate(%x)")
+    other = computation("on_sparsecore", PARAMETER, "%a = f32[] negate(%x)")
     other = other.replace("\n}\n", '\n}, execution_thread="sparsecore"\n')
-    module = hlo.parse(other + computation("main", PARAMETER, "ROOT %b = f32[] abs(%x)"))
+    module = hlo.parse(other + computation("main", PARAMETER, "%b = f32[] abs(%x)"))
     assert list(module.computations["on_sparsecore"].instructions) == ["x", "a"]
