@@ -94,7 +94,9 @@ def test_one_crowded_partition_neither_aborts_nor_loses_ids(mesh):
     )
     packed = layer.enqueue([np.zeros(3000, int)], [np.arange(3000) * DEVICES]).packed["t"]
     assert packed.limit == 4096
-    assert np.nansum(packed.gains) == 3000
+    # The library leaves the buffer uninitialised past the last partition's end.
+    assert np.max(packed.ends) == 3000
+    assert (np.asarray(packed.gains)[:3000] == 1).all()
     with pytest.raises(DataError, match="id 40000 at position 0"):
         layer.enqueue([[0]], [[40_000]])
 
