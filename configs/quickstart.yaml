@@ -13,7 +13,7 @@ optimizer:
   learning_rate: 0.05
   warmup_steps: 30
 train:
-  steps: 300
+  steps: 200
   eval_every: 100
   checkpoint_every: 100
 eval:
