@@ -25,6 +25,7 @@ from tpuframe.training.gradients import (
     in_microbatches,
 )
 from tpuframe.training.task import Loss, Task
+from tpuframe.training.update import averaged, choose, guarded_update
 from tpuframe.training.weights import Arrays, ModelLayout
 
 State = dict[str, Any]
@@ -63,6 +64,7 @@ class TrainProgram:
         self.abstract_state = self._describe_state(memory.shard_optimizer_state)
         self.shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         platform = mesh.devices.flat[0].platform
+        self._is_on_cpu = platform == "cpu"
         self.compiler_options = compiler_options(tpu.xla_optimization_level, platform)
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         outputs = self.shardings, self.replicated
@@ -197,13 +199,17 @@ class TrainProgram:
 
         with jax.named_scope("optimizer"):
             weight = jnp.where(loss.weight == 0, 1, loss.weight)
-            dense, sparse = jax.tree.map(lambda g: (g / weight).astype(g.dtype), gradients)
-            grad_norm = global_norm((dense, sparse))
+            grad_norm = global_norm(gradients) / jnp.abs(weight)
             is_finite = jnp.isfinite(loss.total) & jnp.isfinite(grad_norm)
-            model, optimizer, overflowed = self._update(state, dense, is_finite)
-            model |= _choose(is_finite, new_buffers, buffers)
+            dense, sparse = gradients
+            old = {name: stored[name] for name in self.trainable}
+            model, optimizer, overflowed = guarded_update(
+                self.optimizer, old, state["optimizer"], dense, weight, is_finite, self._is_on_cpu
+            )
+            model |= choose(is_finite, new_buffers, buffers)
         if self._is_sparse:
             module = self.layout.merge(model)
+            sparse = averaged(sparse, weight)
             self.task.apply_gradients(module, batch, sparse, is_finite)  # type: ignore[attr-defined]
             model = self.layout.arrays(module)
 
@@ -217,20 +223,3 @@ class TrainProgram:
         metrics |= {"grad_norm": grad_norm, "tokens": loss.metrics.get("tokens", loss.weight)}
         metrics |= {"skipped": counters["skipped"], "streak": counters["streak"]}
         return {"model": model, "optimizer": optimizer, "counters": counters}, metrics
-
-    def _update(
-        self, state: State, gradients: Arrays, is_finite: jax.Array
-    ) -> tuple[Arrays, Any, jax.Array]:
-        """New weights and optimizer state, and whether a finite gradient overflowed a weight."""
-        old = {name: state["model"][name] for name in self.trainable}
-        updates, optimizer = self.optimizer.update(gradients, state["optimizer"], old)
-        weights, poison = {}, jnp.zeros(())
-        for name, new in optax.apply_updates(old, updates).items():  # type: ignore[union-attr]
-            # Element by element: one flag for the step would keep old and new in memory together.
-            weights[name] = jnp.where(is_finite & jnp.isfinite(new), new, old[name])
-            poison += jnp.sum(new * 0)  # NaN unless all are finite; it fuses, unlike `all`.
-        return weights, _choose(is_finite, optimizer, state["optimizer"]), jnp.isnan(poison)
-
-
-def _choose(take_new: jax.Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(take_new, a, b), new, old)

@@ -1,0 +1,56 @@
+"""An optimizer step that no NaN or infinity gets through."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tpuframe.training.weights import Arrays
+
+
+class Updated(NamedTuple):
+    weights: Arrays
+    optimizer_state: Any
+    overflowed: jax.Array
+    """Whether a finite gradient would have made some weight infinite. That weight is unchanged."""
+
+
+def guarded_update(
+    optimizer: optax.GradientTransformation,
+    weights: Arrays,
+    optimizer_state: Any,
+    gradient_sums: Arrays,
+    total_weight: jax.Array,
+    is_finite: jax.Array,
+    branch: bool,
+) -> Updated:
+    """Applies the mean gradient if `is_finite`, and else changes nothing.
+
+    An accelerator fuses the choice into the update for free. XLA's CPU backend would copy the whole
+    state for it, so there `branch` compiles one program for each answer.
+    """
+
+    def update(allowed: jax.Array | bool) -> Updated:
+        gradients = averaged(gradient_sums, total_weight)
+        updates, state = optimizer.update(gradients, optimizer_state, weights)
+        kept, poison = {}, jnp.zeros(())
+        for name, new in optax.apply_updates(weights, updates).items():  # type: ignore[union-attr]
+            # Element by element: one flag for the step would keep old and new in memory together.
+            kept[name] = jnp.where(allowed & jnp.isfinite(new), new, weights[name])
+            poison += jnp.sum(new * 0)  # NaN unless all are finite; it fuses, unlike `all`.
+        return Updated(kept, choose(allowed, state, optimizer_state), allowed & jnp.isnan(poison))
+
+    if branch:
+        return jax.lax.cond(is_finite, lambda: update(True), lambda: update(False))
+    return update(is_finite)
+
+
+def averaged(sums: Any, total_weight: jax.Array) -> Any:
+    # Unlike a quotient, a product is cheap enough for XLA to repeat in each pass and never store.
+    share = 1 / total_weight
+    return jax.tree.map(lambda x: (x * share).astype(x.dtype), sums)
+
+
+def choose(take_new: jax.Array | bool, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(take_new, a, b), new, old)
