@@ -71,3 +71,10 @@ def test_updates_match_the_papers(settings, definition, shape):
         change, state = update(gradient, state, weight)
         weight = weight + change
     np.testing.assert_allclose(weight, definition(start, gradients), atol=2e-5)
+
+
+def test_adafactor_moves_a_weight_that_starts_at_zero():
+    optimizer = make_optimizer(OptimizerConfig(learning_rate=0.1, warmup_steps=0))
+    weight, gradient = np.zeros(3, np.float32), np.float32([1, -2, 3])
+    change, _ = optimizer.update(gradient, optimizer.init(weight), weight)
+    np.testing.assert_allclose(change, adafactor(weight, [gradient]), rtol=1e-5)

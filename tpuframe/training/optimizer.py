@@ -8,6 +8,8 @@ import optax
 
 from tpuframe.training.config import OptimizerConfig
 
+_SMALLEST_WEIGHT_SIZE = 1e-3  # Adafactor's second epsilon, which lets a weight leave zero.
+
 
 def make_schedule(config: OptimizerConfig) -> optax.Schedule:
     """The learning rate of the update that follows `count` earlier ones."""
@@ -38,7 +40,7 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         direction = optax.chain(
             optax.scale_by_factored_rms(),
             optax.clip_by_block_rms(1.0),
-            optax.scale_by_param_block_rms(),
+            optax.stateless_with_tree_map(_scale_by_weight_size),
         )
     return optax.named_chain(
         (
@@ -49,6 +51,11 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         ("decay", optax.stateless(lambda updates, params: _decay(updates, params, config))),
         ("rate", optax.scale_by_learning_rate(make_schedule(config))),
     )
+
+
+def _scale_by_weight_size(update: Any, weight: Any) -> jax.Array:
+    """`optax.scale_by_param_block_rms`, which reads every weight twice, in one pass."""
+    return update * jnp.maximum(jnp.sqrt(jnp.mean(jnp.square(weight))), _SMALLEST_WEIGHT_SIZE)
 
 
 def _decay(updates: Any, params: Any, config: OptimizerConfig) -> Any:
