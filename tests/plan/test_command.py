@@ -74,6 +74,8 @@ def test_what_cannot_work_is_refused_before_compiling(plan, tmp_path):
     assert "--dump" in plan("quickstart", *SLICE, "--dump", tmp_path / "file", status=2)
     assert "tpu.enable_xla" in plan("quickstart", *SLICE, "tpu.enable_xla=false", status=2)
     assert "no TPU" in plan("quickstart", *SLICE, "--measure", status=2)
+    assert "JAX finds none" in plan("quickstart", "--measure", status=2)
+    assert "--dump" in plan("quickstart", *SLICE, "--dump", "/proc/self", status=2)
 
 
 @compiles
@@ -120,6 +122,19 @@ def test_weights_that_exceed_the_chip_need_no_compile(plan, linear, tmp_path):
     assert "Does not fit on v5e 2x2: it needs at least 27.00 GiB" in text
     assert "optimizer.name=adafactor" in text
     assert not (tmp_path / "step.hlo.txt").exists()
+
+
+@compiles
+def test_tables_that_exceed_the_chip_get_advice_that_applies(plan):
+    field = "data.sparse_fields=[{fields: user, hashed: true, vocabulary_size: 2000000000}]"
+    words = ("recommender", *SLICE, field, "model.embedding_dim=16")
+    report = plan(*words, "model.embedding_optimizer=adam", "--json")
+    table = 2e9 * 16 * 4 / 4
+    expected = {"weights": table, "optimizer": 2 * table, "activations": 0}
+    assert report["hbm_bytes"] == pytest.approx(expected, rel=1e-3)
+    assert "model.embedding_optimizer=sgd" in report["advice"][0]
+    assert "mesh." not in " ".join(report["advice"])
+    assert plan(*words, "--fit").startswith("No setting that was tried fits.")
 
 
 @compiles

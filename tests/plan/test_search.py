@@ -26,7 +26,7 @@ def searched(config, activation_scale=1.0):
     def plan_of(config):
         state, activations, seconds = guess(config, search.setting_of(config), V5E)
         memory = Memory(int(state + activation_scale * activations), 16 * GIB, int(state), 0)
-        step = types.SimpleNamespace(config=config)
+        step = types.SimpleNamespace(config=config, has_tables=False)
         if memory.shortfall:
             return Plan(step, V5E, memory)
         return Plan(step, V5E, memory, "program", types.SimpleNamespace(seconds_exposed=seconds))
@@ -65,6 +65,23 @@ def test_when_nothing_fits_the_nearest_setting_is_planned():
     (plan,) = searched(placed("model.preset=t5-1.1-xxl", "optimizer.name=adamw"))
     assert not plan.fits
     assert plan.step.config.memory.remat == "full"
+
+
+@pytest.mark.parametrize(("evenly_split", "can_help"), [(4 * GIB, True), (17 * GIB, False)])
+def test_only_splitting_it_further_helps_a_state_that_is_too_large(evenly_split, can_help):
+    config = placed("mesh.data=8")
+    step = types.SimpleNamespace(config=config, has_tables=False)
+    candidates = search.Candidates(config, V5E)
+    candidates.learn(Plan(step, V5E, Memory(32 * GIB, 16 * GIB, 32 * GIB, 0, True, evenly_split)))
+    assert bool(candidates.remaining) == can_help
+    assert all(setting.data < 8 for setting in candidates.remaining)
+
+
+def test_each_result_is_logged_as_it_arrives(caplog):
+    caplog.set_level("INFO", "tpuframe")
+    plans = searched(placed("tpu.batch_size_per_core=512"), activation_scale=6)
+    assert caplog.text.count("it fits in") == sum(plan.fits for plan in plans)
+    assert caplog.text.count("it does not fit") == sum(not plan.fits for plan in plans)
 
 
 @pytest.mark.parametrize("words", [[], ["tpu.memory_optimization=custom", "memory.loss_chunks=2"]])

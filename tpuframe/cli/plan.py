@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tpuframe.parallel import pod
-    from tpuframe.plan import report
     from tpuframe.plan.dump import prepare_folder, write_dump
+    from tpuframe.plan.text import as_text
     from tpuframe.plan.workflow import load_for_planning, plan_run
 
     config = load_for_planning(args.config, args.overrides, args.measure)
     folder = prepare_folder(args.dump) if args.dump is not None else None
     plan, summary = plan_run(config, fit=args.fit, measured=args.measure)
     if pod.is_leader():
-        print(json.dumps(summary) if args.json else report.as_text(plan, summary), flush=True)
+        print(json.dumps(summary) if args.json else as_text(plan, summary), flush=True)
         if folder:
             write_dump(folder, plan, summary)

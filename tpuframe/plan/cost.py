@@ -189,7 +189,9 @@ class _Walk:
         trips = trip_count(self.module, computation, loop)
         if trips is None:
             name = loop.op_name or loop.name
-            self.warnings.append(f"the loop {name} has no fixed trip count and is counted once")
+            self.warnings.append(
+                f"the loop {name} has no fixed trip count; it is counted once, as a lower bound"
+            )
         for callee in self.module.called(loop, "condition", "body"):
             yield from self.operations(callee, runs * (1 if trips is None else trips))
 

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import tempfile
 from typing import Any
 
 from etils import epath
@@ -11,7 +13,7 @@ from tpuframe.plan.cost import Estimate, KernelCost
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.profile import profile
 from tpuframe.plan.report import kernel_summary
-from tpuframe.storage import to_path, write_atomically
+from tpuframe.storage import is_remote, to_path, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +25,10 @@ def prepare_folder(name: str) -> epath.Path:
     folder = to_path(name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if not is_remote(folder):
+            tempfile.TemporaryFile(dir=os.fspath(folder)).close()
     except OSError as error:
-        raise UserError(f"--dump needs a folder, and cannot make {name}: {error}") from None
+        raise UserError(f"--dump needs a folder, and cannot write in {name}: {error}") from None
     return folder
 
 
@@ -50,7 +54,9 @@ def _schedule_text(estimate: Estimate, kernel: KernelCost, runs: int) -> str:
         "instructions": " ".join(f"%{op.instruction.name}" for op in calls),
         "operands": " ".join(map(str, kernel.call.operands)),
         "results": " ".join(map(str, kernel.call.results)),
-        "utilization": kernel.schedule and kernel.schedule.utilization,
     }
+    if kernel.schedule:
+        shares = kernel.schedule.utilization.items()
+        facts["slots filled"] = ", ".join(f"{unit} {share:.1%}" for unit, share in shares)
     lines = [kernel.schedule.summary if kernel.schedule else "No schedule could be read."]
     return "\n".join([*lines, *(f"{key}: {value}" for key, value in facts.items()), ""])

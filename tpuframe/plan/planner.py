@@ -37,6 +37,12 @@ class Memory:
     optimizer: int
     is_lower_bound: bool = False
     """The compiler never counted the whole step, because a part of it was already too large."""
+    evenly_split_state: int = 0
+    """The weights and optimizer state if no device repeated another's: the least on any mesh."""
+
+    @property
+    def state_fits(self) -> bool:
+        return self.weights + self.optimizer <= self.capacity
 
     @property
     def activations(self) -> int:
@@ -69,8 +75,10 @@ def make_plan(config: RunConfig, devices: Sequence[jax.Device]) -> Plan:
     if chip is None:
         raise ValueError(f"a plan needs TPU devices, got {devices[0].device_kind}")
     step = lower_train_step(config, devices)
-    weights, optimizer = (_bytes_per_device(step.state[key]) for key in ("model", "optimizer"))
-    memory = Memory(weights + optimizer, chip.hbm_bytes_per_device, weights, optimizer, True)
+    weights, optimizer = _bytes_per_device(step.weights), _bytes_per_device(step.optimizer_state)
+    whole = sum(x.size * x.dtype.itemsize for x in step.weights + step.optimizer_state)
+    capacity = chip.hbm_bytes_per_device
+    memory = Memory(weights + optimizer, capacity, weights, optimizer, True, whole // len(devices))
     if memory.shortfall:
         return Plan(step, chip, memory)
 
@@ -88,11 +96,8 @@ def make_plan(config: RunConfig, devices: Sequence[jax.Device]) -> Plan:
     return Plan(step, chip, memory, compiled, estimate(compiled, chip, step.compiler_options))
 
 
-def _bytes_per_device(arrays: Any) -> int:
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(arrays)
-    )
+def _bytes_per_device(arrays: Sequence[Any]) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 def _memory_from_refusal(message: str, state: Memory) -> Memory:
@@ -102,7 +107,9 @@ def _memory_from_refusal(message: str, state: Memory) -> Memory:
             # Sizes are rounded in the message, and may come out equal.
             peak = max(need, capacity + 1)
             is_one_array = match[0].startswith("Allocation")
-            return Memory(peak, capacity, state.weights, state.optimizer, is_one_array)
+            return dataclasses.replace(
+                state, peak=peak, capacity=capacity, is_lower_bound=is_one_array
+            )
     raise RunError(f"the TPU compiler refused the step: {message[:2000]}")
 
 

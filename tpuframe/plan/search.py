@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import get_args
 
 from tpuframe.errors import ConfigError
-from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.chips import GIB, Chip
 from tpuframe.parallel.memory import PRESETS, Remat
 from tpuframe.parallel.mesh_config import AXES, MeshConfig, divisors, uneven_splits
 from tpuframe.plan.arithmetic import Setting, guess
@@ -38,8 +38,14 @@ class Candidates:
     def learn(self, plan: Plan) -> None:
         """Drops what a compiled plan shows to be too large, or needlessly frugal."""
         tried = setting_of(plan.step.config)
+        if plan.step.has_tables:  # They are updated from whole batches.
+            self.remaining = [s for s in self.remaining if s.microbatches == 1]
         if plan.fits:
             self.remaining = [s for s in self.remaining if not _is_as_frugal(s, tried)]
+            return
+        if not plan.memory.state_fits:
+            can_help = plan.memory.evenly_split_state <= plan.memory.capacity
+            self.remaining = [s for s in self.remaining if can_help and _splits_further(s, tried)]
             return
         self.remaining = [s for s in self.remaining if not _is_as_frugal(tried, s)]
         state, activations, _ = guess(self.config, tried, self.chip)
@@ -73,9 +79,17 @@ def search(config: RunConfig, chip: Chip, plan_of: Callable[[RunConfig], Plan]) 
             logger.info("the task refuses it: %s", error)
             candidates.remaining.remove(setting)
         else:
+            logger.info(_outcome(plans[-1]))
             candidates.learn(plans[-1])
     plans = plans or [plan_of(with_setting(config, candidates.smallest))]
     return sorted(plans, key=_rank)
+
+
+def _outcome(plan: Plan) -> str:
+    if plan.estimate is None:
+        return f"it does not fit, by {plan.memory.shortfall / GIB:,.2f} GiB"
+    milliseconds = plan.estimate.seconds_exposed * 1e3
+    return f"it fits in {plan.memory.peak / GIB:.2f} GiB; estimated step {milliseconds:,.2f} ms"
 
 
 def _rank(plan: Plan) -> tuple[int, float]:
@@ -143,6 +157,13 @@ def _settings(config: RunConfig) -> Iterator[Setting]:
                 continue
             for count, memory in itertools.product(divisors(batch // (data * fsdp)), memories):
                 yield Setting(data, fsdp, tensor, count, memory)
+
+
+def _splits_further(setting: Setting, other: Setting) -> bool:
+    """Whether `setting` may leave a device less of the weights and the optimizer state."""
+    over_model_axes = setting.fsdp * setting.tensor > other.fsdp * other.tensor
+    over_data = setting.memory.shard_optimizer_state > other.memory.shard_optimizer_state
+    return over_model_axes or over_data
 
 
 def _is_as_frugal(setting: Setting, other: Setting) -> bool:

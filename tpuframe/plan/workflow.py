@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from tpuframe.errors import ConfigError
+from tpuframe.errors import ConfigError, UserError
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.devices import find_devices
 from tpuframe.parallel.offline import offline_devices
@@ -41,6 +41,11 @@ def plan_run(
     attached = find_devices(config.tpu) if measured else []
     chip = chip_for_device_kind(attached[0].device_kind) if attached else None
     devices = attached
+    if measured and chip is None and not config.tpu.simulate:
+        raise UserError(
+            "--measure times the step on this machine's TPU, and JAX finds none. On a TPU VM, run "
+            "pip install 'jax[tpu]'; elsewhere, name a slice and set tpu.simulate=true to rehearse."
+        )
     if chip is None:
         config = dataclasses.replace(config, tpu=config.tpu.sized())
         devices, chip = offline_devices(config.tpu), config.tpu.chip

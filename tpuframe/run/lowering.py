@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
 from tpuframe.run.config import RunConfig
@@ -27,6 +28,18 @@ class LoweredStep:
     attention: str | None
     tokens_per_step: int | None
     flops_per_step: float | None
+    has_tables: bool
+    table_slots: tuple[str, ...]
+    """The arrays under `model` that are the state of an embedding table's optimizer."""
+
+    @property
+    def weights(self) -> list[jax.ShapeDtypeStruct]:
+        return [x for name, x in self.state["model"].items() if name not in self.table_slots]
+
+    @property
+    def optimizer_state(self) -> list[jax.ShapeDtypeStruct]:
+        slots = [self.state["model"][name] for name in self.table_slots]
+        return jax.tree.leaves(self.state["optimizer"]) + slots
 
 
 def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> LoweredStep:
@@ -45,6 +58,8 @@ def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> Lowere
     batch = jax.tree.map(
         lambda x: x.update(sharding=x.sharding or batch_sharding(mesh)), inputs.batch
     )
+    variables = program.layout.variables
+    sparse = [name for name, variable in variables.items() if getattr(variable, "sparse", False)]
     return LoweredStep(
         program.lower(batch),
         config,
@@ -54,4 +69,6 @@ def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> Lowere
         inputs.attention,
         inputs.tokens_per_step,
         inputs.flops_per_step,
+        has_tables=bool(sparse),
+        table_slots=tuple(name for name in sparse if not isinstance(variables[name], nnx.Param)),
     )

@@ -17,7 +17,7 @@ from tpuframe.models.recommender.config import RecommenderConfig, RecommenderDat
 from tpuframe.models.recommender.model import Recommender
 from tpuframe.models.recommender.records import Examples, read_examples
 from tpuframe.models.recommender.task import Evaluator, RecommenderTask
-from tpuframe.run.config import RunConfig
+from tpuframe.run.config import RunConfig, StepInputs
 from tpuframe.training.optimizer import make_schedule
 from tpuframe.training.task import Job, JobContext
 
@@ -99,6 +99,9 @@ class RecommenderRunConfig(RunConfig):
             evaluate=None if held_out is None else evaluate,
             identity=self._identity(train, tables),
         )
+
+    def step_inputs(self, context: JobContext) -> StepInputs:
+        return super().step_inputs(context)._replace(tokens_per_step=context.global_batch_size)
 
     def _read_data(self) -> tuple[Examples, Examples | None]:
         if self.data.train is None:

@@ -156,7 +156,8 @@ class TrainProgram:
 
     def _lookup(self, arrays: Arrays, batch: Any) -> Any:
         task: Any = self.task
-        return task.lookup(self.layout.merge(arrays), batch) if self._is_sparse else None
+        with jax.named_scope("embedding"):
+            return task.lookup(self.layout.merge(arrays), batch) if self._is_sparse else None
 
     def _eval_step(self, stored: Arrays, batch: Any) -> Loss:
         arrays = {name: self._for_compute(name, array) for name, array in stored.items()}
@@ -208,9 +209,10 @@ class TrainProgram:
             )
             model |= choose(is_finite, new_buffers, buffers)
         if self._is_sparse:
+            task: Any = self.task
             module = self.layout.merge(model)
-            sparse = averaged(sparse, weight)
-            self.task.apply_gradients(module, batch, sparse, is_finite)  # type: ignore[attr-defined]
+            with jax.named_scope("embedding"):
+                task.apply_gradients(module, batch, averaged(sparse, weight), is_finite)
             model = self.layout.arrays(module)
 
         counters = {

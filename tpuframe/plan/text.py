@@ -1,0 +1,121 @@
+"""A plan's report as text."""
+
+from typing import Any
+
+from tpuframe.parallel.chips import GIB
+from tpuframe.plan.planner import Plan
+from tpuframe.plan.profile import parts_table, table
+
+
+def as_text(plan: Plan, report: dict[str, Any]) -> str:
+    """`report` is the plan's `summary`, with whatever `--fit` and `--measure` have added."""
+    sections = [_verdict(report), _setup(plan, report)]
+    if "tried" in report and not report["fits"]:
+        sections.insert(0, "No setting that was tried fits. This is the one that comes nearest.")
+    if plan.estimate:
+        sections += [_speed_table(report), parts_table(plan.estimate)]
+    sections += [f"Warning: {warning}." for warning in report["warnings"]]
+    if report["advice"]:
+        sections.append("\n- ".join(["What to change:", *report["advice"]]))
+    if measured := report.get("measured"):
+        note = "" if "TPU" in measured["device_kind"] else " This says nothing about a TPU."
+        sections.append(
+            f"Measured on {measured['device_kind']}: {_duration(measured['step_seconds'])} a step, "
+            f"over {measured['steps']} steps.{note}"
+        )
+    if "tried" in report:
+        sections += _search_text(report)
+    return "\n\n".join(sections)
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    target = " ".join(filter(None, [report["chip"], report["topology"]]))
+    at_least = "at least " * report["peak_is_lower_bound"]
+    peak, capacity = hbm_size(report["peak_hbm_bytes"]), hbm_size(report["hbm_capacity_bytes"])
+    if report["fits"]:
+        return f"Fits on {target}: a device needs {peak} of its {capacity} of HBM."
+    shortfall = hbm_size(report["hbm_shortfall_bytes"])
+    return (
+        f"Does not fit on {target}: it needs {at_least}{peak} of HBM a device and has {capacity}, "
+        f"so it is {at_least}{shortfall} short."
+    )
+
+
+def _setup(plan: Plan, report: dict[str, Any]) -> str:
+    def settings(values: dict[str, Any]) -> str:
+        return " ".join(f"{key}={str(value).lower()}" for key, value in values.items())
+
+    sizes = {key: hbm_size(size) for key, size in report["hbm_bytes"].items()}
+    if not plan.memory.state_fits:
+        sizes["activations"] = "not counted"
+    pieces = f" in {report['microbatches']} microbatches" * (report["microbatches"] > 1)
+    lines = {
+        "HBM": ", ".join(f"{key} {size}" for key, size in sizes.items()),
+        "Mesh": settings(report["mesh"]),
+        "Batch": f"{report['global_batch_size']:,} rows{pieces}",
+        "Memory": settings(report["memory"]),
+        "Attention": report["attention"],
+    }
+    if report["fits"]:
+        kinds = report["collective_bytes_by_kind"].items()
+        lines["Collectives"] = "; ".join(
+            [f"{_megabytes(report['collective_bytes'])} a step"]
+            + [f"{kind} {_megabytes(size)}" for kind, size in kinds]
+        )
+        lines["Estimated"] = (
+            f"compute {_duration(report['compute_seconds'])}, "
+            f"collectives {_duration(report['collective_seconds'])}"
+        )
+    return "\n".join(f"{label:<12} {text}" for label, text in lines.items() if text)
+
+
+def _speed_table(report: dict[str, Any]) -> str:
+    rows = (
+        ("Step time", "step_seconds", _duration),
+        ("Tokens a second", "tokens_per_second", "{:,.0f}".format),
+        ("MFU", "mfu", "{:.1%}".format),
+        (f"Time for {report['steps']:,} steps", "seconds_to_finish", _duration),
+    )
+    hidden, exposed = report["collectives_hidden"], report["collectives_exposed"]
+    return table(
+        ["Estimates, not timings", "collectives hidden", "collectives exposed"],
+        [
+            (label, show(hidden[key]), show(exposed[key]))
+            for label, key, show in rows
+            if hidden[key]
+        ],
+    )
+
+
+def _search_text(report: dict[str, Any]) -> list[str]:
+    """The table leaves out the overrides that all of its rows share."""
+    shared = set.intersection(*(set(tried["overrides"]) for tried in report["tried"]))
+    rows = [
+        (
+            " ".join(word for word in tried["overrides"] if word not in shared),
+            hbm_size(tried["peak_hbm_bytes"]),
+            _duration(tried["step_seconds"]) if tried["fits"] else "does not fit",
+        )
+        for tried in report["tried"]
+    ]
+    sections = [table(["Tried", "HBM", "Estimated step"], rows)] if len(rows) > 1 else []
+    if words := report["overrides"]:
+        sections.append("The fastest that fits; add these overrides:\n" + " ".join(words))
+    return sections
+
+
+def hbm_size(size: int) -> str:
+    return f"{size / GIB:,.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.{2 if seconds >= 1e-4 else 4}f} ms"
