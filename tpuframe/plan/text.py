@@ -1,10 +1,13 @@
 """A plan's report as text."""
 
+import textwrap
 from typing import Any
 
 from tpuframe.parallel.chips import GIB
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.profile import parts_table, table
+
+_OVERRIDES_WIDTH = 72
 
 
 def as_text(plan: Plan, report: dict[str, Any]) -> str:
@@ -46,7 +49,7 @@ def _setup(plan: Plan, report: dict[str, Any]) -> str:
         return " ".join(f"{key}={str(value).lower()}" for key, value in values.items())
 
     sizes = {key: hbm_size(size) for key, size in report["hbm_bytes"].items()}
-    if not plan.memory.state_fits:
+    if plan.memory.is_lower_bound and not plan.memory.activations:
         sizes["activations"] = "not counted"
     pieces = f" in {report['microbatches']} microbatches" * (report["microbatches"] > 1)
     lines = {
@@ -90,14 +93,12 @@ def _speed_table(report: dict[str, Any]) -> str:
 def _search_text(report: dict[str, Any]) -> list[str]:
     """The table leaves out the overrides that all of its rows share."""
     shared = set.intersection(*(set(tried["overrides"]) for tried in report["tried"]))
-    rows = [
-        (
-            " ".join(word for word in tried["overrides"] if word not in shared),
-            hbm_size(tried["peak_hbm_bytes"]),
-            _duration(tried["step_seconds"]) if tried["fits"] else "does not fit",
-        )
-        for tried in report["tried"]
-    ]
+    rows = []
+    for tried in report["tried"]:
+        own = " ".join(word for word in tried["overrides"] if word not in shared)
+        first, *rest = textwrap.wrap(own, _OVERRIDES_WIDTH, subsequent_indent="  ") or [""]
+        step = _duration(tried["step_seconds"]) if tried["fits"] else "does not fit"
+        rows += [(first, hbm_size(tried["peak_hbm_bytes"]), step), *((x, "", "") for x in rest)]
     sections = [table(["Tried", "HBM", "Estimated step"], rows)] if len(rows) > 1 else []
     if words := report["overrides"]:
         sections.append("The fastest that fits; add these overrides:\n" + " ".join(words))
