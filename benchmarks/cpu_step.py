@@ -73,6 +73,14 @@ def seconds(step: Step) -> float:
     return time.perf_counter() - began
 
 
+def best_matmul_rate() -> float:
+    """Float32 FLOP/s in the fastest of several large matmuls, from either library."""
+    size = 2048
+    ours, theirs = jnp.ones((size, size)), torch.ones(size, size)
+    products = [lambda: float((ours @ ours)[0, 0]), lambda: float((theirs @ theirs)[0, 0])]
+    return 2 * size**3 / min(seconds(product) for product in 10 * products)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
@@ -85,6 +93,9 @@ def main() -> None:
         rounds = [[seconds(step) for step in sides] for _ in range(1 + args.rounds)]
         ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))  # The first compiles.
         print(f"{dtype}: tpuframe {ours:.2f} s, PyTorch {theirs:.2f} s, {theirs / ours:.2f}x")
+    flops = ROWS * T5Config.preset("t5-small").training_flops(INPUT_LENGTH, TARGET_LENGTH)
+    rate = best_matmul_rate()
+    print(f"float32 matmuls alone: {flops / rate:.2f} s at the best rate, {rate / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
