@@ -75,6 +75,11 @@ def die_in_next_save(_):
     ocp.PyTreeCheckpointHandler.finalize = die  # The arrays are written, and nothing is committed.
 
 
+def preempt(_):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(1)  # Steps take a millisecond, and would outrun the notice to the other host.
+
+
 def bad_record(_):
     raise DataError("toy.jsonl, line 7: not a record")
 
@@ -93,7 +98,7 @@ def pause(mark):
 FAULTS = {
     "kill": die,
     "kill_in_save": die_in_next_save,
-    "term": lambda _: os.kill(os.getpid(), signal.SIGTERM),
+    "term": preempt,
     "bad_record": bad_record,
     "fill_disk": fill_disk,
     "pause": pause,
