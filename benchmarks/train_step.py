@@ -11,6 +11,8 @@ import subprocess
 import sys
 from typing import Any, NamedTuple
 
+from tpuframe.parallel.offline import has_tpu_compiler
+
 GIB = 2**30
 
 
@@ -82,6 +84,8 @@ def main() -> None:
     names = [word for word in args.words if "=" not in word] or list(CASES)
     if unknown := [name for name in names if name not in CASES]:
         parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    if not has_tpu_compiler():
+        parser.error("these figures need the TPU compiler; on Linux x86-64: pip install 'jax[tpu]'")
 
     print("|", " | ".join(COLUMNS), "|\n|---|---|" + "--:|" * (len(COLUMNS) - 2), flush=True)
     for name in names:

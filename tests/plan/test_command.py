@@ -3,9 +3,6 @@ import re
 
 import pytest
 
-from tpuframe.cli import main
-from tpuframe.parallel import offline
-
 SLICE = ["tpu.tpu_version=v5e", "tpu.pod_topology=2x2"]
 SMALL = [
     *("model.num_encoder_layers=1", "model.num_decoder_layers=1", "model.num_heads=2"),
@@ -13,60 +10,14 @@ SMALL = [
     *("data.train=nowhere.tsv", "data.eval=null", "data.tokenizer=nowhere.model"),
     *("tpu.batch_size_per_core=1", "tpu.mixed_precision=true", "optimizer.name=adamw"),
 ]
-LINEAR_TASK = """
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from tpuframe import Job, Loss
-
-class Linear:
-    def __init__(self, width):
-        self.width = width
-
-    def build(self, rngs):
-        return nnx.Linear(8, self.width, rngs=rngs)
-
-    def loss(self, model, batch, key):
-        return Loss(jnp.sort(model(batch["x"])).sum(), len(batch["x"]))
-
-def job(context):
-    batch = {"x": np.ones((context.local_batch_size, 8), np.float32)}
-    return Job(task=Linear(context.args["width"]), batches=[batch])
-"""
 
 
 def compiles(test):
     return pytest.mark.slow(pytest.mark.tpu_compiler(test))
 
 
-@pytest.fixture
-def plan(capsys):
-    def run(*words, status=0):
-        assert main(["plan", *map(str, words)]) == status
-        output = capsys.readouterr()
-        if status:
-            return output.err
-        return json.loads(output.out) if "--json" in words else output.out
-
-    return run
-
-
-@pytest.fixture
-def linear(tmp_path, monkeypatch):
-    """The config of a task that compiles in a moment."""
-    (tmp_path / "planned_task.py").write_text(LINEAR_TASK)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "linear.yaml").write_text("task: planned_task:job\ntask_args: {width: 16}\n")
-    return tmp_path / "linear.yaml"
-
-
 def test_a_slice_must_be_named(plan):
     assert "tpu.tpu_version=v5e" in plan("quickstart", status=2)
-
-
-def test_a_missing_compiler_is_explained(plan, monkeypatch):
-    monkeypatch.setattr(offline, "has_tpu_compiler", lambda: False)
-    assert "jax[tpu]" in plan("quickstart", "tpu.tpu_version=v5e", "tpu.num_cores=256", status=2)
 
 
 def test_what_cannot_work_is_refused_before_compiling(plan, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from tpuframe.parallel.chips import CHIPS, GIB
 from tpuframe.plan import search
-from tpuframe.plan.arithmetic import guess
+from tpuframe.plan.arithmetic import ROUGH_ERROR, guess
 from tpuframe.plan.planner import Memory, Plan
 from tpuframe.run import load_config
 from tpuframe.run.placement import place, with_placement
@@ -20,8 +20,8 @@ def placed(*overrides):
     return with_placement(config, place(config, 8, V5E))
 
 
-def searched(config, activation_scale=1.0):
-    """Searches a chip on which activations are larger than arithmetic says."""
+def searched(config, activation_scale=1 - ROUGH_ERROR):
+    """Searches a chip on which activations are this multiple of what arithmetic says."""
 
     def plan_of(config):
         state, activations, seconds = guess(config, search.setting_of(config), V5E)

@@ -1,7 +1,7 @@
 """The trade between memory and speed, and a rough count of the memory that a step needs."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tpuframe.config import PositiveInt, Section
 
@@ -27,6 +27,21 @@ PRESETS = {
     "balanced": MemoryConfig(),
     "memory": MemoryConfig(remat="attention", scan_layers=True, loss_chunks=8),
 }
+
+
+class Work(NamedTuple):
+    """What a model costs one device for each row of its batch."""
+
+    activation_bytes: float
+    """At the step's peak."""
+    layer_input_bytes: float = 0
+    """The part that no remat setting saves."""
+    layer_parameters: float = 0
+    """Of the largest layer once the fsdp axis has gathered it, whatever the number of rows."""
+    flops: float = 0
+    tensor_axis_bytes: float = 0
+    is_frozen: bool = False
+    """Nearly all weights have no gradient and no optimizer state."""
 
 
 def memory_settings(optimization: str, custom: MemoryConfig | None) -> MemoryConfig:

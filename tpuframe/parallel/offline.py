@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from tpuframe.errors import ConfigError, UserError
-from tpuframe.parallel.chips import format_topology
+from tpuframe.parallel.chips import Chip, format_topology
 from tpuframe.parallel.tpu_config import TPUConfig
 
 # libtpu otherwise asks the cloud metadata service which machine this is, and takes a lock.
@@ -26,12 +26,17 @@ def has_tpu_compiler() -> bool:
     return importlib.util.find_spec("libtpu") is not None
 
 
+def named_chip(tpu: TPUConfig) -> Chip:
+    if tpu.chip is None:
+        example = "tpu.tpu_version=v5e tpu.pod_topology=2x4"
+        raise ConfigError([("tpu.tpu_version", f"name the slice to plan for, as in {example}.")])
+    return tpu.chip
+
+
 def offline_devices(tpu: TPUConfig) -> list[jax.Device]:
     """Devices that can be compiled for but not run on. Call it before JAX starts a backend."""
-    tpu = tpu.sized()
-    if tpu.chip is None or tpu.topology is None:
-        example = "tpu.tpu_version=v5e tpu.pod_topology=2x4"
-        raise ConfigError([("tpu.tpu_version", f"name the slice to compile for, as in {example}.")])
+    chip, tpu = named_chip(tpu), tpu.sized()
+    assert tpu.topology is not None
     if not has_tpu_compiler():
         raise UserError(
             "the TPU compiler is not installed; on Linux x86-64 run: pip install 'jax[tpu]'"
@@ -41,10 +46,10 @@ def offline_devices(tpu: TPUConfig) -> list[jax.Device]:
     jax.config.update("jax_platforms", "cpu")
 
     options: dict[str, Any] = {"num_slices": tpu.num_slices}
-    if tpu.chip.name == "v4":
+    if chip.name == "v4":
         options["chip_config_name"] = "megacore"
     if tpu.topology == (1, 1):
         options["chips_per_host_bounds"] = (1, 1, 1)
-    generation = "tpu7x" if tpu.chip.name == "v7x" else tpu.chip.name
+    generation = "tpu7x" if chip.name == "v7x" else chip.name
     name = f"{generation}:{format_topology(tpu.topology)}"
     return list(topologies.get_topology_desc(name, "tpu", **options).devices)

@@ -6,7 +6,6 @@ from tpuframe.plan.planner import Plan
 from tpuframe.plan.search import Candidates, overrides
 from tpuframe.plan.text import hbm_size
 from tpuframe.run import RunConfig
-from tpuframe.run.recommender import RecommenderRunConfig
 
 
 def advice(plan: Plan, config: RunConfig) -> Iterator[str]:
@@ -14,7 +13,7 @@ def advice(plan: Plan, config: RunConfig) -> Iterator[str]:
     candidates.learn(plan)
     if candidates.remaining:
         words = " ".join(overrides(config, candidates.remaining[0]))
-        yield f"Try these, which keep the batch; --fit compiles such settings to be sure: {words}"
+        yield f"Try these, which keep the batch; --fit checks such settings: {words}"
     if plan.memory.state_fits:
         yield from _for_activations(plan, config)
     yield from _for_state(plan, config)
@@ -33,13 +32,8 @@ def _for_activations(plan: Plan, config: RunConfig) -> Iterator[str]:
 
 def _for_state(plan: Plan, config: RunConfig) -> Iterator[str]:
     memory = plan.memory
-    frees = f"which frees nearly {hbm_size(memory.optimizer)}"
-    optimizer_matters = memory.optimizer > memory.shortfall / 2
-    if isinstance(config, RecommenderRunConfig):
-        if optimizer_matters and config.model.embedding_optimizer in ("adagrad", "adam", "ftrl"):
-            yield f"Set model.embedding_optimizer=sgd, {frees}, or row_wise_adagrad."
-        yield "Lower model.embedding_dim, or the vocabulary_size of a hashed field."
-    elif optimizer_matters and config.optimizer.name == "adamw" and not plan.step.has_tables:
-        yield f"Set optimizer.name=adafactor, {frees}."
-    elif not memory.state_fits:
+    size = hbm_size(memory.optimizer) if memory.optimizer > memory.shortfall / 2 else None
+    remedies = list(config.state_advice(size, plan.step.has_tables))
+    yield from remedies
+    if not remedies and not memory.state_fits:
         yield "The weights and the optimizer's state alone are too large; take a smaller model."

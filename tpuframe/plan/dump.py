@@ -39,7 +39,8 @@ def write_dump(folder: epath.Path, plan: Plan, report: dict[str, Any]) -> None:
             path.unlink()
     write_atomically(folder / "plan.json", json.dumps(report, indent=2) + "\n")
     if plan.compiled is None or plan.estimate is None:
-        logger.warning("the step does not fit, so %s holds no program", folder)
+        cause = "the TPU compiler is not installed" if plan.is_rough else "the step does not fit"
+        logger.warning("%s, so %s holds plan.json and no program", cause, folder)
         return
     write_atomically(folder / "step.hlo.txt", plan.compiled.as_text() or "")
     write_atomically(folder / "profile.txt", profile(plan.estimate, _PROFILED_OPERATIONS) + "\n")

@@ -12,7 +12,8 @@ import jax
 from tpuframe.errors import RunError
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.plan.cost import Estimate, estimate
-from tpuframe.run import LoweredStep, RunConfig, lower_train_step
+from tpuframe.run import RunConfig, lower_train_step
+from tpuframe.run.lowering import Step
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Memory:
     weights: int
     optimizer: int
     is_lower_bound: bool = False
-    """The compiler never counted the whole step, because a part of it was already too large."""
+    """The whole step was never counted: a part was already too large, or arithmetic cannot."""
     evenly_split_state: int = 0
     """The weights and optimizer state if no device repeated another's: the least on any mesh."""
 
@@ -56,17 +57,18 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A run's step on a slice. One that does not fit has no program and no estimate."""
+    """A run's step on a slice. It has a program and an estimate if it was compiled and fits."""
 
-    step: LoweredStep
+    step: Step
     chip: Chip
     memory: Memory
     compiled: jax.stages.Compiled | None = None
     estimate: Estimate | None = None
+    is_rough: bool = False
 
     @property
     def fits(self) -> bool:
-        return self.compiled is not None
+        return not self.memory.shortfall
 
 
 def make_plan(config: RunConfig, devices: Sequence[jax.Device]) -> Plan:
@@ -75,10 +77,7 @@ def make_plan(config: RunConfig, devices: Sequence[jax.Device]) -> Plan:
     if chip is None:
         raise ValueError(f"a plan needs TPU devices, got {devices[0].device_kind}")
     step = lower_train_step(config, devices)
-    weights, optimizer = _bytes_per_device(step.weights), _bytes_per_device(step.optimizer_state)
-    whole = sum(x.size * x.dtype.itemsize for x in step.weights + step.optimizer_state)
-    capacity = chip.hbm_bytes_per_device
-    memory = Memory(weights + optimizer, capacity, weights, optimizer, True, whole // len(devices))
+    memory = state_memory(step, chip)
     if memory.shortfall:
         return Plan(step, chip, memory)
 
@@ -96,7 +95,14 @@ def make_plan(config: RunConfig, devices: Sequence[jax.Device]) -> Plan:
     return Plan(step, chip, memory, compiled, estimate(compiled, chip, step.compiler_options))
 
 
-def _bytes_per_device(arrays: Sequence[Any]) -> int:
+def state_memory(step: Step, chip: Chip) -> Memory:
+    weights, optimizer = bytes_per_device(step.weights), bytes_per_device(step.optimizer_state)
+    whole = sum(x.size * x.dtype.itemsize for x in step.weights + step.optimizer_state)
+    capacity = chip.hbm_bytes_per_device
+    return Memory(weights + optimizer, capacity, weights, optimizer, True, whole // step.mesh.size)
+
+
+def bytes_per_device(arrays: Sequence[Any]) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 

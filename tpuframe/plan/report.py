@@ -6,9 +6,10 @@ from typing import Any
 
 from tpuframe.parallel.chips import format_topology
 from tpuframe.plan.advice import advice
+from tpuframe.plan.arithmetic import ROUGH_ERROR, setting_of
 from tpuframe.plan.cost import Estimate, KernelCost
 from tpuframe.plan.planner import Plan
-from tpuframe.plan.search import overrides, setting_of
+from tpuframe.plan.search import overrides
 from tpuframe.run import RunConfig
 
 FORMAT_VERSION = 1
@@ -26,6 +27,7 @@ def summary(plan: Plan, config: RunConfig) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "fits": plan.fits,
+        "rough": plan.is_rough,
         "chip": plan.chip.name,
         "topology": topology and format_topology(topology),
         "devices": step.mesh.size,
@@ -41,7 +43,7 @@ def summary(plan: Plan, config: RunConfig) -> dict[str, Any]:
         "hbm_shortfall_bytes": memory.shortfall,
         "hbm_bytes": {key: getattr(memory, key) for key in ("weights", "optimizer", "activations")},
         **(_costs(plan, plan.estimate) if plan.estimate else dict.fromkeys(_COST_KEYS)),
-        "warnings": list(plan.estimate.warnings) if plan.estimate else [],
+        "warnings": list(plan.estimate.warnings) if plan.estimate else _rough_warnings(plan),
         "advice": [] if plan.fits else list(advice(plan, config)),
     }
 
@@ -58,6 +60,18 @@ def search_summary(plans: Sequence[Plan], config: RunConfig) -> dict[str, Any]:
         for plan in plans
     ]
     return {"overrides": tried[0]["overrides"] if plans[0].fits else None, "tried": tried}
+
+
+def _rough_warnings(plan: Plan) -> list[str]:
+    memory = plan.memory
+    if plan.is_rough and memory.is_lower_bound:
+        return [
+            "only the weights, their gradients and the optimizer's state are counted; this task's "
+            "activations, its batch and any temporary copies come on top"
+        ]
+    if plan.is_rough and abs(memory.peak - memory.capacity) < ROUGH_ERROR * memory.capacity:
+        return ["the peak is nearer to the chip's HBM than its error, so the verdict may be wrong"]
+    return []
 
 
 def _costs(plan: Plan, estimate: Estimate) -> dict[str, Any]:

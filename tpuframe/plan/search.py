@@ -10,10 +10,9 @@ from tpuframe.errors import ConfigError
 from tpuframe.parallel.chips import GIB, Chip
 from tpuframe.parallel.memory import PRESETS, Remat
 from tpuframe.parallel.mesh_config import AXES, MeshConfig, divisors, uneven_splits
-from tpuframe.plan.arithmetic import Setting, guess
+from tpuframe.plan.arithmetic import ROUGH_ERROR, Setting, guess, setting_of
 from tpuframe.plan.planner import Plan
 from tpuframe.run import RunConfig
-from tpuframe.run.t5 import T5RunConfig
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +29,13 @@ class Candidates:
 
     def __init__(self, config: RunConfig, chip: Chip) -> None:
         self.config, self.chip = config, chip
-        self.guesses = {setting: guess(config, setting, chip) for setting in _settings(config)}
+        self.guesses = {s: guess(config, s, chip) for s in _settings(config, chip)}
         self.remaining = sorted(self.guesses, key=lambda setting: self.guesses[setting].seconds)
         self.smallest = min(self.remaining, key=lambda setting: sum(self.guesses[setting][:2]))
-        self._prune(1.0, chip.hbm_bytes_per_device)
+        self._prune(1 - ROUGH_ERROR, chip.hbm_bytes_per_device)
 
     def learn(self, plan: Plan) -> None:
-        """Drops what a compiled plan shows to be too large, or needlessly frugal."""
+        """Drops what a plan shows to be too large, or needlessly frugal."""
         tried = setting_of(plan.step.config)
         if plan.step.has_tables:  # They are updated from whole batches.
             self.remaining = [s for s in self.remaining if s.microbatches == 1]
@@ -49,13 +48,14 @@ class Candidates:
             return
         self.remaining = [s for s in self.remaining if not _is_as_frugal(tried, s)]
         state, activations, _ = guess(self.config, tried, self.chip)
-        self._prune(max(1.0, (plan.memory.peak - state) / activations), plan.memory.capacity)
+        scale = max(1 - ROUGH_ERROR, (plan.memory.peak - state) / activations)
+        self._prune(scale, plan.memory.capacity)
 
     def _prune(self, activation_scale: float, capacity: int) -> None:
         def may_fit(setting: Setting) -> bool:
             state, activations, _ = self.guesses[setting]
             # A scale that was learnt from another setting must not rule out the last resort.
-            scale = 1.0 if setting == self.smallest else activation_scale
+            scale = 1 - ROUGH_ERROR if setting == self.smallest else activation_scale
             return state + scale * activations <= capacity
 
         self.remaining = list(filter(may_fit, self.remaining))
@@ -86,14 +86,19 @@ def search(config: RunConfig, chip: Chip, plan_of: Callable[[RunConfig], Plan]) 
 
 
 def _outcome(plan: Plan) -> str:
-    if plan.estimate is None:
+    if not plan.fits:
         return f"it does not fit, by {plan.memory.shortfall / GIB:,.2f} GiB"
+    if plan.estimate is None:
+        return f"it fits in roughly {plan.memory.peak / GIB:.2f} GiB"
     milliseconds = plan.estimate.seconds_exposed * 1e3
     return f"it fits in {plan.memory.peak / GIB:.2f} GiB; estimated step {milliseconds:,.2f} ms"
 
 
 def _rank(plan: Plan) -> tuple[int, float]:
-    return plan.memory.shortfall, plan.estimate.seconds_exposed if plan.estimate else 0.0
+    if plan.estimate:
+        return 0, plan.estimate.seconds_exposed
+    config = plan.step.config
+    return plan.memory.shortfall, guess(config, setting_of(config), plan.chip).seconds
 
 
 def _worth_compiling(candidates: Candidates, plans: list[Plan]) -> Iterator[Setting]:
@@ -101,6 +106,8 @@ def _worth_compiling(candidates: Candidates, plans: list[Plan]) -> Iterator[Sett
     if (own := setting_of(candidates.config)) in candidates.remaining:
         yield own
     while candidates.remaining:
+        if any(p.is_rough and p.fits and p.memory.is_lower_bound for p in plans):
+            return  # Arithmetic knows too little of this task to prefer another setting.
         fitting = [candidates.guesses[setting_of(p.step.config)] for p in plans if p.fits]
         setting = candidates.remaining[0]
         seconds = candidates.guesses[setting].seconds
@@ -109,11 +116,6 @@ def _worth_compiling(candidates: Candidates, plans: list[Plan]) -> Iterator[Sett
         ):
             return
         yield setting
-
-
-def setting_of(config: RunConfig) -> Setting:
-    data, fsdp, tensor = (getattr(config.mesh, axis) for axis in AXES)
-    return Setting(data, fsdp, tensor, config.train.microbatches, config.memory_settings)
 
 
 def with_setting(config: RunConfig, setting: Setting) -> RunConfig:
@@ -138,11 +140,11 @@ def overrides(config: RunConfig, setting: Setting) -> list[str]:
     return [*words, "tpu.memory_optimization=custom", *custom]
 
 
-def _settings(config: RunConfig) -> Iterator[Setting]:
+def _settings(config: RunConfig, chip: Chip) -> Iterator[Setting]:
     own, workload = setting_of(config), config.workload()
     yield own
     memories = [dataclasses.replace(own.memory, shard_optimizer_state=True)]
-    if isinstance(config, T5RunConfig):
+    if config.row_work(own.memory, own.tensor, chip):
         chunks = sorted({1, own.memory.loss_chunks, PRESETS["memory"].loss_chunks})
         memories = [
             dataclasses.replace(memories[0], remat=remat, loss_chunks=count)

@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from tpuframe.parallel.chips import GIB
+from tpuframe.plan.arithmetic import ROUGH_ERROR
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.profile import parts_table, table
 
@@ -15,6 +16,13 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
     sections = [_verdict(report), _setup(plan, report)]
     if "tried" in report and not report["fits"]:
         sections.insert(0, "No setting that was tried fits. This is the one that comes nearest.")
+    if plan.is_rough:
+        error = f" In the cases checked it is within {ROUGH_ERROR:.0%} of the compiler's."
+        sections.append(
+            "The TPU compiler is not installed, so this rough figure comes from arithmetic."
+            f"{'' if plan.memory.is_lower_bound else error}\n"
+            "For the compiled peak and a step time, on Linux x86-64: pip install 'jax[tpu]'"
+        )
     if plan.estimate:
         sections += [_speed_table(report), parts_table(plan.estimate)]
     sections += [f"Warning: {warning}." for warning in report["warnings"]]
@@ -33,14 +41,16 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
 
 def _verdict(report: dict[str, Any]) -> str:
     target = " ".join(filter(None, [report["chip"], report["topology"]]))
-    at_least = "at least " * report["peak_is_lower_bound"]
+    about = "at least " if report["peak_is_lower_bound"] else "about " * report["rough"]
     peak, capacity = hbm_size(report["peak_hbm_bytes"]), hbm_size(report["hbm_capacity_bytes"])
+    rough = "Rough estimate. " * report["rough"]
     if report["fits"]:
-        return f"Fits on {target}: a device needs {peak} of its {capacity} of HBM."
+        fits = "May fit" if report["peak_is_lower_bound"] else "Fits"
+        return f"{rough}{fits} on {target}: a device needs {about}{peak} of its {capacity} of HBM."
     shortfall = hbm_size(report["hbm_shortfall_bytes"])
     return (
-        f"Does not fit on {target}: it needs {at_least}{peak} of HBM a device and has {capacity}, "
-        f"so it is {at_least}{shortfall} short."
+        f"{rough}Does not fit on {target}: it needs {about}{peak} of HBM a device and has "
+        f"{capacity}, so it is {about}{shortfall} short."
     )
 
 
@@ -49,7 +59,9 @@ def _setup(plan: Plan, report: dict[str, Any]) -> str:
         return " ".join(f"{key}={str(value).lower()}" for key, value in values.items())
 
     sizes = {key: hbm_size(size) for key, size in report["hbm_bytes"].items()}
-    if plan.memory.is_lower_bound and not plan.memory.activations:
+    if plan.memory.is_lower_bound and plan.is_rough:
+        sizes["gradients"] = sizes.pop("activations")
+    if plan.memory.is_lower_bound and (plan.is_rough or not plan.memory.activations):
         sizes["activations"] = "not counted"
     pieces = f" in {report['microbatches']} microbatches" * (report["microbatches"] > 1)
     lines = {
@@ -59,7 +71,7 @@ def _setup(plan: Plan, report: dict[str, Any]) -> str:
         "Memory": settings(report["memory"]),
         "Attention": report["attention"],
     }
-    if report["fits"]:
+    if plan.estimate:
         kinds = report["collective_bytes_by_kind"].items()
         lines["Collectives"] = "; ".join(
             [f"{_megabytes(report['collective_bytes'])} a step"]
@@ -97,11 +109,14 @@ def _search_text(report: dict[str, Any]) -> list[str]:
     for tried in report["tried"]:
         own = " ".join(word for word in tried["overrides"] if word not in shared)
         first, *rest = textwrap.wrap(own, _OVERRIDES_WIDTH, subsequent_indent="  ") or [""]
-        step = _duration(tried["step_seconds"]) if tried["fits"] else "does not fit"
+        verdict = "fits" if tried["fits"] else "does not fit"
+        step = _duration(tried["step_seconds"]) if tried["step_seconds"] else verdict
         rows += [(first, hbm_size(tried["peak_hbm_bytes"]), step), *((x, "", "") for x in rest)]
-    sections = [table(["Tried", "HBM", "Estimated step"], rows)] if len(rows) > 1 else []
+    last = "Rough verdict" if report["rough"] else "Estimated step"
+    sections = [table(["Tried", "HBM", last], rows)] if len(rows) > 1 else []
     if words := report["overrides"]:
-        sections.append("The fastest that fits; add these overrides:\n" + " ".join(words))
+        best = "The best by arithmetic" if report["rough"] else "The fastest that fits"
+        sections.append(f"{best}; add these overrides:\n" + " ".join(words))
     return sections
 
 

@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from tpuframe.errors import ConfigError, UserError
-from tpuframe.parallel.chips import Chip, chip_for_device_kind
+from tpuframe.parallel import offline
+from tpuframe.parallel.chips import chip_for_device_kind
 from tpuframe.parallel.devices import find_devices
-from tpuframe.parallel.offline import offline_devices
 from tpuframe.plan import report
 from tpuframe.plan.measure import measure
 from tpuframe.plan.planner import Plan, make_plan
+from tpuframe.plan.rough import rough_plan
 from tpuframe.plan.search import search
 from tpuframe.run import RunConfig, load_config, lower_train_step
-from tpuframe.run.placement import place_on
+from tpuframe.run.placement import placed
 
 _COORDINATION = "tpu.enable_pod_coordination"
 
@@ -40,33 +41,29 @@ def plan_run(
         raise ConfigError([("tpu.enable_xla", message)])
     attached = find_devices(config.tpu) if measured else []
     chip = chip_for_device_kind(attached[0].device_kind) if attached else None
-    devices = attached
     if measured and chip is None and not config.tpu.simulate:
         raise UserError(
             "--measure times the step on this machine's TPU, and JAX finds none. On a TPU VM, run "
             "pip install 'jax[tpu]'; elsewhere, name a slice and set tpu.simulate=true to rehearse."
         )
+    plan_of: Callable[[RunConfig], Plan]
+    is_attached, count = chip is not None, len(attached)
     if chip is None:
         config = dataclasses.replace(config, tpu=config.tpu.sized())
-        devices, chip = offline_devices(config.tpu), config.tpu.chip
-    assert chip is not None
-
-    if fit:
-        plan, summary = _fit(config, devices, chip)
+        chip = offline.named_chip(config.tpu)
+        count = (config.tpu.devices_per_slice or 1) * config.tpu.num_slices
+    if is_attached or offline.has_tpu_compiler():
+        devices = attached if is_attached else offline.offline_devices(config.tpu)
+        plan_of = functools.partial(make_plan, devices=devices)
     else:
-        plan = make_plan(config, devices)
-        summary = report.summary(plan, config)
-    if attached and plan.compiled:
-        step = plan.compiled
-        if attached is not devices:
-            step = lower_train_step(plan.step.config, attached).lowered.compile()
+        jax.config.update("jax_platforms", "cpu")
+        plan_of = functools.partial(rough_plan, devices=count, chip=chip)
+
+    plans = search(placed(config, count, chip), chip, plan_of) if fit else [plan_of(config)]
+    plan = plans[0]
+    summary = report.summary(plan, config) | (report.search_summary(plans, config) if fit else {})
+    if attached and plan.fits:
+        step = plan.compiled if is_attached else None
+        step = step or lower_train_step(plan.step.config, attached).lowered.compile()
         summary["measured"] = measure(step, attached[0].device_kind)._asdict()
     return plan, summary
-
-
-def _fit(
-    config: RunConfig, devices: Sequence[jax.Device], chip: Chip
-) -> tuple[Plan, dict[str, Any]]:
-    placed, _, _ = place_on(config, devices)
-    plans = search(placed, chip, functools.partial(make_plan, devices=devices))
-    return plans[0], report.summary(plans[0], config) | report.search_summary(plans, config)

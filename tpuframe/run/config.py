@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from pydantic import Field
 
 from tpuframe.config import Problem, Section
-from tpuframe.parallel.memory import MemoryConfig, memory_settings
+from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
 from tpuframe.parallel.mesh_config import MeshConfig, Workload, uneven_splits
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.run.placement import place
@@ -52,6 +53,15 @@ class RunConfig(Section, abc.ABC):
     def workload(self) -> Workload:
         """What `auto` mesh axes are chosen from. It must not touch the network or a device."""
         return Workload()
+
+    def row_work(self, memory: MemoryConfig, tensor: int, chip: Chip) -> Work | None:
+        """What a row costs, if arithmetic can tell. A task that says also obeys `memory.remat`."""
+        return None
+
+    def state_advice(self, optimizer_size: str | None, has_tables: bool) -> Iterator[str]:
+        """How to shrink the state. The optimizer's size is given if dropping it would matter."""
+        if optimizer_size and self.optimizer.name == "adamw" and not has_tables:
+            yield f"Set optimizer.name=adafactor, which frees nearly {optimizer_size}."
 
     def resolved(self) -> Self:
         """This config with derived values written out, as far as it can tell them by itself."""

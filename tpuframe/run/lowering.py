@@ -16,9 +16,7 @@ from tpuframe.training.program import State, TrainProgram
 
 
 @dataclasses.dataclass(frozen=True)
-class LoweredStep:
-    lowered: jax.stages.Lowered
-    """It carries its compiler options: call `compile()` with no arguments."""
+class Step:
     config: RunConfig
     """With the mesh sizes and the global batch size written out."""
     mesh: Mesh
@@ -42,9 +40,26 @@ class LoweredStep:
         return jax.tree.leaves(self.state["optimizer"]) + slots
 
 
+@dataclasses.dataclass(frozen=True)
+class _Lowered:
+    lowered: jax.stages.Lowered
+    """It carries its compiler options: call `compile()` with no arguments."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LoweredStep(Step, _Lowered):
+    """`lowered`, and then the fields of a `Step`."""
+
+
 def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> LoweredStep:
-    config, mesh, batch_size = place_on(config, devices)
-    inputs = config.step_inputs(config.context(mesh, batch_size))
+    config, mesh, _ = place_on(config, devices)
+    step, program, batch = describe_step(config, mesh)
+    return LoweredStep(program.lower(batch), **vars(step))
+
+
+def describe_step(config: RunConfig, mesh: Mesh) -> tuple[Step, TrainProgram, Any]:
+    """The step of a placed config, its program and the shapes of its batch, without lowering."""
+    inputs = config.step_inputs(config.context(mesh, config.train.global_batch_size or 0))
     decay_steps = config.optimizer.decay_steps or config.train.steps
     program = TrainProgram(
         inputs.task,
@@ -60,8 +75,7 @@ def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> Lowere
     )
     variables = program.layout.variables
     sparse = [name for name, variable in variables.items() if getattr(variable, "sparse", False)]
-    return LoweredStep(
-        program.lower(batch),
+    step = Step(
         config,
         mesh,
         program.abstract_state,
@@ -72,3 +86,4 @@ def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> Lowere
         has_tables=bool(sparse),
         table_slots=tuple(name for name in sparse if not isinstance(variables[name], nnx.Param)),
     )
+    return step, program, batch

@@ -63,10 +63,36 @@ def with_placement(config: Config, placement: Placement) -> Config:
     return dataclasses.replace(config, mesh=placement.mesh, train=train)
 
 
+def placed(config: Config, devices: int, chip: Chip | None, hbm_bytes: int | None = None) -> Config:
+    """The fully resolved config on `devices` devices."""
+    config = config.with_sources_read()
+    return with_placement(config, place(config, devices, chip, hbm_bytes))
+
+
 def place_on(config: Config, devices: Sequence[jax.Device]) -> tuple[Config, Mesh, int]:
     """The fully resolved config, its mesh over `devices`, and its global batch size."""
-    config = config.with_sources_read()
     chip = config.tpu.chip or chip_for_device_kind(devices[0].device_kind)
-    placement = place(config, len(devices), chip, device_memory())
-    config = with_placement(config, placement)
-    return config, arrange_mesh(config.tpu, config.mesh, devices), placement.global_batch_size
+    config = placed(config, len(devices), chip, device_memory())
+    mesh = arrange_mesh(config.tpu, config.mesh, devices)
+    return config, mesh, config.train.global_batch_size or 0
+
+
+def least_hbm_bytes(config: RunConfig) -> int:
+    """A lower bound on what a device of the named slice needs: its state and each layer's input.
+
+    It reads nothing, so it is 0 if the config names no slice or does not hold the model's shape.
+    """
+    tpu = config.tpu.sized()
+    if tpu.chip is None or tpu.devices_per_slice is None:
+        return 0
+    placement = place(config, tpu.devices_per_slice * tpu.num_slices, tpu.chip)
+    data, fsdp, tensor = dataclasses.astuple(with_placement(config, placement).mesh)
+    work = config.row_work(config.memory_settings, tensor, tpu.chip)
+    if work is None:
+        return 0
+    state: float = 4 * config.workload().parameters
+    if not work.is_frozen:
+        state *= 3 if config.optimizer.name == "adamw" else 1
+        state /= data if config.memory_settings.shard_optimizer_state else 1
+    rows = placement.global_batch_size / (data * fsdp * config.train.microbatches)
+    return int(state / (fsdp * tensor) + rows * work.layer_input_bytes / tensor)

@@ -103,6 +103,12 @@ class RecommenderRunConfig(RunConfig):
     def step_inputs(self, context: JobContext) -> StepInputs:
         return super().step_inputs(context)._replace(tokens_per_step=context.global_batch_size)
 
+    def state_advice(self, optimizer_size: str | None, has_tables: bool) -> Iterator[str]:
+        if optimizer_size and self.model.embedding_optimizer in ("adagrad", "adam", "ftrl"):
+            frees = f"which frees nearly {optimizer_size}"
+            yield f"Set model.embedding_optimizer=sgd, {frees}, or row_wise_adagrad."
+        yield "Lower model.embedding_dim, or the vocabulary_size of a hashed field."
+
     def _read_data(self) -> tuple[Examples, Examples | None]:
         if self.data.train is None:
             raise ConfigError([("data.train", "is not set; give a file, a folder or a glob.")])

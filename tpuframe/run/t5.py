@@ -14,6 +14,7 @@ from tpuframe.config import Problem
 from tpuframe.data.config import DataConfig
 from tpuframe.errors import ConfigError, DataError, UserError
 from tpuframe.layers import Execution
+from tpuframe.models.t5 import cost
 from tpuframe.models.t5.decoding import GenerationConfig
 from tpuframe.models.t5.lora import LoraConfig
 from tpuframe.models.t5.pretrained import Source, find_run, open_source
@@ -21,8 +22,9 @@ from tpuframe.models.t5.saved_run import SavedRun
 from tpuframe.models.t5.specs import fastest_spec
 from tpuframe.models.t5.task import INPUT_KEYS, TARGET_KEYS, T5Task
 from tpuframe.parallel import pod
-from tpuframe.parallel.chips import chip_for_device_kind
+from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.compiler import compiler_options
+from tpuframe.parallel.memory import MemoryConfig, Work
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.run.config import RunConfig, StepInputs
 from tpuframe.run.t5_outputs import TextModel, TrainingEvaluation
@@ -66,6 +68,14 @@ class T5RunConfig(RunConfig):
             fsdp_dimensions={"model.d_model": t5.d_model},
             tensor_dimensions={"model.num_heads": t5.num_heads, "model.d_ff": t5.d_ff},
         )
+
+    def row_work(self, memory: MemoryConfig, tensor: int, chip: Chip) -> Work | None:
+        if not self.model.has_architecture:
+            return None
+        t5, element = self.model.architecture(), 2 if self.tpu.mixed_precision else 4
+        attention = fastest_spec(chip) if self.model.spec == "auto" else self.model.spec
+        work = cost.row_work(t5, self.data.lengths(), memory, tensor, element, attention)
+        return work._replace(is_frozen=bool(self.lora.rank))
 
     def resolved(self) -> Self:
         shape = self.model.architecture().to_mapping() if self.model.has_architecture else {}

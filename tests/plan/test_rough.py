@@ -1,0 +1,90 @@
+"""`tpuframe plan` where the TPU compiler is not installed."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tpuframe.models.t5.config import T5Config
+from tpuframe.parallel import offline
+from tpuframe.parallel.chips import GIB
+from tpuframe.plan.arithmetic import ROUGH_ERROR
+from tpuframe.run import load_config
+from tpuframe.run.placement import least_hbm_bytes
+from tpuframe.run.t5 import T5RunConfig
+
+CASES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/train_step.py"))["CASES"]
+# Compiled at 5e62533, with jax 0.12.1 and libtpu 0.0.53.3.
+COMPILED_GIB = {"A": 3.14, "B": 3.13, "C": 2.78, "D": 1.48, "D-long": 4.88, "E": 3.16}
+COMPILED_GIB |= {"XXL-v5e": 3.79, "XXL-v5p": 16.26}
+SLICE = ["tpu.tpu_version=v5e", "tpu.pod_topology=2x2"]
+
+
+@pytest.fixture(autouse=True)
+def _no_compiler(monkeypatch):
+    monkeypatch.setattr(offline, "has_tpu_compiler", lambda: False)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_peak_is_within_the_stated_error_of_the_compilers(plan, case):
+    name, *overrides = CASES[case].arguments.split()
+    report, compiled = plan(name, *overrides, "--json"), COMPILED_GIB[case] * GIB
+    assert report["rough"] and report["fits"] and not report["peak_is_lower_bound"]
+    assert 0.98 <= report["peak_hbm_bytes"] / compiled <= 1 + ROUGH_ERROR
+    assert 0 < least_hbm_bytes(load_config(name, overrides)) < compiled
+
+
+def test_it_is_marked_as_rough_and_dumps_no_program(plan, tmp_path):
+    (tmp_path / "step.hlo.txt").write_text("of an earlier plan")
+    text = plan("quickstart", *SLICE, "--dump", tmp_path)
+    assert text.startswith("Rough estimate. Fits on v5e 2x2") and "jax[tpu]" in text
+    report = json.loads((tmp_path / "plan.json").read_text())
+    assert report["cycles"] is report["collectives_exposed"] is None
+    assert sum(report["hbm_bytes"].values()) == report["peak_hbm_bytes"]
+    assert not (tmp_path / "step.hlo.txt").exists()
+
+
+def test_advice_and_fit_give_settings_that_fit(plan):
+    words = ("quickstart", *SLICE, "tpu.batch_size_per_core=65536")
+    report = plan(*words, "--json")
+    assert not report["fits"] and "train.microbatches=" in report["advice"][0]
+    found = plan(*words, "--fit", "--json")
+    again = plan(*words, *found["overrides"], "--json")
+    assert again["fits"] and again["peak_hbm_bytes"] == found["peak_hbm_bytes"]
+
+
+def test_lora_has_optimizer_state_for_its_adapters_alone(plan, monkeypatch):
+    source = type("Source", (), {"config": T5Config.preset("tiny")})
+    monkeypatch.setattr(T5RunConfig, "open_pretrained", lambda self: source)
+    words = ("quickstart", *SLICE, "model.pretrained=tiny", "optimizer.name=adamw", "lora.rank=2")
+    sizes = plan(*words, "--json")["hbm_bytes"]
+    adapters = 4 * 6 * 4 * 2 * (64 + 64)
+    assert sizes["weights"] == 4 * source.config.num_parameters + adapters
+    assert sizes["optimizer"] == pytest.approx(2 * adapters, abs=64)
+
+
+def test_a_custom_task_gets_its_state_and_is_told_what_is_missing(plan, linear):
+    words = (linear, *SLICE, "optimizer.name=adamw")
+    text = plan(*words, "--fit")
+    assert "May fit" in text and "activations not counted" in text
+    report = plan(*words, f"task_args.width={2**30}", "--json")
+    assert not report["fits"] and report["peak_is_lower_bound"]
+    assert report["peak_hbm_bytes"] == pytest.approx(36 * GIB)
+    assert "optimizer.name=adafactor" in " ".join(report["advice"])
+
+
+def test_tables_are_counted_as_they_are_sharded(plan):
+    field = "data.sparse_fields=[{fields: user, hashed: true, vocabulary_size: 2000000000}]"
+    words = ("recommender", *SLICE, field, "model.embedding_dim=16")
+    report = plan(*words, "model.embedding_optimizer=adam", "--json")
+    table = 2e9 * 16 * 4 / 4
+    assert report["hbm_bytes"]["weights"] == pytest.approx(table, rel=1e-3)
+    assert report["hbm_bytes"]["optimizer"] == pytest.approx(2 * table, rel=1e-3)
+    assert "model.embedding_optimizer=sgd" in report["advice"][0]
+
+
+def test_the_lower_bound_rules_out_what_plainly_cannot_fit():
+    words = [*SLICE, "model.preset=t5-1.1-xxl", "optimizer.name=adamw"]
+    assert least_hbm_bytes(load_config("t5_1_1_base", words)) > 16 * GIB
+    assert least_hbm_bytes(load_config("quickstart", [])) == 0

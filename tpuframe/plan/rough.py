@@ -1,0 +1,50 @@
+"""A plan without the TPU compiler: the state from its shapes, and the rest from arithmetic."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.mesh_config import AXES
+from tpuframe.plan.arithmetic import setting_of, transient_bytes
+from tpuframe.plan.planner import Plan, bytes_per_device, state_memory
+from tpuframe.run import RunConfig
+from tpuframe.run.lowering import describe_step
+from tpuframe.run.placement import placed
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbsentDevice:
+    """Enough of a device to trace a model for it."""
+
+    id: int
+    device_kind: str
+    num_cores: int
+    platform: str = "tpu"
+    process_index: int = 0
+
+
+def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:
+    """Traces the creation of the model, but not the step."""
+    config = placed(config, devices, chip)
+    setting = setting_of(config)
+    cores = chip.cores // chip.devices
+    grid = np.array([_AbsentDevice(n, chip.device_kind, cores) for n in range(devices)])
+    grid = grid.reshape(setting.data, setting.fsdp, setting.tensor)
+    mesh = Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    step, program, _ = describe_step(config, mesh)
+
+    stored, layout = step.state["model"], program.layout
+    copies: list[jax.ShapeDtypeStruct] = [
+        used.update(dtype=getattr(layout.variables[name], "compute_dtype", used.dtype))
+        for name, used in layout.shapes.items()
+        if setting.memory.scan_layers or used.sharding != stored[name].sharding
+    ]
+    rest = gradients = bytes_per_device([stored[name] for name in program.trainable])
+    if work := config.row_work(setting.memory, setting.tensor, chip):
+        rest = round(transient_bytes(config, setting, work, gradients, bytes_per_device(copies)))
+    memory = state_memory(step, chip)
+    memory = dataclasses.replace(memory, peak=memory.peak + rest, is_lower_bound=work is None)
+    return Plan(step, chip, memory, is_rough=True)
