@@ -1,0 +1,113 @@
+"""Lowering for a TPU with no TPU compiler.
+
+It shows that Pallas accepts a kernel's block shapes, primitives and types for a chip. It says
+nothing of layouts, VMEM or cycles.
+"""
+
+import base64
+import dataclasses
+import functools
+import json
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+from jax.experimental.mosaic.dialects import tpu as tpu_dialect
+from jax.extend.mlir import ir
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from tpuframe.parallel.chips import CHIPS
+from tpuframe.run import load_config, lower_train_step
+
+GENERATIONS = tuple(CHIPS)
+FLASH_GENERATIONS = tuple(name for name in CHIPS if name not in ("v2", "v3"))
+FLASH_KERNELS = {"flash_bias", "flash_forward", "flash_backward", "flash_bias_backward"}
+
+_EIGHT_DEVICES = {"v4": "2x2x2", "v5e": "2x4", "v5p": "2x2x2", "v6e": "2x4", "v7x": "2x2x1"}
+
+
+def tpu_mesh(generation, data=1, fsdp=1, tensor=1):
+    chip = CHIPS[generation]
+    device = AbstractDevice(chip.device_kind, chip.cores // chip.devices, "tpu")
+    names = ("data", "fsdp", "tensor")
+    return AbstractMesh((data, fsdp, tensor), names, (AxisType.Auto,) * 3, abstract_device=device)
+
+
+def lower(mesh, function, *shapes):
+    """`function`, lowered for the chip of a `tpu_mesh`."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.jit(function).trace(*shapes).lower(lowering_platforms=("tpu",))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Device:
+    """What JAX reads of a TPU device to lay out a mesh and lower for it."""
+
+    id: int
+    coords: tuple[int, int, int]
+    core_on_chip: int
+    device_kind: str
+    num_cores: int
+    platform = "tpu"
+    process_index = 0
+
+    def __getattr__(self, name):
+        if name not in ("client", "default_memory", "addressable_memories"):
+            raise AttributeError(name)
+        return getattr(jax.devices("cpu")[0], name)
+
+
+def lower_step(generation, overrides):
+    """The quickstart's train step with `overrides`, for a slice of eight devices."""
+    chip, topology = CHIPS[generation], _EIGHT_DEVICES.get(generation, "2x2")
+    tpu = f"tpu.tpu_version={generation} tpu.pod_topology={topology}"
+    config = load_config(
+        "quickstart", f"{tpu} tpu.enable_pod_coordination=true {overrides}".split()
+    )
+    width, depth = (int(side) for side in topology.split("x")[:2])
+    devices = []
+    for number in range(8):
+        at, core = divmod(number, chip.devices)
+        coords = at % width, at // width % depth, at // (width * depth)
+        devices.append(_Device(number, coords, core, chip.device_kind, chip.cores // chip.devices))
+    # JAX takes the platform from the devices' client, which here is the CPU's.
+    for_tpu = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
+    with mock.patch.object(jax.stages.Traced, "lower", for_tpu):
+        return lower_train_step(config, devices)
+
+
+class Kernel(NamedTuple):
+    name: str
+    mosaic: str
+    """The module's text, without debug locations."""
+    options: str
+    """The rest of what the compiler is told, such as the VMEM limit, as JSON."""
+
+
+def kernels(lowered):
+    """The Pallas calls in a lowered program."""
+    found = []
+
+    def visit(operation):
+        attributes = operation.attributes
+        if "kernel_name" in attributes:
+            options = json.loads(attributes["backend_config"].value)
+            options["custom_call_config"].pop("debug_locations", None)
+            mosaic = _text(options["custom_call_config"].pop("body"))
+            name = attributes["kernel_name"].value
+            found.append(Kernel(name, mosaic, json.dumps(options, sort_keys=True)))
+        return ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir().operation.walk(visit)
+    return found
+
+
+def kernel_names(lowered):
+    return {kernel.name for kernel in kernels(lowered)}
+
+
+def _text(body):
+    with ir.Context() as context:
+        tpu_dialect.register_dialect(context)  # JAX 0.10 cannot parse a memory space without it.
+        context.allow_unregistered_dialects = True
+        return ir.Module.parse(base64.b64decode(body)).operation.get_asm(enable_debug_info=False)
