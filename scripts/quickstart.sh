@@ -3,10 +3,9 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
+use_environment ""
 # A TPU VM also needs the TPU runtime.
 if compgen -G '/dev/accel[0-9]*' >/dev/null || compgen -G '/dev/vfio/[0-9]*' >/dev/null; then
-  use_environment tpu
-else
-  use_environment ""
+  try_tpu_compiler
 fi
 exec tpuframe train quickstart "$@"

@@ -4,7 +4,7 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
-use_environment dev,plots,sparsecore,tpu
+use_environment dev,plots,sparsecore
+try_tpu_compiler
 cd "$root"
-unset PYTHONDONTWRITEBYTECODE # Many tests start a process, and each would compile the package again.
 exec python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" "$@"

@@ -12,10 +12,20 @@ from tpuframe.parallel.offline import OFFLINE_ENVIRONMENT, has_tpu_compiler
 
 os.environ.update(OFFLINE_ENVIRONMENT)
 
+NO_COMPILER = "libtpu is not installed; it comes with the tpu extra on Linux x86-64"
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tpu_compiler") and not has_tpu_compiler():
-        pytest.skip("libtpu is not installed; it comes with the tpu extra on Linux x86-64")
+        pytest.skip(NO_COMPILER)
+
+
+def pytest_unconfigure(config):
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    skipped = reporter.stats.get("skipped", []) if reporter else []
+    count = sum(NO_COMPILER in str(report.longrepr) for report in skipped)
+    if count and not hasattr(config, "workerinput"):
+        reporter.write_line(f"{count} tests were skipped for lack of the TPU compiler (libtpu).")
 
 
 @pytest.fixture(scope="session", autouse=True)
