@@ -1,10 +1,18 @@
+import pathlib
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tpuframe.cli import COMMANDS, main
+
+ROOT = pathlib.Path(__file__).parents[1]
 
 
 def python(program):
@@ -47,3 +55,33 @@ def test_a_misspelt_command_gets_a_suggestion(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["trian"])
     assert "Did you mean 'train'" in capsys.readouterr().err
+
+
+def test_private_jax_is_in_one_file_that_a_single_host_does_without(tmp_path):
+    sources = ROOT.glob("tpuframe/**/*.py")
+    private = [file.name for file in sources if re.search(r"jax\._|jaxlib\b", file.read_text())]
+    assert private == ["private_jax.py"]
+    program = f"""
+import os, sys
+os.environ["JAX_PLATFORMS"] = "cpu"
+sys.modules["tpuframe.parallel.private_jax"] = None
+import numpy, optax, tpuframe
+from flax import nnx
+class Task:
+    def build(self, rngs): return nnx.Linear(1, 1, rngs=rngs)
+    def loss(self, model, batch, key): return tpuframe.Loss(model(batch).sum(), 1)
+trainer = tpuframe.Trainer(Task(), optax.sgd(0.1), run_dir={str(tmp_path)!r})
+print(len(list(trainer.steps([numpy.ones((2, 1), "float32")] * 2))))
+"""
+    assert python(program) == "2\n"
+
+
+def test_ci_runs_the_lower_bound_of_every_dependency_and_each_has_an_upper_one():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "requirements-oldest.lock").read_text().split()
+    oldest = dict(line.split("==") for line in lines)
+    for requirement in map(Requirement, project["dependencies"]):
+        bounds = {bound.operator: bound.version for bound in requirement.specifier}
+        lower = Version(bounds.get(">=") or bounds["=="]).release
+        assert Version(oldest[canonicalize_name(requirement.name)]).release[: len(lower)] == lower
+        assert requirement.name == "packaging" or bounds.keys() & {"<", "<=", "=="}, requirement

@@ -6,18 +6,15 @@ import contextlib
 import json
 import logging
 import os
+import pathlib
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from types import ModuleType
 from typing import Any
 
 import jax
-
-# JAX has no public way to see a TPU without opening it, to reach its coordinator's key-value
-# store, or to choose the address that its CPU collectives listen on.
-from jax._src import distributed, hardware_utils, xla_bridge
-from jaxlib import _jax
 
 from tpuframe.errors import ConfigError, Preempted, RunError, UserError
 from tpuframe.parallel import watchdog
@@ -36,6 +33,10 @@ JOIN_SECONDS = "TPUFRAME_JOIN_SECONDS"
 
 LOOPBACK = "127.0.0.1"
 
+# Google's vendor id, and the device ids of TPUs from v2 on.
+_PCI_VENDOR = 0x1AE0
+_PCI_DEVICES = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)
+
 _HEARTBEAT_SECONDS = 15
 _QUIET_SECONDS = 30
 _CPU_COLLECTIVE_SECONDS = 300
@@ -46,7 +47,12 @@ _gathers: collections.Counter[str] = collections.Counter()
 
 
 def attached_tpu_chips() -> int:
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0]
+    """Read from the PCI bus, since asking JAX would open the chips."""
+    return sum(
+        int((slot / "vendor").read_text(), 16) == _PCI_VENDOR
+        and int((slot / "device").read_text(), 16) in _PCI_DEVICES
+        for slot in pathlib.Path("/sys/bus/pci/devices").glob("*.0")
+    )
 
 
 def local_pod_size() -> int:
@@ -57,7 +63,8 @@ def start(tpu: TPUConfig) -> None:
     """Joins the other hosts if `tpu.enable_pod_coordination` is set. Safe to call twice."""
     if not jax.distributed.is_initialized():
         _start(tpu)
-    if distributed.global_state.num_processes > 1 and (tpu.simulate or not attached_tpu_chips()):
+    is_pod = jax.distributed.is_initialized() and _private_jax().runtime().num_processes > 1
+    if is_pod and (tpu.simulate or not attached_tpu_chips()):
         _guard_cpu_collectives()
 
 
@@ -79,7 +86,7 @@ def gather(value: Any, channel: str = "main") -> list[Any]:
     """
     if jax.process_count() == 1:
         return [value]
-    client = distributed.global_state.client
+    client = _private_jax().runtime().client
     if client is None:
         raise ConfigError([("tpu.enable_pod_coordination", "must be true on several hosts.")])
     _gathers[channel] += 1
@@ -133,14 +140,14 @@ def _start(tpu: TPUConfig) -> None:
             message = "this run spans several hosts; set it to true and start the run on each."
             raise ConfigError([("tpu.enable_pod_coordination", message)])
         return
-    if xla_bridge.backends_are_initialized():
+    if _private_jax().has_started():
         message = "JAX has already started alone; create the mesh before any other JAX call."
         raise ConfigError([("tpu.enable_pod_coordination", message)])
     if launcher := _setting(LAUNCHER, default=0, least=0):
         watchdog.exit_with(launcher)
     is_on_tpu = attached_tpu_chips() and not tpu.simulate and COORDINATOR not in os.environ
     _join({} if is_on_tpu else _local_pod())
-    state = distributed.global_state
+    state = _private_jax().runtime()
     if state.num_processes > 1:
         _watchdog = watchdog.Watchdog(state.client, state.process_id)
 
@@ -166,7 +173,7 @@ def _local_pod() -> dict[str, Any]:
         )
     address = os.environ.get(COORDINATOR) or f"{LOOPBACK}:{free_port()}"
     if address.rpartition(":")[0] in (LOOPBACK, "localhost"):
-        xla_bridge.register_backend_factory("cpu", _cpu_client_on_loopback)
+        _private_jax().bind_cpu_collectives(LOOPBACK)
     return {
         "coordinator_address": address,
         "coordinator_bind_address": address,
@@ -176,9 +183,11 @@ def _local_pod() -> dict[str, Any]:
     }
 
 
-def _cpu_client_on_loopback() -> Any:
-    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=LOOPBACK)
-    return xla_bridge.make_cpu_client(gloo)
+def _private_jax() -> ModuleType:
+    """Imported late, so that a rename inside JAX can break pods only."""
+    from tpuframe.parallel import private_jax
+
+    return private_jax
 
 
 def _join(where: dict[str, Any]) -> None:
@@ -205,7 +214,7 @@ def _join(where: dict[str, Any]) -> None:
     else:
         waited = 0
     if futures.wait([joined], limit - waited).not_done:
-        state = distributed.global_state
+        state = _private_jax().runtime()
         raise RunError(
             f"a host is missing: host {state.process_id} of {state.num_processes} timed out after "
             f"{limit} s waiting for the others to join at {state.coordinator_address}. Start the "

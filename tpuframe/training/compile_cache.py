@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 
 import jax
+import zstandard
 from etils import epath
-from jax._src.compilation_cache import decompress_executable  # It knows JAX's choice of codec.
 from jax.experimental.compilation_cache import compilation_cache
 
 from tpuframe.parallel import pod
@@ -37,9 +37,9 @@ def _remove_partial_entries(folder: epath.Path) -> None:
     """JAX writes an entry in place and never replaces one, so a kill could spoil it for good."""
     for entry in (folder / name for name in names_in(folder) if name.endswith("-cache")):
         content = entry.read_bytes()
-        try:
-            is_whole = bool(decompress_executable(content))
-        except Exception:  # Each codec has an error of its own.
+        try:  # JAX compresses with Zstandard wherever that is installed.
+            is_whole = bool(zstandard.decompress(content))
+        except zstandard.ZstdError:
             is_whole = False
         if not is_whole:
             logger.info("removing %s, which was cut short", entry)
