@@ -1,6 +1,7 @@
 """The tpu-vm route against a stand-in gcloud. A shell script plays the trainer, but in the last."""
 
 import contextlib
+import importlib.metadata
 import io
 import os
 import pathlib
@@ -91,7 +92,11 @@ def test_local_files_are_shipped(launch, cloud, trainer, tmp_path):
     assert [file.read_text() for file in work.glob(config.train)] == ["corpus/a.txt"]
     assert [file.read_text() for file in work.glob(config.eval[0].path)] == ["../held out.txt"]
     assert (work / "notes.txt").exists() and not (work / "corpus/b.md").exists()
-    assert "extra==1" in (run / "requirements.txt").read_text().split()
+    requirements = (run / "requirements.txt").read_text().split()
+    assert "extra==1" in requirements
+    for name in ("flax", "jaxlib", "ml-dtypes", "aiohttp"):  # Direct, and at each depth below.
+        assert f"{name}=={importlib.metadata.version(name)}" in requirements
+    assert not any(line.startswith("pytest") for line in requirements)
 
 
 @pytest.mark.parametrize("route", [(), ("--queued",)])

@@ -1,16 +1,17 @@
 """Packs what a TPU VM needs into one archive: this very tpuframe, the config and local files."""
 
 import base64
-import contextlib
 import hashlib
 import importlib.metadata
 import io
 import os
 import pathlib
-import re
 import tarfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tpuframe.config import yaml_text
 from tpuframe.config.sources import bundled_configs
@@ -23,6 +24,8 @@ MAX_BYTES = 2**30
 WORK = "work"
 CONFIG = "config.yaml"
 REQUIREMENTS = "requirements.txt"
+
+_WORKER = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 
 
 def write_bundle(
@@ -39,7 +42,7 @@ def write_bundle(
             f"{max(sizes, key=sizes.__getitem__)}); copy them to gs:// and name them there."
         )
     wheel_name, wheel = build_wheel()
-    wanted = [f"./{wheel_name}[tpu]", *_installed_dependencies(), *requirements]
+    wanted = [f"./{wheel_name}[tpu]", *installed_versions(["tpuframe[tpu]"]), *requirements]
     generated = {
         wheel_name: wheel,
         REQUIREMENTS: "".join(f"{line}\n" for line in wanted).encode(),
@@ -76,13 +79,30 @@ def build_wheel() -> tuple[str, bytes]:
     return f"{stem}-py3-none-any.whl", wheel.getvalue()
 
 
-def _installed_dependencies() -> Iterator[str]:
-    """Pins what is installed here, so that a slice made next month runs the same libraries."""
-    for requirement in importlib.metadata.requires("tpuframe") or ():
-        name = re.split(r"[^\w.-]", requirement)[0]
-        if ";" not in requirement:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                yield f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
+def installed_versions(roots: Sequence[str]) -> list[str]:
+    """Pins all that `roots` need on a worker, to any depth, to the versions installed here.
+
+    A slice made next month then runs the same libraries. What is absent here, such as libtpu on a
+    Mac, is left to the bounds of whatever needs it.
+    """
+    pins: dict[str, str] = {}
+    seen: set[tuple[str, str]] = set()
+    pending = [Requirement(root) for root in roots]
+    while pending:
+        wanted = pending.pop()
+        name = canonicalize_name(wanted.name)
+        try:
+            found = importlib.metadata.distribution(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        pins[name] = found.version.partition("+")[0]
+        for extra in ("", *wanted.extras):
+            if (name, extra) not in seen:
+                seen.add((name, extra))
+                needs = map(Requirement, found.requires or ())
+                worker = _WORKER | {"extra": extra}
+                pending += [r for r in needs if r.marker is None or r.marker.evaluate(worker)]
+    return [f"{name}=={version}" for name, version in sorted(pins.items()) if name != "tpuframe"]
 
 
 def _walk(place: str, path: pathlib.Path) -> Iterator[tuple[str, pathlib.Path]]:
