@@ -1,0 +1,35 @@
+"""examples/finetune.ipynb in a real kernel, with every cell run twice."""
+
+import json
+import pathlib
+
+import nbclient
+import nbformat
+import pytest
+
+from tpuframe.cli import main
+
+NOTEBOOK = pathlib.Path(__file__).parents[1] / "examples" / "finetune.ipynb"
+
+
+@pytest.mark.slow
+def test_the_notebook_fine_tunes_generates_and_survives_a_second_run(tmp_path, monkeypatch):
+    source = ["train", "quickstart", "train.steps=1", "data.eval=null", f"run_dir={tmp_path}/tiny"]
+    assert main(source) == 0
+    monkeypatch.setenv("TPUFRAME_MODEL", f"{tmp_path}/tiny")
+    monkeypatch.setenv("TPUFRAME_STEPS", "20")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    notebook.cells = [nbformat.v4.new_code_cell(text) for text in code for _ in range(2)]
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+
+    trained, again, *generated = (
+        "".join(output.text for output in cell.outputs) for cell in notebook.cells[-4:]
+    )
+    assert "saved step 20" in trained and "is at step 20" in again
+    lines = map(json.loads, (tmp_path / "runs/dates/metrics.jsonl").read_text().splitlines())
+    losses = [line["loss"] for line in lines if "loss" in line]
+    assert len(losses) == 3 and losses[-1] < losses[0]
+    first, second = (json.loads(text.splitlines()[-1]) for text in generated)
+    assert first == second and first["input"] == "July 20, 1969" and first["output_ids"]
