@@ -30,6 +30,11 @@ class Section:
         reader.raise_problems()
         return section
 
+    @classmethod
+    def variant(cls, values: Mapping[str, Any]) -> type[Self]:
+        """The subclass that reads these unchecked values, where they decide which keys exist."""
+        return cls
+
     def to_mapping(self) -> dict[str, Any]:
         """Nested dicts and lists that `from_mapping` reads back."""
         return {name: _plain(getattr(self, name)) for name in _field_types(type(self))}
@@ -45,7 +50,7 @@ class Section:
 
 def dotted_keys(cls: type[Section], prefix: str = "") -> Iterator[str]:
     """Every key that a section accepts, as `section.key`."""
-    for name, annotation in _field_types(cls).items():
+    for name, annotation in _field_types(cls.variant({})).items():
         if section := next(filter(_is_section, alternatives(annotation)), None):
             yield from dotted_keys(section, f"{prefix}{name}.")
         else:
@@ -73,6 +78,7 @@ class _Reader:
             raise ConfigError(dict.fromkeys(self.found))
 
     def section(self, cls: type[Any], values: Mapping[str, Any], prefix: str) -> Any:
+        cls = cls.variant(values)
         known = {key: value for key, value in values.items() if key in _field_types(cls)}
         for key in values:
             if key not in known:
