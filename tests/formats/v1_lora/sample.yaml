@@ -1,0 +1,7 @@
+run_dir: run
+tpu: {mixed_precision: false, simulate: true, num_cores: 1, xla_optimization_level: none, memory_optimization: speed}
+model: {preset: null, pretrained: source}
+lora: {rank: 2, alpha: 6, targets: [q, v, mlp]}
+data: {train: pairs.jsonl, objective: seq2seq, input_length: 16, target_length: 16, pack: false}
+optimizer: {name: adamw, learning_rate: 0.05, schedule: constant, warmup_steps: 0}
+train: {steps: 2, global_batch_size: 4, log_every: 1}
