@@ -1,8 +1,12 @@
+import importlib
+import io
 import pathlib
+import pydoc
 import re
 import subprocess
 import sys
 import tomllib
+import zipfile
 
 import pytest
 import yaml
@@ -10,9 +14,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+import tpuframe
 from tpuframe.cli import COMMANDS, main
+from tpuframe.launch.bundle import build_wheel
 
 ROOT = pathlib.Path(__file__).parents[1]
+LAZY = {"tpuframe": "Trainer", "tpuframe.data": "DataConfig", "tpuframe.kernels": "flash_attention"}
 
 
 def python(program):
@@ -31,6 +38,38 @@ print(sorted({{"jax", "numpy", "grain"}} & set(sys.modules)))
     output = python(program)
     assert output.count("usage: tpuframe") == len(COMMANDS) + 1
     assert output.endswith("\n[]\n")
+
+
+@pytest.mark.parametrize("package", LAZY)
+def test_dir_and_help_show_the_lazy_names(package):
+    module = importlib.import_module(package)
+    page = pydoc.plain(pydoc.render_doc(module))
+    assert LAZY[package] in module.__all__
+    for name in module.__all__:
+        assert name in dir(module) and re.search(rf"\b{name}[( ]", page), name
+
+
+def test_the_stubs_that_lazy_names_load_from_reach_the_workers():
+    files = zipfile.ZipFile(io.BytesIO(build_wheel()[1])).namelist()
+    assert {f"{package.replace('.', '/')}/__init__.pyi" for package in LAZY} <= set(files)
+
+
+def test_mypy_catches_a_misspelt_name(tmp_path):
+    program = "".join(f"import {p}; {p}.{name}; {p}.{name}x\n" for p, name in LAZY.items())
+    # The stubs alone, since following their imports into JAX takes a minute.
+    for stub in ROOT.glob("tpuframe/**/*.pyi"):
+        copy = tmp_path / stub.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(stub.read_text())
+    flags = ["--no-site-packages", "--ignore-missing-imports", "-c", program]
+    command = [sys.executable, "-m", "mypy", *flags]
+    output = subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True).stdout
+    assert re.findall(r'has no attribute "(\w+)"', output) == [f"{x}x" for x in LAZY.values()]
+
+
+def test_the_version_is_that_of_the_distribution():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert tpuframe.__version__ == project["version"]
 
 
 def test_importing_and_checking_a_config_start_no_backend_and_set_no_variable():

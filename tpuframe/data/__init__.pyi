@@ -1,0 +1,9 @@
+from .config import DataConfig as DataConfig
+from .config import SourceConfig as SourceConfig
+from .evaluation import EvalBatches as EvalBatches
+from .evaluation import EvalExample as EvalExample
+from .loader import TrainingBatches as TrainingBatches
+from .records import Record as Record
+from .records import read_records as read_records
+from .tokenizers import Tokenizer as Tokenizer
+from .tokenizers import load_tokenizer as load_tokenizer
