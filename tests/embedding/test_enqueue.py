@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -22,10 +23,6 @@ ITEMS = TableConfig("items", 10, 3, num_features=2)
 
 def abstract_layer(table=ITEMS, devices=(), **options):
     return nnx.eval_shape(lambda: make_layer(table, mesh=make_mesh(*devices), **options))
-
-
-def assert_same(first, second):
-    jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
 @pytest.mark.parametrize(
@@ -73,8 +70,8 @@ def test_traced_ids_are_checked_when_the_program_runs():
 def test_absent_inputs_mean_one_id_a_sample_with_weight_one():
     layer, ids = abstract_layer(), np.arange(8, 0, -1, dtype=np.uint8)
     explicit = layer.enqueue([np.arange(8)], [ids], [np.ones(8)])
-    assert_same(layer.enqueue(None, [ids], None), explicit)
-    assert_same(layer.enqueue([None], [ids], [None]), explicit)
+    chex.assert_trees_all_equal(layer.enqueue(None, [ids], None), explicit)
+    chex.assert_trees_all_equal(layer.enqueue([None], [ids], [None]), explicit)
 
 
 def test_ragged_batches_take_few_shapes():
@@ -101,8 +98,12 @@ def test_the_parts_of_all_devices_make_the_whole_batch(devices, first_samples):
     for ordinal in reversed(range(devices)):
         queue.enqueue(0, [[1]], [[ordinal]], device_ordinal=ordinal)
         alone = layer.enqueue([[1]], [[ordinal]], device_ordinal=ordinal)
-        assert_same(alone, layer.enqueue([[first_samples[ordinal] + 1]], [[ordinal]]))
-    assert_same(queue.dequeue(0), layer.enqueue([np.add(first_samples, 1)], [range(devices)]))
+        chex.assert_trees_all_equal(
+            alone, layer.enqueue([[first_samples[ordinal] + 1]], [[ordinal]])
+        )
+    chex.assert_trees_all_equal(
+        queue.dequeue(0), layer.enqueue([np.add(first_samples, 1)], [range(devices)])
+    )
     with pytest.raises(DataError, match="sample 4 at position 0"):
         layer.enqueue([[4]], [[0]], device_ordinal=0)
 

@@ -1,6 +1,7 @@
 import json
 import pathlib
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -202,7 +203,7 @@ def test_a_disabled_update_changes_nothing():
     layer = golden_layer()
     before = jax.tree.map(np.array, nnx.state(layer))
     layer.apply_gradients(golden_batch(layer), {"items": GRADIENTS["items"] * np.nan}, False)
-    jax.tree.map(np.testing.assert_array_equal, nnx.state(layer), before)
+    chex.assert_trees_all_equal(nnx.state(layer), before)
 
 
 def test_modes():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,7 +113,7 @@ def test_dropout_is_the_same_on_both_paths():
     options = {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)}
     results = case.run(functools.partial(pallas, **options))
     expected = case.run(functools.partial(xla, **options))
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), results, expected)
+    chex.assert_trees_all_close(results, expected, rtol=1e-7, atol=1e-5)
     assert np.mean(np.all(results[3] == 0, axis=-1)) == pytest.approx(0.3, abs=0.1)
 
 
@@ -161,7 +162,7 @@ def test_rematerialised_layers_in_a_scan():
         return jax.lax.scan(layer, q, length=2)[0]
 
     got, expected = (case.run(functools.partial(stack, f)) for f in (pallas, xla))
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), got, expected)
+    chex.assert_trees_all_close(got, expected, rtol=1e-7, atol=1e-5)
 
 
 @pytest.mark.parametrize(("implementation", "calls"), [("auto", 0), ("xla", 0), ("pallas", 1)])

@@ -1,5 +1,8 @@
 """T5 attention in plain JAX: the definition that fused paths match, and the parts they share."""
 
+import functools
+
+import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
@@ -7,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from tpuframe.kernels.relative_bias import dense_bias
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_check_shape = functools.partial(chex.assert_shape, exception_type=ValueError)
 
 
 def xla_attention(
@@ -113,17 +117,13 @@ def check_operands(
             f"got {q.dtype}, {k.dtype} and {v.dtype}"
         )
     batch, _, heads, head_dim = q.shape
-    if k.shape != (batch, k.shape[1], heads, head_dim) or v.shape[:3] != k.shape[:3]:
-        raise ValueError(
-            "q, k and v must agree in batch and heads, q and k in head_dim, and k and v in length; "
-            f"got [batch, length, heads, head_dim] = {q.shape}, {k.shape} and {v.shape}"
-        )
-    if relative_bias is not None and relative_bias.shape[1:] != (heads,):
-        raise ValueError(
-            f"relative_bias must be the learned table, [buckets, {heads} heads], "
-            f"got {relative_bias.shape}"
-        )
-    if jnp.ndim(scale):
+    rule = "q, k and v must agree in batch and heads, q and k in head_dim, and k and v in length"
+    _check_shape(k, (batch, None, heads, head_dim), custom_message=f"k: {rule}")
+    _check_shape(v, (*k.shape[:3], None), custom_message=f"v: {rule}")
+    if relative_bias is not None:
+        rule = "relative_bias must be the learned table, [buckets, heads]"
+        _check_shape(relative_bias, (None, heads), custom_message=rule)
+    if jnp.ndim(scale):  # chex would take a list for a scalar.
         raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}")
     _check_both_or_neither(q_segment_ids, kv_segment_ids)
     for name, ids, x in (
