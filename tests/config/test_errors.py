@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 
 from tpuframe import TPUConfig
+from tpuframe.config import PositiveInt, Section
 from tpuframe.errors import ConfigError
 from tpuframe.run import load_config
 
@@ -65,3 +66,31 @@ def test_sections_are_frozen_and_checked_in_python_too():
         TPUConfig().num_cores = 8
     with pytest.raises(ValueError, match="prefetch_depth: expected a whole number"):
         TPUConfig(prefetch_depth=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape(Section):
+    kind: str = "dot"
+
+    @classmethod
+    def variant(cls, values):
+        return Circle if values.get("kind") == "circle" else cls
+
+
+Circle = dataclasses.make_dataclass(
+    "Circle", [("radius", PositiveInt)], bases=(Shape,), frozen=True, kw_only=True
+)
+Drawing = dataclasses.make_dataclass("Drawing", [("shape", Shape)], bases=(Section,), frozen=True)
+
+
+def test_a_variant_decides_which_keys_exist_at_any_depth():
+    values, circle = {"kind": "circle", "radius": "2"}, Circle(kind="circle", radius=2)
+    assert Shape.from_mapping(values) == circle
+    assert Drawing.from_mapping({"shape": values}) == Drawing(circle)
+    assert Drawing(circle).to_mapping() == {"shape": {"kind": "circle", "radius": 2}}
+    with pytest.raises(ConfigError, match=r"shape\.radius: unknown key"):
+        Drawing.from_mapping({"shape": {"radius": 2}})
+    with pytest.raises(ConfigError, match=r"shape\.radius: is required"):
+        Drawing.from_mapping({"shape": {"kind": "circle"}})
+    with pytest.raises(ConfigError, match="radius: expected a whole number above 0"):
+        dataclasses.replace(circle, radius=0)

@@ -26,6 +26,7 @@ FORMS = {
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "big-endian utf-16": CLEAN.encode("utf-16-be"),
     "windows-1252": CLEAN.encode("cp1252"),
     "exponent": CLEAN.replace("0.0001", "1e-4").replace("10000", "1e4").encode(),
     "capitals": CLEAN.replace("v5e", "V5e").encode(),
@@ -34,6 +35,8 @@ FORMS = {
     "quoted numbers": CLEAN.replace("10000", '"10000"').encode(),
     "dotted keys": CLEAN.replace("train:\n  steps", "train.steps").encode(),
     "an empty section": (CLEAN + "mesh:\n").encode(),
+    "a key without a value in braces": (CLEAN + "data: {eval:}\n").encode(),
+    "compact json": json.dumps(AS_JSON, separators=(",", ":")).encode(),
     "json with tabs": json.dumps(AS_JSON, indent="\t").encode(),
 }
 
@@ -57,6 +60,8 @@ REFUSED = {
     "train:\n  steps: 1\n\tlog_every: 2\n": "line 3: .*tabs and spaces",
     "train:\n  steps: [1\n": r"run.yaml, line \d",
     "train.steps: 1\ntrain:\n  steps: 2\n": "train.steps is set twice",
+    "train: {<<: {}, steps: 1, steps: 2}": "duplicate key 'steps'",
+    "%YAML 1.7\n---\nseed: 1": "run.yaml",
     "- seed\n": "key: value",
     "seed: !!python/object/apply:os.getcwd []\n": "line 1: the tag",
     "seed: 1\n---\nseed: 2\n": "line 2",
@@ -89,6 +94,23 @@ def test_later_sources_win_key_by_key(tmp_path):
     assert (config.seed, config.model.preset, config.tpu.cores_per_slice) == (1, "tiny", 8)
     assert (config.train.steps, config.train.log_every, config.train.eval_every) == (5, 1, 4)
     assert config.run_dir == "runs/run"
+
+
+def test_aliases_and_merges_give_separate_values(tmp_path):
+    text = "a: &a {x: 1, null: 2}\nb: *a\nb.y: 3\nc: {<<: [*a, {x: 4, z: 5}], null: 6}"
+    (tmp_path / "run.yaml").write_text(text)
+    assert untyped(read_values(tmp_path / "run.yaml")) == {
+        "a": {"x": 1, "null": 2},
+        "b": {"x": 1, "null": 2, "y": 3},
+        "c": {"x": 1, "null": 6, "z": 5},
+    }
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\r")))
+def test_utf_8_is_never_taken_for_another_encoding(text):
+    text = f"# coding: cp1252\nprefix: {text}"
+    assert yaml_text.decode(text.encode(), "test") == text
 
 
 def test_a_longer_cycle_is_spelled_out(tmp_path):

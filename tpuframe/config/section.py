@@ -1,9 +1,14 @@
-"""The base of every config dataclass: checks all fields and reports every problem at once."""
+"""The base of every config dataclass: checks all fields and reports every problem at once.
 
+pydantic checks each value. Its dataclasses cannot do the walk, since they give no instance once a
+field is bad, and the checks across fields must still run.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from tpuframe.config.values import alternatives, convert
@@ -18,17 +23,12 @@ class Section:
     """A frozen dataclass whose fields are converted and checked from their annotations."""
 
     def __post_init__(self) -> None:
-        reader = _Reader(type(self))
-        reader.fill(self, dict(vars(self)), "")
-        reader.raise_problems()
+        _Reader(type(self)).read(self, dict(vars(self)))
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """Builds the section from nested dicts, as a YAML file holds them."""
-        reader = _Reader(cls)
-        section = reader.section(cls, values, "")
-        reader.raise_problems()
-        return section
+        return _Reader(cls).read(object.__new__(cls.variant(values)), values)
 
     @classmethod
     def variant(cls, values: Mapping[str, Any]) -> type[Self]:
@@ -66,42 +66,31 @@ class _Refused:
     __bool__ = __eq__ = __ne__ = __hash__ = __format__ = _stop  # type: ignore[assignment]
 
 
+@dataclasses.dataclass
 class _Reader:
     """Walks nested values, collecting problems instead of stopping at the first."""
 
-    def __init__(self, root: type[Section]) -> None:
-        self.root = root
-        self.found: list[Problem] = []
+    root: type[Section]
+    found: list[Problem] = dataclasses.field(default_factory=list)
 
-    def raise_problems(self) -> None:
-        if self.found:
-            raise ConfigError(dict.fromkeys(self.found))
-
-    def section(self, cls: type[Any], values: Mapping[str, Any], prefix: str) -> Any:
-        cls = cls.variant(values)
-        known = {key: value for key, value in values.items() if key in _field_types(cls)}
-        for key in values:
-            if key not in known:
-                self.found.append((f"{prefix}{key}", self._unknown(cls, str(key), prefix)))
-        section = object.__new__(cls)
-        self.fill(section, known, prefix)
-        return section
-
-    def fill(self, section: Section, values: Mapping[str, Any], prefix: str) -> None:
+    def read(self, section: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+        """Fills the section. The outermost one, which has no prefix, raises for all."""
+        types = _field_types(type(section))
+        unknown = [str(key) for key in values if key not in types]
+        self.found += [(prefix + key, self._unknown(key, types, prefix)) for key in unknown]
         already_found = len(self.found)
         for field in dataclasses.fields(section):
             key = prefix + field.name
             given = values[field.name] if field.name in values else self._default(field, key)
-            value = self._value(_field_types(type(section))[field.name], given, key)
-            object.__setattr__(section, field.name, value)
+            object.__setattr__(section, field.name, self._value(types[field.name], given, key))
         has_bad_fields = len(self.found) > already_found
         for check in section.checks():
-            try:
+            with contextlib.suppress(Exception) if has_bad_fields else contextlib.nullcontext():
                 for key, message in check:
                     self.found.append(((prefix + key).rstrip("."), message))
-            except Exception:
-                if not has_bad_fields:
-                    raise
+        if self.found and not prefix:
+            raise ConfigError(dict.fromkeys(self.found))
+        return section
 
     def _default(self, field: dataclasses.Field[Any], key: str) -> Any:
         if field.default is not dataclasses.MISSING:
@@ -120,7 +109,7 @@ class _Reader:
             if _is_section(option) and isinstance(value, option):
                 return value
             if _is_section(option) and isinstance(value, Mapping):
-                return self.section(option, value, f"{key}.")
+                return self.read(object.__new__(option.variant(value)), value, f"{key}.")
             if typing.get_origin(option) is tuple and isinstance(value, list | tuple):
                 item = typing.get_args(option)[0]
                 return tuple(self._value(item, v, f"{key}[{i}]") for i, v in enumerate(value))
@@ -130,8 +119,7 @@ class _Reader:
             self.found.append((key, str(error)))
             return _Refused()
 
-    def _unknown(self, cls: type[Section], name: str, prefix: str) -> str:
-        siblings = list(_field_types(cls))
+    def _unknown(self, name: str, siblings: Iterable[str], prefix: str) -> str:
         elsewhere = [key for key in dotted_keys(self.root) if key.split(".")[-1] == name]
         if elsewhere:
             return f"unknown key. Did you mean {' or '.join(map(repr, elsewhere))}?"
@@ -140,14 +128,12 @@ class _Reader:
         return f"unknown key. The keys here are {', '.join(siblings)}."
 
 
-def _field_types(cls: Any) -> dict[str, Any]:
-    return _resolve_annotations(cls)
-
-
-@functools.cache
-def _resolve_annotations(cls: Any) -> dict[str, Any]:
+def _resolve_types(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+_field_types: Callable[[Any], dict[str, Any]] = functools.cache(_resolve_types)
 
 
 def _is_section(annotation: Any) -> bool:

@@ -74,8 +74,8 @@ def _nest(values: Mapping[str, Any], source: str) -> dict[str, Any]:
             raise ConfigError(f"{source}: a key may have at most {yaml_text.MAX_DEPTH} parts.")
         level: Any = nested
         for section in sections:
-            if isinstance(level, dict) and level.get(section) is None:
-                level[section] = {}
+            if isinstance(level, dict) and isinstance(level.get(section), dict | None):
+                level[section] = dict(level.get(section) or {})  # An alias may share it.
             level = level[section] if isinstance(level, dict) else None
         if not isinstance(level, dict) or name in level:
             raise ConfigError(f"{source}: {key} is set twice; keep one.")

@@ -1,6 +1,8 @@
 """Converts one config value to the type of its field."""
 
+import contextlib
 import functools
+import math
 import os
 import re
 import types
@@ -12,24 +14,14 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from tpuframe.errors import suggestion
 
+PositiveInt = Annotated[int, Field(gt=0, lt=2**63, description="a whole number above 0")]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63, description="a whole number, 0 or more")]
+PositiveFloat = Annotated[float, Field(gt=0, lt=math.inf, description="a number above 0")]
+NonNegativeFloat = Annotated[float, Field(ge=0, lt=math.inf, description="a number, 0 or more")]
+Fraction = Annotated[float, Field(ge=0, lt=1, description="a number from 0 to below 1")]
 
-def _number(description: str, **bounds: Any) -> Any:
-    return Field(description=description, **bounds)
-
-
-PositiveInt = Annotated[int, _number("a whole number above 0", gt=0, lt=2**63)]
-NonNegativeInt = Annotated[int, _number("a whole number, 0 or more", ge=0, lt=2**63)]
-PositiveFloat = Annotated[float, _number("a number above 0", gt=0, allow_inf_nan=False)]
-NonNegativeFloat = Annotated[float, _number("a number, 0 or more", ge=0, allow_inf_nan=False)]
-Fraction = Annotated[float, _number("a number from 0 to below 1", ge=0, lt=1)]
-
-_PLAIN_NAMES = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    str: "text",
-    type(None): "null",
-}
+_PLAIN_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_adapter: Any = functools.cache(TypeAdapter)
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}(_[0-9]{1,30}){0,9}")
 _DECIMAL = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -68,14 +60,13 @@ def convert(annotation: Any, value: Any) -> Any:
         return untyped(value)
     # Text is tried last, so that a bare `4` in an `int | str` field is a number.
     for option in sorted(alternatives(annotation), key=lambda option: option is str):
-        try:
+        with contextlib.suppress(ValidationError, TypeError):
             return _convert_to(option, value)
-        except (ValidationError, TypeError):
-            continue
     words = [word for option in alternatives(annotation) for word in _choices(option)]
     hint = suggestion(value.lower(), map(str, words)) if isinstance(value, str) else ""
     expected = " or ".join(_describe(option) for option in alternatives(annotation))
-    raise ValueError(f"expected {expected}, got {_shorten(value)}.{hint}")
+    got = "null" if value is None else repr(value)
+    raise ValueError(f"expected {expected}, got {got[:77] + '...' if got[80:] else got}.{hint}")
 
 
 def _convert_to(option: Any, value: Any) -> Any:
@@ -91,11 +82,6 @@ def _convert_to(option: Any, value: Any) -> Any:
     return _adapter(option).validate_python(value)
 
 
-@functools.cache
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation)
-
-
 def _choices(option: Any) -> tuple[Any, ...]:
     return typing.get_args(option) if typing.get_origin(option) is Literal else ()
 
@@ -108,9 +94,4 @@ def _describe(option: Any) -> str:
         return getattr(constraint, "description", None) or _describe(base)
     if typing.get_origin(option) in (tuple, list):
         return "a list"
-    return _PLAIN_NAMES.get(option, "keys with values")
-
-
-def _shorten(value: Any) -> str:
-    text = "null" if value is None else repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+    return "null" if option is type(None) else _PLAIN_NAMES.get(option, "keys with values")

@@ -1,11 +1,15 @@
 """Reads and writes YAML without its surprises: no silent duplicates, guessed types or bombs."""
 
-import codecs
+import io
+import itertools
 import json
+import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
-import yaml
+from charset_normalizer import from_bytes
+from ruamel import yaml
 
 from tpuframe.config.values import Unquoted
 from tpuframe.errors import ConfigError
@@ -14,48 +18,47 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
-_NULLS = ("", "~", "null", "Null", "NULL")
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; flatten it"
+_UNMARKED = {0: ["utf_16_be"], 1: ["utf_16_le"]}  # By the place of the first zero byte.
+_WORD_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")
 
 
 def decode(data: bytes, source: str) -> str:
     """The text of a config saved as UTF-8, UTF-16 or Windows-1252."""
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source}: a config may hold at most {MAX_BYTES // 1024} KiB.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise ConfigError(f"{source}: this is not a text file; save the config as UTF-8.")
+    # A config is too short to be judged as prose, so its start rules forms out and UTF-8 wins ties.
+    forms = ["utf_16", *_UNMARKED.get(data[:2].find(0), ["utf_8", "cp1252"])]
+    found = from_bytes(data, threshold=math.inf, cp_isolation=forms, preemptive_behaviour=False)
+    if not found:
+        raise ConfigError(f"{source}: this is not a text file; save the config as UTF-8.")
+    return re.sub("\r\n?", "\n", str(max(found, key=lambda m: "utf_8" in m.could_be_from_charset)))
 
 
 def parse(text: str, source: str) -> Any:
     """Dicts, lists, text and None. Bare words come back `Unquoted`."""
+    text, reader = _tabs_to_spaces(text, source), yaml.YAML(typ="safe", pure=True)
+    reader.Composer, reader.Constructor = _Composer, _Constructor
     try:
-        node = _Composer(_tabs_to_spaces(text, source)).get_single_node()
-        return None if node is None else _Builder().build(node, depth=0)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line = mark.line + 1 if mark else 1
+        return reader.load(text)
+    except yaml.error.MarkedYAMLError as error:
+        line = (error.problem_mark or error.context_mark).line + 1
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise ConfigError(f"{source}, line {line}: {cause}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{source}, line {line}: remove the control character.") from None
-    except (ValueError, OverflowError) as error:
-        if isinstance(error, ConfigError):
-            raise
-        raise ConfigError(f"{source}: a backslash escape is not valid ({error}).") from None
+    except (ValueError, OverflowError, AssertionError) as error:
+        raise ConfigError(f"{source}: an escape or a directive is not valid ({error}).") from None
 
 
 def dump(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    writer, text = yaml.YAML(typ="safe", pure=True), io.StringIO()
+    writer.Representer, writer.default_flow_style, writer.width = _Representer, False, MAX_BYTES
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.version = (1, 1)  # `'off'` and `1.0e-05` mean the same to readers of 1.1 and of 1.2.
+    writer.dump(values, text)
+    return text.getvalue().removeprefix("%YAML 1.1\n---").lstrip()
 
 
 def _tabs_to_spaces(text: str, source: str) -> str:
@@ -86,82 +89,67 @@ def _tabs_to_spaces(text: str, source: str) -> str:
     return "\n".join(lines)
 
 
-def _refusal(mark: yaml.Mark, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+def _refuse(problem: str, at: Any) -> None:
+    raise yaml.error.MarkedYAMLError(problem=problem, problem_mark=at.start_mark)
 
 
-def _too_deep(mark: yaml.Mark) -> yaml.MarkedYAMLError:
-    return _refusal(mark, f"nested more than {MAX_DEPTH} levels deep; flatten it")
+def _check(node: Any, depth: int, count: Iterator[int]) -> None:
+    """ruamel.yaml has no limit on aliases, and lets duplicate keys pass beside a `<<`."""
+    if depth > MAX_DEPTH:
+        _refuse(_TOO_DEEP, node)
+    if next(count) > MAX_VALUES:
+        _refuse(f"more than {MAX_VALUES:,} values once aliases are expanded", node)
+    if node.tag.removeprefix("tag:yaml.org,2002:") not in ("seq", "map", *_WORD_TAGS):
+        _refuse(f"the tag {node.tag} is not supported; remove it", node)
+    lines: dict[str, int] = {}
+    for key, value in node.value if node.id == "mapping" else ():
+        if key.id != "scalar":
+            _refuse("a key must be a plain word", key)
+        if node.flow_style and not key.style and value.value == "":
+            key.value = key.value.removesuffix(":")  # ruamel.yaml leaves it on in `{eval:}`.
+        if key.value in lines:
+            _refuse(f"duplicate key {key.value!r}, first on line {lines[key.value]}; keep one", key)
+        lines[key.value], key.style = key.start_mark.line + 1, '"'  # A key is always text.
+    for child in () if node.id == "scalar" else node.value:
+        _check(child[1] if node.id == "mapping" else child, depth + 1, count)
 
 
-class _Composer(yaml.BaseLoader):
-    """Stops at the depth limit while reading, before Python's own stack runs out."""
+class _Composer(yaml.composer.Composer):
+    """Stops at the depth limit while reading, as deep nesting is slow to scan."""
 
-    depth = 0
+    level = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise _too_deep(self.peek_event().start_mark)
+        self.level += 1
+        if self.level > MAX_DEPTH:
+            _refuse(_TOO_DEEP, self.parser.peek_event())
         node = super().compose_node(parent, index)
-        self.depth -= 1
+        self.level -= 1
         return node
 
 
-class _Builder:
-    """Turns nodes into values, counting what aliases expand to."""
+class _Constructor(yaml.SafeConstructor):
+    """Leaves the type of a bare word to its field."""
 
-    def __init__(self) -> None:
-        self.values = 0
+    def construct_document(self, node: Any) -> Any:
+        _check(node, 1, itertools.count(1))
+        return super().construct_document(node)
 
-    def build(self, node: yaml.Node, depth: int) -> Any:
-        self.values += 1
-        if self.values > MAX_VALUES:
-            raise _refusal(
-                node.start_mark, f"more than {MAX_VALUES:,} values once aliases are expanded"
-            )
-        if depth > MAX_DEPTH:
-            raise _too_deep(node.start_mark)
-        if node.tag.rpartition(":")[2] not in ("str", "seq", "map", "int", "float", "bool"):
-            raise _refusal(node.start_mark, f"the tag {node.tag} is not supported; remove it")
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, depth)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
-        if getattr(node, "style", None):
-            # JSON writes characters beyond U+FFFF as two escapes.
-            return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
-        return None if node.value in _NULLS else Unquoted(node.value)
-
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        for key_node, value_node in node.value:
-            key, mark = key_node.value, key_node.start_mark
-            if not isinstance(key, str):
-                raise _refusal(mark, "a key must be a plain word")
-            if key in lines:
-                raise _refusal(mark, f"duplicate key {key!r}, first on line {lines[key]}; keep one")
-            lines[key] = mark.line + 1
-            value = self.build(value_node, depth + 1)
-            if key != "<<":
-                own[key] = value
-                continue
-            for base in reversed(value if isinstance(value, list) else [value]):
-                if not isinstance(base, dict):
-                    raise _refusal(mark, "`<<` merges keys with values, such as `<<: *defaults`")
-                merged.update(base)
-        return merged | own
+    def word(self, node: Any) -> str | None:
+        text = self.construct_scalar(node)
+        if getattr(node, "style", None):  # JSON writes characters beyond U+FFFF as two escapes.
+            return text.encode("utf-16", "surrogatepass").decode("utf-16")
+        return None if node.tag.endswith(":null") else Unquoted(text)
 
 
-class _Dumper(yaml.SafeDumper):
+class _Representer(yaml.SafeRepresenter):
     """Quotes text that `parse` would take for a number."""
 
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        looks_typed = not isinstance(Unquoted(data).guess(), str)
-        style = '"' if looks_typed or not data.isprintable() else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+    def text(self, data: str) -> Any:
+        is_plain = isinstance(Unquoted(data).guess(), str) and data.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_plain else '"')
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+_Representer.add_representer(str, _Representer.text)
+for _tag in _WORD_TAGS:
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.word)
