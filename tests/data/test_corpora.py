@@ -164,9 +164,9 @@ def test_an_interrupted_prepare_is_refused_and_can_be_run_again(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("tokens.bin", lambda data: data[:-2], "cut short or damaged"),
-        ("tokens.bin", lambda data: b"\x09" + data[1:], "cut short or damaged"),
-        ("tpuframe_corpus.json", lambda data: data[:40], "cut short or damaged"),
+        ("tokens.bin", lambda data: data[:-2], "cut short or corrupt"),
+        ("tokens.bin", lambda data: b"\x09" + data[1:], "cut short or corrupt"),
+        ("tpuframe_corpus.json", lambda data: data[:40], "cut short or corrupt"),
         ("tpuframe_corpus.json", lambda d: d.replace(b'version": 1', b'version": 2'), "newer"),
         ("tpuframe_corpus.json", lambda d: d.replace(b'"bytes"', b'"other"'), "tokenizer other"),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 from tests.data.support import open_batches
 from tpuframe.data import DataConfig, SourceConfig
-from tpuframe.data.recipes import Recipe
+from tpuframe.data.denoisers import Denoiser
 from tpuframe.errors import ConfigError
 
 
@@ -15,7 +15,7 @@ from tpuframe.errors import ConfigError
     ("text", "inputs", "targets"), [(141, 128, 29), (568, 512, 114), (1137, 1024, 229)]
 )
 def test_span_corruption_lengths_are_those_of_t5(text, inputs, targets):
-    assert Recipe("spans", 0.15, 3).text_length(inputs) == text
+    assert Denoiser("spans", 0.15, 3).text_length(inputs) == text
     assert DataConfig(input_length=inputs).lengths() == (inputs, targets)
 
 

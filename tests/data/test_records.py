@@ -300,7 +300,7 @@ PIECES += [bytes([byte]) for byte in b'",;\t\n\r{}[]: \\a1\0\xe9']
     st.lists(st.sampled_from(PIECES), max_size=12).map(b"".join),
     st.booleans(),
 )
-def test_damage_gives_records_or_a_data_error(tmp_path_factory, kind, place, noise, skip):
+def test_corruption_gives_records_or_a_data_error(tmp_path_factory, kind, place, noise, skip):
     data = content(kind).encode()
     path = tmp_path_factory.getbasetemp() / f"fuzz.{kind}"
     path.write_bytes(data[:place] + noise + data[place + len(noise) :])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tpuframe.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Section
-from tpuframe.data.recipes import Objective, Recipe, recipes_for
+from tpuframe.data.denoisers import Denoiser, Objective, denoisers_for
 
 FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record"]
 
@@ -41,7 +41,7 @@ class Source:
     objective: Objective
     prefix: str
     fields: tuple[str, ...]
-    recipes: tuple[Recipe, ...]
+    denoisers: tuple[Denoiser, ...]
 
     @property
     def name(self) -> str:
@@ -77,7 +77,7 @@ class DataConfig(Section):
 
     def lengths(self) -> tuple[int, int]:
         """The input and target length of a row. Reads neither the data nor the tokenizer."""
-        derived = (recipe.target_length(self.input_length) for recipe in self._recipes())
+        derived = (denoiser.target_length(self.input_length) for denoiser in self._denoisers())
         return self.input_length, self.target_length or max(derived)
 
     def sources(self, spec: DataSpec) -> list[Source]:
@@ -90,7 +90,7 @@ class DataConfig(Section):
         yield from problems
         if not problems:
             limits = *self.lengths(), self._most_sentinels()
-            misfits = (recipe.misfit(*limits) for recipe in self._recipes())
+            misfits = (denoiser.misfit(*limits) for denoiser in self._denoisers())
             yield from dict(sorted(filter(None, misfits))).items()
 
     def _source(self, entry: SourceConfig) -> Source:
@@ -106,12 +106,12 @@ class DataConfig(Section):
             objective=objective,
             prefix=setting("prefix"),
             fields=tuple(setting(key) for key in keys),
-            recipes=recipes_for(objective, self.noise_density, self.mean_span_length),
+            denoisers=denoisers_for(objective, self.noise_density, self.mean_span_length),
         )
 
-    def _recipes(self) -> list[Recipe]:
+    def _denoisers(self) -> list[Denoiser]:
         sources = self.sources(self.train or "") + (self.sources(self.eval) if self.eval else [])
-        return [recipe for source in sources for recipe in source.recipes]
+        return [denoiser for source in sources for denoiser in source.denoisers]
 
     def _most_sentinels(self) -> int:
         """An upper bound from the tokenizer's name; the loader checks the real count."""

@@ -151,7 +151,7 @@ class TrainingBatches:
             facts[f"data.prefix{of}"] = stream.source.prefix
             if of:
                 facts[f"weight{of}"] = round(stream.source.weight / total, 12)
-        if any(stream.maker.recipe.kind == "spans" for stream in self._streams):
+        if any(stream.maker.denoiser.kind == "spans" for stream in self._streams):
             facts["data.noise_density"] = self._config.noise_density
             facts["data.mean_span_length"] = self._config.mean_span_length
         return facts

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tpuframe.data.denoisers import Denoiser
 from tpuframe.data.ragged import Ragged, positions_in
-from tpuframe.data.recipes import Recipe
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError
 
@@ -26,14 +26,14 @@ class Examples:
 
 
 class ExampleMaker:
-    """Applies one recipe at given lengths."""
+    """Applies one denoiser at given lengths."""
 
     def __init__(
-        self, recipe: Recipe, prefix: str, tokenizer: Tokenizer, lengths: tuple[int, int]
+        self, denoiser: Denoiser, prefix: str, tokenizer: Tokenizer, lengths: tuple[int, int]
     ) -> None:
-        self.recipe = recipe
+        self.denoiser = denoiser
         self.lengths = input_length, target_length = lengths
-        self.prefix = recipe.tag + prefix
+        self.prefix = denoiser.tag + prefix
         self._prefix_ids = tokenizer.encode(self.prefix, sentinels=True)
         self._eos_id = tokenizer.eos_id
         room = input_length - len(self._prefix_ids)
@@ -42,24 +42,24 @@ class ExampleMaker:
                 f"data.prefix: {self.prefix!r} takes {len(self._prefix_ids)} tokens and leaves no "
                 f"room in {input_length}. Shorten it or raise data.input_length"
             )
-        if misfit := recipe.misfit(room, target_length, tokenizer.num_sentinels):
+        if misfit := denoiser.misfit(room, target_length, tokenizer.num_sentinels):
             raise ConfigError("data.{}: {}".format(*misfit))
         #: The longest input and target of a pair that stay whole.
         self.limits = room - 1, target_length - 1
         #: Documents are split into pieces of this many tokens.
-        self.text_length = recipe.text_length(room)
-        if recipe.kind == "spans":
-            self._noise = np.array([recipe.noise(n) for n in range(self.text_length + 1)])
+        self.text_length = denoiser.text_length(room)
+        if denoiser.kind == "spans":
+            self._noise = np.array([denoiser.noise(n) for n in range(self.text_length + 1)])
             self._sentinels = np.array(
                 [tokenizer.sentinel_id(n) for n in range(tokenizer.num_sentinels)], np.int32
             )
 
     def __call__(self, fields: tuple[Ragged, ...], rng: np.random.Generator) -> Examples:
         truncated = 0
-        if self.recipe.kind == "pairs":
+        if self.denoiser.kind == "pairs":
             truncated = int(overlong(fields, self.limits).sum())
             inputs, targets = map(Ragged.truncate, fields, self.limits)
-        elif self.recipe.kind == "prefix":
+        elif self.denoiser.kind == "prefix":
             inputs, targets = split_prefixes(fields[0].split(self.text_length), self.limits[1], rng)
         else:
             texts = fields[0].split(self.text_length)

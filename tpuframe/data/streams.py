@@ -1,4 +1,4 @@
-"""A stream is one source under one recipe. It makes rows a window at a time.
+"""A stream is one source under one denoiser. It makes rows a window at a time.
 
 A window is a pure function of its virtual shard and its number. So any process can make any
 window, and a position in the data is just a window's number and a row within it.
@@ -48,11 +48,11 @@ class Stream:
         self.source = source
         self.corpus = corpus
         self.maker = maker
-        self.weight = source.weight * maker.recipe.share
+        self.weight = source.weight * maker.denoiser.share
         self.blocks = corpus.blocks(maker.text_length)
         self._pack = pack
         self._seed = seed
-        is_pairs = maker.recipe.kind == "pairs"
+        is_pairs = maker.denoiser.kind == "pairs"
         if not self.blocks.count or (
             corpus.totals and not is_pairs and not corpus.totals["tokens"]
         ):
@@ -100,6 +100,6 @@ def source_tools(
     source: Source, config: DataConfig, tokenizer: Tokenizer
 ) -> tuple[list[ExampleMaker], RecordEncoder]:
     """What turns a source's records into tokens, and its tokens into examples."""
-    makers = [ExampleMaker(r, source.prefix, tokenizer, config.lengths()) for r in source.recipes]
+    makers = [ExampleMaker(r, source.prefix, tokenizer, config.lengths()) for r in source.denoisers]
     limits = makers[0].limits if config.overlong == "error" else None
     return makers, RecordEncoder(tokenizer, source.fields, limits)

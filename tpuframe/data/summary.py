@@ -27,7 +27,7 @@ def summarize(streams: Sequence[Stream], tokenizer: Tokenizer) -> str:
 
 
 def _facts(stream: Stream, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    is_pairs = stream.maker.recipe.kind == "pairs"
+    is_pairs = stream.maker.denoiser.kind == "pairs"
     # Text is never truncated, so only pairs are worth a full pass.
     is_cheap = is_pairs and stream.corpus.in_memory
     sample = stream.blocks.sample(_SAMPLE_TOKENS_IN_MEMORY if is_cheap else _SAMPLE_TOKENS)

@@ -14,7 +14,7 @@ from tpuframe.data.corpus.streamed import IndexedCorpus, LineCorpus
 from tpuframe.data.corpus.tokens import OFFSET_TYPE, TokenCorpus, write_tokens
 from tpuframe.data.records import BadRecords, Record, read_records
 from tpuframe.data.records.files import DataFile
-from tpuframe.data.records.indexed import GRAIN, IndexedSource
+from tpuframe.data.records.indexed import GRAIN, IndexedRecords
 from tpuframe.data.records.reader import find_parts
 from tpuframe.errors import DataError
 
@@ -38,11 +38,11 @@ def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> C
     parts = find_parts(source.paths, config)
     files = [part for part in parts if isinstance(part, DataFile)]
     if len(parts) == 1 and source.paths[0].startswith(GRAIN):
-        return IndexedCorpus(IndexedSource(source.paths), encoder, config)
+        return IndexedCorpus(IndexedRecords(source.paths), encoder, config)
     size = sum(file.size for file in files)
     if len(files) == len(parts):
         if all(file.format == "array_record" for file in files):
-            return IndexedCorpus(IndexedSource(tuple(f.path for f in files)), encoder, config)
+            return IndexedCorpus(IndexedRecords(tuple(f.path for f in files)), encoder, config)
         if size > SMALL_BYTES and LineCorpus.can_read(files):
             return LineCorpus(files, encoder, config)
     if size > MOST_BYTES_LOADED:

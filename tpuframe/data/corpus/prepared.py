@@ -99,7 +99,7 @@ def open_prepared(path: str, tokenizer: Tokenizer, num_fields: int) -> TokenCorp
             **stored | {"totals": Counter(stored["totals"]), "longest": tuple(stored["longest"])}
         )
     except (KeyError, TypeError) as error:
-        raise _damaged(root / _MANIFEST) from error
+        raise _corrupt(root / _MANIFEST) from error
     if prepared_with != tokenizer.fingerprint:
         raise DataError(
             f"{path} was prepared with the tokenizer {prepared_with}, but this run uses "
@@ -112,7 +112,7 @@ def open_prepared(path: str, tokenizer: Tokenizer, num_fields: int) -> TokenCorp
     is_small = facts.num_tokens <= _MOST_TOKENS_LOADED
     tokens = _array(root / _TOKENS, facts.dtype, facts.num_tokens, load=is_small)
     if isinstance(tokens, np.ndarray) and hashlib.sha256(tokens.data).hexdigest() != facts.digest:
-        raise _damaged(root / _TOKENS)
+        raise _corrupt(root / _TOKENS)
     if num_fields == 1:
         return TokenCorpus(tokens, None, facts)
     offsets = _array(root / _OFFSETS, OFFSET_TYPE, facts.totals["records"] + 1, load=is_small)
@@ -173,7 +173,7 @@ def _read_manifest(root: epath.Path) -> dict[str, Any]:
         manifest = json.loads((root / _MANIFEST).read_text())
         is_newer = manifest["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(root / _MANIFEST) from error
+        raise _corrupt(root / _MANIFEST) from error
     if is_newer:
         raise DataError(f"a newer tpuframe prepared {root}. Upgrade, or prepare the corpus again")
     return manifest
@@ -181,10 +181,10 @@ def _read_manifest(root: epath.Path) -> dict[str, Any]:
 
 def _array(path: epath.Path, dtype: str, size: int, *, load: bool) -> np.ndarray | FileArray:
     if not path.exists() or path.stat().length != size * np.dtype(dtype).itemsize:
-        raise _damaged(path)
+        raise _corrupt(path)
     array = FileArray(str(path), dtype, size)
     return array.read([(0, size)])[0] if load else array
 
 
-def _damaged(path: object) -> DataError:
-    return DataError(f"{path} is missing, cut short or damaged. Copy or prepare the corpus again")
+def _corrupt(path: object) -> DataError:
+    return DataError(f"{path} is missing, cut short or corrupt. Copy or prepare the corpus again")

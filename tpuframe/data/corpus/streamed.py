@@ -13,7 +13,7 @@ from tpuframe.data.config import DataConfig
 from tpuframe.data.corpus.base import Blocks, Documents, spread
 from tpuframe.data.corpus.encoding import RecordEncoder
 from tpuframe.data.records.files import COMPRESSED, DataFile, read_ranges
-from tpuframe.data.records.indexed import IndexedSource
+from tpuframe.data.records.indexed import IndexedRecords
 from tpuframe.data.records.line_formats import is_json_document, read_lines
 from tpuframe.data.records.lines import decode_lines, detect_encoding
 from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Fields, Record
@@ -48,25 +48,25 @@ class _StreamedCorpus(abc.ABC):
 class IndexedCorpus(_StreamedCorpus):
     """ArrayRecord files or a Grain source. A block is one record."""
 
-    def __init__(self, source: IndexedSource, encoder: RecordEncoder, config: DataConfig) -> None:
+    def __init__(self, indexed: IndexedRecords, encoder: RecordEncoder, config: DataConfig) -> None:
         super().__init__(encoder, config)
-        self._source = source
+        self._indexed = indexed
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for field in self._sample().fields:
             digest.update(field.values.astype("<i4").tobytes())
-        return f"{len(self._source)} records, sampled sha256 {digest.hexdigest()[:16]}"
+        return f"{len(self._indexed)} records, sampled sha256 {digest.hexdigest()[:16]}"
 
     def blocks(self, text_length: int) -> Blocks:
-        tokens_each = self._sample().tally["tokens"] / max(1, min(len(self._source), _SAMPLES))
-        return Blocks(len(self._source), tokens_each + 1, self._read)
+        tokens_each = self._sample().tally["tokens"] / max(1, min(len(self._indexed), _SAMPLES))
+        return Blocks(len(self._indexed), tokens_each + 1, self._read)
 
     def _sample(self) -> Documents:
-        return self._read(spread(len(self._source), _SAMPLES))
+        return self._read(spread(len(self._indexed), _SAMPLES))
 
     def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
-        return self._source.read(blocks, self._fields, bad)
+        return self._indexed.read(blocks, self._fields, bad)
 
 
 class LineCorpus(_StreamedCorpus):

@@ -97,7 +97,7 @@ def reading(path: str) -> Iterator[None]:
     try:
         yield
     except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError) as error:
-        raise DataError(f"{path} is damaged or cut short ({error}); copy it again") from error
+        raise DataError(f"{path} is corrupt or cut short ({error}); copy it again") from error
     except (FileNotFoundError, PermissionError) as error:
         raise DataError(f"cannot read {path}: {error.strerror or 'it is missing'}") from error
 

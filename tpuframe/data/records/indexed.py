@@ -17,32 +17,32 @@ GRAIN = "grain:"
 
 
 @dataclass(frozen=True)
-class IndexedSource:
+class IndexedRecords:
     """One `grain:package.module:name`, or some ArrayRecord files. Each process opens its own."""
 
     names: tuple[str, ...]
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self._elements)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IndexedSource, (self.names,)
+        return IndexedRecords, (self.names,)
 
     def read(self, indices: Iterable[int], fields: Fields, bad: BadRecords) -> Iterator[Record]:
         name = self.names[0] + (" and the files after it" if len(self.names) > 1 else "")
         for index in indices:
             where = f"{name}, record {index}"
             # A Grain dataset gives None for an element that it has filtered out.
-            if (element := self._source[index]) is not None:
+            if (element := self._elements[index]) is not None:
                 try:
                     yield _to_record(element, fields, where)
                 except BadRecord as cause:
                     bad.add(where, cause)
 
     @cached_property
-    def _source(self) -> Any:
+    def _elements(self) -> Any:
         if self.names[0].startswith(GRAIN):
-            return _import_source(self.names[0])
+            return _import_elements(self.names[0])
         import grain
 
         try:
@@ -51,7 +51,7 @@ class IndexedSource:
             raise DataError(f"{self.names[0]} cannot be read as ArrayRecord: {error}") from error
 
 
-def _import_source(spec: str) -> Any:
+def _import_elements(spec: str) -> Any:
     module, _, attribute = spec.removeprefix(GRAIN).partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from tpuframe.data.config import DataConfig
 from tpuframe.data.records.builtin import BUILTIN, read_builtin
 from tpuframe.data.records.files import DataFile, find_files
-from tpuframe.data.records.indexed import GRAIN, IndexedSource
+from tpuframe.data.records.indexed import GRAIN, IndexedRecords
 from tpuframe.data.records.line_formats import is_json_document, read_json_document, read_lines
 from tpuframe.data.records.lines import decode_lines, detect_encoding
 from tpuframe.data.records.record import BadRecords, Fields, Record
@@ -68,8 +68,8 @@ def _read_part(
     if isinstance(part, str) and part.startswith(BUILTIN):
         return read_builtin(part, fields)
     if isinstance(part, str) or part.format == "array_record":
-        source = IndexedSource((part if isinstance(part, str) else part.path,))
-        return source.read(range(len(source)), fields, bad)
+        indexed = IndexedRecords((part if isinstance(part, str) else part.path,))
+        return indexed.read(range(len(indexed)), fields, bad)
     if part.format == "parquet":
         from tpuframe.data.records.parquet import read_parquet
 

@@ -10,7 +10,7 @@ _LONGEST_DEFAULT_PAIR_TARGET = 256
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Denoiser:
     """One way to make examples. UL2 mixes several; every other objective has one."""
 
     kind: Literal["spans", "prefix", "pairs"]
@@ -51,7 +51,7 @@ class Recipe:
     def misfit(
         self, input_length: int, target_length: int, num_sentinels: int
     ) -> tuple[str, str] | None:
-        """The config key and the remedy, if this recipe cannot run at these lengths."""
+        """The config key and the remedy, if this denoiser cannot run at these lengths."""
         if self.kind != "spans":
             return None
         needed = self._spans(input_length)
@@ -77,19 +77,19 @@ class Recipe:
         return self.noise(self.text_length(input_length))[1]
 
 
-def recipes_for(
+def denoisers_for(
     objective: Objective, noise_density: float, mean_span_length: float
-) -> tuple[Recipe, ...]:
+) -> tuple[Denoiser, ...]:
     if objective == "seq2seq":
-        return (Recipe("pairs"),)
+        return (Denoiser("pairs"),)
     if objective == "prefix_lm":
-        return (Recipe("prefix"),)
+        return (Denoiser("prefix"),)
     if objective == "span_corruption":
-        return (Recipe("spans", noise_density, mean_span_length),)
+        return (Denoiser("spans", noise_density, mean_span_length),)
     return (
-        Recipe("spans", noise_density, mean_span_length, share=0.4, tag="[NLU] "),
-        Recipe("spans", 0.15, 32, share=0.2, tag="[NLG] "),
+        Denoiser("spans", noise_density, mean_span_length, share=0.4, tag="[NLU] "),
+        Denoiser("spans", 0.15, 32, share=0.2, tag="[NLG] "),
         # Just under half, which keeps the target no longer than the input.
-        Recipe("spans", 0.48, 32, share=0.2, tag="[NLG] "),
-        Recipe("prefix", share=0.2, tag="[S2S] "),
+        Denoiser("spans", 0.48, 32, share=0.2, tag="[NLG] "),
+        Denoiser("prefix", share=0.2, tag="[S2S] "),
     )
