@@ -32,6 +32,13 @@ def cloud() -> Any:
     return fsspec.filesystem("gcs")
 
 
+def filesystem(path: str | os.PathLike[str]) -> Any:
+    """The fsspec file system that holds a path from `to_path`."""
+    import fsspec
+
+    return cloud() if is_remote(path) else fsspec.filesystem("file")
+
+
 def names_in(folder: epath.Path) -> list[str]:
     """The entries of a folder; none if it does not exist, as an empty one on `gs://` does not."""
     try:
@@ -64,6 +71,8 @@ def _configure_clients() -> None:
     """Sets up gcsfs, which moves files, and TensorStore, which moves arrays."""
     import fsspec.config
 
+    # Where TensorFlow is installed, etils would use its client, with other errors and credentials.
+    os.environ["EPATH_USE_TF"] = "0"
     options = fsspec.config.conf.setdefault("gcs", {})
     options["use_listings_cache"] = False  # TensorStore and other hosts write behind its back.
     emulator = os.environ.get("STORAGE_EMULATOR_HOST", "default")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import sys
 import types
 
@@ -89,7 +90,9 @@ def test_a_large_corpus_is_summarised_from_a_sample(tmp_path, everything_is_larg
     assert "sample" in facts["note"]
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, lambda data: data.decode().encode("utf-16")])
+@pytest.mark.parametrize(
+    "pack", [gzip.compress, lzma.compress, lambda data: data.decode().encode("utf-16")]
+)
 def test_a_large_file_that_cannot_be_streamed_points_to_prepare(
     tmp_path, monkeypatch, caplog, pack
 ):

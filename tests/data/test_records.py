@@ -1,17 +1,22 @@
 """Every form in which people save a file, for every reader that it applies to."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
+from etils import epath
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tpuframe import storage
 from tpuframe.data import DataConfig, read_records
 from tpuframe.data.records import BadRecords, lines
 from tpuframe.errors import DataError
@@ -63,6 +68,12 @@ def in_two_frames(text):
     return zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode())
 
 
+def with_a_long_window(text):
+    frame = bytearray(zstandard.ZstdCompressor(write_content_size=False).compress(text.encode()))
+    frame[5] = (28 - 10) << 3  # The header's window size, past the 2**27 that readers allow.
+    return bytes(frame)
+
+
 FORMS = {
     "clean": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
@@ -77,6 +88,9 @@ FORMS = {
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "zstd": in_two_frames,
+    "zstd --long": with_a_long_window,
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
+    "bzip2": lambda text: bz2.compress(text[:9].encode()) + bz2.compress(text[9:].encode()),
     "gzip of UTF-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
@@ -172,6 +186,12 @@ def test_windows_1252_is_noticed_after_a_long_ascii_beginning(read, caplog):
     assert "Windows-1252" in caplog.text
 
 
+@pytest.mark.parametrize("text", ["café", "1;5€ 2;7€ ", "hyvää päivää, yötä", "ação não é pão"])
+@pytest.mark.parametrize("codec", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_text_that_misleads_a_statistical_detector(read, text, codec):
+    assert read("txt", text.encode(codec)) == [(text,)]
+
+
 BAD_SECOND_RECORD = [
     ("jsonl", b'{"input": "a", "target": ', "line 2: not valid JSON"),
     ("jsonl", b'{"input": "a"}', "line 2: there is no field 'target'"),
@@ -229,6 +249,10 @@ def test_bad_records_in_parquet_and_json_arrays_are_placed(read):
         ("parquet", content("parquet", header=("a", "b")), "no field 'input'"),
         ("txt.gz", gzip.compress(b"some text\n" * 99)[:-12], "cut short"),
         ("txt.zst", zstandard.compress(b"some text\n" * 99)[:-4], "cut short"),
+        ("txt.xz", lzma.compress(b"some text\n" * 99)[:-4], "cut short"),
+        ("txt.xz", lzma.compress(b"some text\n")[:20] + bytes(99), "corrupt"),
+        ("txt.bz2", bz2.compress(b"some text\n" * 99)[:-4], "cut short"),
+        ("txt.bz2", bz2.compress(b"some text\n")[:10] + bytes(99), "corrupt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "bytes",
 )
@@ -274,6 +298,24 @@ def test_folders_globs_and_lists(tmp_path):
     assert names("b.txt", "[f].txt", "README.md") == ["b.txt", "[f].txt", "README.md"]
     with pytest.raises(DataError, match="no file matches .*Did you mean 'a.txt'"):
         names("aa.txt")
+
+
+def test_a_folder_of_archives_is_read_unless_it_has_other_data(tmp_path, caplog):
+    (tmp_path / "a.jsonl.xz").write_bytes(lzma.compress(b'{"text": "a"}'))
+    (tmp_path / "b.csv.bz2").write_bytes(bz2.compress(b"text\nb"))
+    assert [record["text"] for record in read_records(tmp_path, ["text"])] == ["a", "b"]
+    (tmp_path / "c.txt").write_text("c")
+    assert [record["text"] for record in read_records(tmp_path, ["text"])] == ["c"]
+    assert "leaving out its .xz and .bz2 files" in caplog.text
+
+
+def test_installed_tensorflow_does_not_take_over_cloud_paths(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").write_text("raise AssertionError('TensorFlow was imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("EPATH_USE_TF", "1")
+    memory = MemoryFileSystem()
+    monkeypatch.setattr(type(epath.backend.fsspec_backend), "fs", lambda self, path: memory)
+    assert storage.names_in(storage.to_path("gs://bucket/missing")) == []
 
 
 def test_the_builtin_parts_share_no_paragraph():

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tpuframe.data.config import DataConfig
 from tpuframe.data.corpus.base import Blocks, Documents, spread
 from tpuframe.data.corpus.encoding import RecordEncoder
-from tpuframe.data.records.files import COMPRESSED, DataFile, read_ranges
+from tpuframe.data.records.files import DataFile, compression_of, read_ranges
 from tpuframe.data.records.indexed import IndexedRecords
 from tpuframe.data.records.line_formats import is_json_document, read_lines
 from tpuframe.data.records.lines import decode_lines, detect_encoding
@@ -121,7 +121,7 @@ def _is_line_based(file: DataFile) -> bool:
         return False
     head = read_ranges(file.path, [(0, _BLOCK_BYTES)])[0]
     is_wide = b"\0" in head[:256] or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-    if is_wide or head.startswith(COMPRESSED):
+    if is_wide or compression_of(head):
         return False
     first_line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
     is_document = file.format == "jsonl" and is_json_document(first_line)

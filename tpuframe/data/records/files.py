@@ -2,8 +2,8 @@
 
 import contextlib
 import glob
-import gzip
 import io
+import logging
 import os
 import re
 import zlib
@@ -11,11 +11,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
+import fsspec.compression
 import zstandard
 
 from tpuframe import storage
 from tpuframe.data.config import FileFormat
 from tpuframe.errors import DataError, suggestion
+
+try:
+    from lzma import LZMAError
+except ImportError:  # Python can be built without it.
+    LZMAError = EOFError  # type: ignore[assignment, misc]
+
+logger = logging.getLogger(__name__)
 
 _FORMATS: dict[str, FileFormat] = {
     "txt": "text",
@@ -30,11 +38,15 @@ _FORMATS: dict[str, FileFormat] = {
     "arrayrecord": "array_record",
     "array_record": "array_record",
 }
-_EXTENSION = re.compile(r"\.(\w+?)(-\d+-of-\d+)?(\.gz|\.gzip|\.zst|\.zstd)?$", re.IGNORECASE)
+_EXTENSION = re.compile(r"\.(\w+?)(-\d+-of-\d+)?(\.(gz|gzip|zstd?|xz|bz2))?$", re.IGNORECASE)
 _CHUNK = 16 << 20
-_GZIP = b"\x1f\x8b"
-_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # A frame, or pzstd's index before one.
-COMPRESSED = (_GZIP, *_ZSTD)
+# fsspec goes by the extension, which a download often loses or outlives.
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",  # A frame, or pzstd's index before one.
+    "xz": rb"\xfd7zXZ\0",
+    "bz2": rb"BZh\d(1AY&SY|\x17rE8P\x90)",
+}
 
 
 @dataclass(frozen=True)
@@ -49,20 +61,32 @@ class DataFile:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The content, decompressed if its first bytes say gzip or zstd."""
-        with reading(self.path), contextlib.ExitStack() as stack:
-            stream: Any = stack.enter_context(storage.to_path(self.path).open("rb"))
-            magic = stream.read(4)
-            stream.seek(0)
-            if magic.startswith(_GZIP):
-                stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-            elif magic in _ZSTD:
-                stream = io.BufferedReader(_ZstdFrames(stream))
-            yield stream
+        """The content, decompressed if its first bytes say so."""
+        with _reading(self.path), storage.filesystem(self.path).open(self.path, "rb") as raw:
+            compression = compression_of(raw.read(10))
+            raw.seek(0)
+            if compression is None:
+                yield raw
+                return
+            try:
+                if compression == "zstd":
+                    yield io.BufferedReader(_ZstdFrames(raw))
+                else:
+                    yield fsspec.compression.compr[compression](raw, mode="rb")
+            except (EOFError, OSError, zlib.error, LZMAError, zstandard.ZstdError) as error:
+                if getattr(error, "errno", None):
+                    raise  # The disk or the network has failed, not the file.
+                raise DataError(
+                    f"{self.path} is corrupt or cut short ({error}); copy it again"
+                ) from error
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
 
 
 class _ZstdFrames(io.RawIOBase):
-    """Decompresses zstd. The library's own reader takes a file cut short for a complete one."""
+    """fsspec's zstd reader takes a file cut short for a whole one; pyarrow's refuses `--long`."""
 
     def __init__(self, compressed: IO[bytes]) -> None:
         self._compressed = compressed
@@ -92,22 +116,20 @@ class _ZstdFrames(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def reading(path: str) -> Iterator[None]:
+def _reading(path: str) -> Iterator[None]:
     """Reports a file that cannot be read as bad input, by name."""
     try:
         yield
-    except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError) as error:
-        raise DataError(f"{path} is corrupt or cut short ({error}); copy it again") from error
     except (FileNotFoundError, PermissionError) as error:
         raise DataError(f"cannot read {path}: {error.strerror or 'it is missing'}") from error
 
 
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes from each start to each stop, or to the file's end, and nothing around them."""
-    with reading(path):
+    with _reading(path):
         if storage.is_remote(path):
             starts, stops = map(list, zip(*ranges, strict=True))
-            return _cloud().cat_ranges([path] * len(ranges), starts, stops, on_error="raise")
+            return storage.cloud().cat_ranges([path] * len(ranges), starts, stops, on_error="raise")
         with open(path, "rb", buffering=0) as file:
             return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
 
@@ -134,6 +156,15 @@ def _expand(pattern: str, *, any_extension: bool) -> dict[str, int]:
                 f"the folder {pattern} holds no data file (.txt, .jsonl, .csv, .tsv, .parquet or "
                 ".array_record). For other extensions, set data.format"
             )
+        # Reading these beside the others would change the data of runs that began without them.
+        archives = {n for n in found if not any_extension and n.lower().endswith((".xz", ".bz2"))}
+        if archives and len(archives) < len(found):
+            logger.warning(
+                "%s: leaving out its .xz and .bz2 files, such as %s; list them to read them too",
+                pattern,
+                min(archives),
+            )
+            return {name: size for name, size in found.items() if name not in archives}
         return found
     if path.exists():
         if not storage.is_remote(path) and not os.path.isfile(path):
@@ -141,15 +172,16 @@ def _expand(pattern: str, *, any_extension: bool) -> dict[str, int]:
         return {str(path): path.stat().length}
     if found := _matches(str(path)):
         return found
-    nearby = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
+    nearby = storage.names_in(path.parent)
     raise DataError(f"no file matches {path}.{suggestion(path.name, nearby)}")
 
 
 def _matches(pattern: str) -> dict[str, int]:
     if storage.is_remote(pattern):
-        found = _cloud().glob(pattern, detail=True).items()
+        found = storage.cloud().glob(pattern, detail=True).items()
         files = ((name, facts) for name, facts in found if facts["type"] == "file")
         return {f"gs://{name}": facts["size"] for name, facts in files if not name.endswith("/")}
+    # Unlike fsspec's, this follows links to folders, and `*` passes over hidden files.
     names = glob.glob(pattern, recursive=True)
     return {name: os.path.getsize(name) for name in names if os.path.isfile(name)}
 
@@ -157,10 +189,3 @@ def _matches(pattern: str) -> dict[str, int]:
 def _format_of(path: str) -> FileFormat | None:
     match = _EXTENSION.search(path)
     return _FORMATS.get(match[1].lower()) if match else None
-
-
-def _cloud() -> Any:
-    """The file system behind `storage`'s gs:// paths, for listings with sizes and ranged reads."""
-    import fsspec
-
-    return fsspec.filesystem("gcs")

@@ -13,19 +13,12 @@ from tpuframe.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 _OTHER_KINDS = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     rb"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
     rb"%PDF-": "a PDF; extract its text",
     rb"PAR1\x15": "Parquet; name it .parquet or set data.format=parquet",
-    rb"BZh\d1AY&SY|\xfd7zXZ": "compressed with bzip2 or xz; use gzip or zstd",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
 }
 _SAMPLE_SIZE = 1 << 18
@@ -35,11 +28,15 @@ codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udc80", error.end))  # t
 
 
 def detect_encoding(file: DataFile, given: str | None, *, search: int = 64 << 20) -> str:
-    """A byte-order mark decides, then `given`, then the first text in `search` bytes not ASCII."""
+    """A byte-order mark decides, then `given`, then the first text in `search` bytes not ASCII.
+
+    charset_normalizer cannot do this: it reads some Windows-1252 as UTF-16, refuses ordinary
+    Finnish and Portuguese, and gives up on UTF-8 with one bad record.
+    """
     with file.open() as stream:
         sample = stream.read(_SAMPLE_SIZE)
-        for mark, encoding in _MARKS:
-            if sample.startswith(mark):
+        for encoding in _MARKED:
+            if sample.startswith("\ufeff".encode(encoding)):
                 return encoding
         if given:
             return codecs.lookup(given).name

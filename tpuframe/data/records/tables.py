@@ -1,4 +1,8 @@
-"""CSV and TSV: finds the header, the delimiter and the quoting, then reads the rows."""
+"""CSV and TSV: finds the header, the delimiter and the quoting, then reads the rows.
+
+The delimiter is the one that splits a header into the wanted names. `csv.Sniffer` fails on ragged
+rows and on single columns, and never reports that quotes are ordinary characters.
+"""
 
 import csv
 import itertools
