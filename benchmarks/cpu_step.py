@@ -20,7 +20,7 @@ import transformers
 from tpuframe import TPUConfig, Trainer
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import T5Config
-from tpuframe.models.t5.task import T5Task
+from tpuframe.tasks.text.task import TextTask
 
 ROWS, INPUT_LENGTH, TARGET_LENGTH = 8, 128, 32
 LEARNING_RATE = 1e-4
@@ -37,7 +37,7 @@ def tpuframe_step(inputs: np.ndarray, targets: np.ndarray, mixed_precision: bool
         "target_ids": targets,
     }
     execution = Execution(dtype=jnp.bfloat16 if mixed_precision else jnp.float32)
-    task = T5Task(T5Config.preset("t5-small", dropout_rate=0), execution=execution)
+    task = TextTask(T5Config.preset("t5-small", dropout_rate=0), execution=execution)
     tpu = TPUConfig(mixed_precision=mixed_precision, memory_optimization="speed")
     trainer = Trainer(task, optax.adamw(LEARNING_RATE), tpu)
     steps = trainer.steps(itertools.repeat(batch))

@@ -11,14 +11,16 @@ from tpuframe.config.section import dotted_keys
 from tpuframe.config.sources import bundled_configs, parse_overrides
 from tpuframe.config.values import untyped
 from tpuframe.run import load_config
-from tpuframe.run.custom import CustomRunConfig
-from tpuframe.run.recommender import RecommenderRunConfig
-from tpuframe.run.t5 import T5RunConfig
+from tpuframe.tasks.custom import CustomRunConfig
+from tpuframe.tasks.recommender.config import RecommenderRunConfig
+from tpuframe.tasks.text.config import TextRunConfig
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 KEYS = {
-    key for cls in (T5RunConfig, RecommenderRunConfig, CustomRunConfig) for key in dotted_keys(cls)
+    key
+    for cls in (TextRunConfig, RecommenderRunConfig, CustomRunConfig)
+    for key in dotted_keys(cls)
 }
 
 
@@ -58,7 +60,7 @@ def test_every_key_is_documented_and_every_documented_key_exists():
 
 
 def test_the_documented_defaults_are_the_real_ones():
-    defaults = T5RunConfig().to_mapping() | {"memory": MemoryConfig().to_mapping()}
+    defaults = TextRunConfig().to_mapping() | {"memory": MemoryConfig().to_mapping()}
     table = PAGES["configuration.md"].read_text()
     rows = re.findall(r"^\| `(\w+\.\w+)` \| `([^`]*)` \|", table, re.MULTILINE)
     assert len(rows) > 40

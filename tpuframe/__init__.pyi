@@ -1,9 +1,11 @@
+from .generation.inference import generate as generate
+from .models.loading import load_pretrained as load_pretrained
 from .parallel.memory import MemoryConfig as MemoryConfig
 from .parallel.mesh import create_mesh as create_mesh
 from .parallel.tpu_config import TPUConfig as TPUConfig
 from .training.config import TrainConfig as TrainConfig
-from .training.task import Job as Job
-from .training.task import JobContext as JobContext
+from .training.job import Job as Job
+from .training.job import JobContext as JobContext
 from .training.task import Loss as Loss
 from .training.task import Task as Task
 from .training.trainer import Trainer as Trainer

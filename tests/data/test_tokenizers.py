@@ -100,7 +100,7 @@ def test_hugging_face_folders_without_a_model_file(subwords, tmp_path):
     [
         ("spiece.model", "not a model", "not a SentencePiece model"),
         ("tokenizer.json", '{"model": {"type": "BPE"}}', "not a unigram model"),
-        ("tokenizer.json", "{", "damaged"),
+        ("tokenizer.json", "{", "corrupt"),
         ("tpuframe_tokenizer.json", '{"format_version": 2}', "newer tpuframe"),
         ("notes.txt", "", "neither spiece.model nor tokenizer.json"),
     ],

@@ -15,9 +15,9 @@ from tests.lowering.support import (
     lower,
     tpu_mesh,
 )
+from tpuframe.generation.decoding import decode
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import T5, GenerationConfig, T5Config
-from tpuframe.models.t5.decoding import decode
 
 SEARCHES = {"greedy": {}, "beams": {"beams": 2}, "sampled": {"top_k": 8, "top_p": 0.9}}
 
@@ -47,9 +47,9 @@ def test_the_decode_loop_lowers(generation, search):
     def generate(model, ids, limit):
         keys = jax.random.split(jax.random.key(0), len(ids))
         segment_ids = (ids != 0).astype(jnp.int32)
-        return decode(
-            model, ids, segment_ids, keys, limit, GenerationConfig(**SEARCHES[search]), 16
-        )
+        search_config = GenerationConfig(**SEARCHES[search])
+        step, cache = model.start_decoding(ids, segment_ids, search_config.beams, 16)
+        return decode(step, cache, ids.any(1), keys, limit, search_config, 16, config.token_ids)
 
     with jax.sharding.use_abstract_mesh(mesh):
         model = jax.eval_shape(build)

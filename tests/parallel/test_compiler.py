@@ -11,7 +11,7 @@ from tpuframe import Loss, MemoryConfig, TPUConfig
 from tpuframe.parallel.mesh import arrange_mesh
 from tpuframe.parallel.mesh_config import MeshConfig
 from tpuframe.parallel.offline import offline_devices
-from tpuframe.training.feed import batch_sharding
+from tpuframe.parallel.sharding import batch_sharding
 from tpuframe.training.program import TrainProgram
 
 pytestmark = pytest.mark.tpu_compiler

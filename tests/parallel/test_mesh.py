@@ -11,7 +11,6 @@ from tpuframe.parallel.mesh_config import MeshConfig
 from tpuframe.parallel.offline import offline_devices
 from tpuframe.parallel.sharding import partition_spec, spread
 from tpuframe.run import load_config
-from tpuframe.run.placement import place
 
 
 @pytest.mark.parametrize(
@@ -40,11 +39,8 @@ def test_auto_axes_follow_the_slice_its_memory_and_the_model(overrides, shape, b
     named = [f"tpu.tpu_version={version}", f"tpu.num_cores={cores}", "tpu.simulate=true"]
     config = load_config("t5_1_1_base", named + rest)
     tpu = config.tpu
-    assert place(config, tpu.devices_per_slice * tpu.num_slices, tpu.chip) == (
-        MeshConfig(*shape),
-        batch,
-        [],
-    )
+    placed = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
+    assert (placed.mesh, placed.train.global_batch_size) == (MeshConfig(*shape), batch)
 
 
 def test_only_data_may_cross_slices():

@@ -11,8 +11,8 @@ from tpuframe.parallel import offline
 from tpuframe.parallel.chips import GIB
 from tpuframe.plan.arithmetic import ROUGH_ERROR
 from tpuframe.run import load_config
-from tpuframe.run.placement import least_hbm_bytes
-from tpuframe.run.t5 import T5RunConfig
+from tpuframe.run.fit import least_hbm_bytes
+from tpuframe.tasks.text.config import TextRunConfig
 
 CASES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/train_step.py"))["CASES"]
 # Compiled at 5e62533, with jax 0.12.1 and libtpu 0.0.53.3.
@@ -56,7 +56,7 @@ def test_advice_and_fit_give_settings_that_fit(plan):
 
 def test_lora_has_optimizer_state_for_its_adapters_alone(plan, monkeypatch):
     source = type("Source", (), {"config": T5Config.preset("tiny")})
-    monkeypatch.setattr(T5RunConfig, "open_pretrained", lambda self: source)
+    monkeypatch.setattr(TextRunConfig, "open_pretrained", lambda self: source)
     words = ("quickstart", *SLICE, "model.pretrained=tiny", "optimizer.name=adamw", "lora.rank=2")
     sizes = plan(*words, "--json")["hbm_bytes"]
     adapters = 4 * 6 * 4 * 2 * (64 + 64)

@@ -9,7 +9,6 @@ from tpuframe.plan import search
 from tpuframe.plan.arithmetic import ROUGH_ERROR, guess
 from tpuframe.plan.planner import Memory, Plan
 from tpuframe.run import load_config
-from tpuframe.run.placement import place, with_placement
 
 V5E = CHIPS["v5e"]
 SLICE = ["tpu.tpu_version=v5e", "tpu.pod_topology=2x4"]
@@ -17,7 +16,7 @@ SLICE = ["tpu.tpu_version=v5e", "tpu.pod_topology=2x4"]
 
 def placed(*overrides):
     config = load_config("t5_1_1_base", [*SLICE, *overrides]).resolved()
-    return with_placement(config, place(config, 8, V5E))
+    return config.placed(8, V5E)
 
 
 def searched(config, activation_scale=1 - ROUGH_ERROR):

@@ -51,7 +51,7 @@ def test_damage_and_a_full_disk_lose_no_good_checkpoint(processes, unbroken, tmp
     words = f"run_dir={run_dir}", "train.keep_checkpoints=1"
     run = processes.launch(TOY, 2, *words, *faults(tmp_path, ("fill_disk", 1, 32))).ends_with(0)
 
-    assert "checkpoints/40 is damaged: the checksum of state/" in run.output
+    assert "checkpoints/40 is corrupt: the checksum of state/" in run.output
     assert "has 10 bytes, not" in run.output
     assert sorted(os.listdir(run_dir / "damaged")) == ["35", "40"]
     assert "checkpoints/35 could not be written: the disk is full" in run.output

@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from tpuframe.training.config import OptimizerConfig
-from tpuframe.training.optimizer import make_optimizer, make_schedule
+from tpuframe.training.optimizer import OptimizerConfig, make_optimizer, make_schedule
 
 
 @pytest.mark.parametrize(

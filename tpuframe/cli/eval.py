@@ -25,17 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tpuframe.parallel import pod
-    from tpuframe.run.t5_outputs import describe
 
     with pod.failing_together():
-        figures, samples = model_arguments.open_model(args).evaluate(args.file)
+        metrics, samples = model_arguments.open_model(args).evaluate(args.file)
     if not pod.is_leader():
         return
     if samples:
-        logger.info("samples:\n%s", describe(samples))
+        logger.info("samples:\n%s", samples)
     if args.json:
-        print(json.dumps({name: x if math.isfinite(x) else None for name, x in figures.items()}))
+        print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}))
         return
-    for name, value in figures.items():
+    for name, value in metrics.items():
         digits = 0 if isinstance(value, int) else 5 if name == "loss" else 2
         print(f"{name:<16}{value:.{digits}f}")

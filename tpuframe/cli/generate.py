@@ -18,22 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tpuframe.data import read_records
     from tpuframe.parallel import pod
 
     if not args.text and args.input is None:
         raise UserError("there is nothing to generate from; give --text or --input.")
-    texts = [(f"--text {number}", text) for number, text in enumerate(args.text, start=1)]
-    for where, text in texts:
+    for number, text in enumerate(args.text, start=1):
         if any("\ud800" <= character <= "\udfff" for character in text):
-            raise UserError(f"{where} is not UTF-8; convert it, or put it in a file for --input.")
-    model = model_arguments.open_model(args)
-    if args.input is not None:
-        field = model.config.data.input_field
-        records = read_records(args.input, [field], model.config.data)
-        texts += [(record.where, record[field]) for record in records]
+            remedy = "convert it, or put it in a file for --input"
+            raise UserError(f"--text {number} is not UTF-8; {remedy}.")
     with pod.failing_together():
-        results = model.generate(texts)
+        results = model_arguments.open_model(args).generate(args.text, args.input)
     for result in results if pod.is_leader() else ():
         # One line for each input, so that the outputs can be pasted beside them.
-        print(json.dumps(result._asdict()) if args.json else "\\n".join(result.output.splitlines()))
+        print(json.dumps(result) if args.json else "\\n".join(result["output"].splitlines()))

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tpuframe.run.trained import TrainedModel
+    from tpuframe.tasks.config import TrainedModel
 
 _KEYS = {
     "checkpoint": "model.checkpoint",
@@ -41,8 +41,8 @@ def add_decoding(parser: argparse.ArgumentParser) -> None:
 
 
 def open_model(args: argparse.Namespace) -> "TrainedModel":
-    from tpuframe.run.trained import TrainedModel
+    from tpuframe.run import loading
 
     given = {key: getattr(args, flag, None) for flag, key in _KEYS.items()}
     flags = [f"{key}={value}" for key, value in given.items() if value is not None]
-    return TrainedModel(args.model, [*args.overrides, *flags])
+    return loading.open_model(args.model, [*args.overrides, *flags])

@@ -4,8 +4,7 @@ import argparse
 import logging
 import time
 from collections import Counter
-
-from tpuframe.errors import ConfigError
+from collections.abc import Mapping
 
 logger = logging.getLogger(__name__)
 
@@ -18,23 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tpuframe.data.corpus.prepared import prepare
     from tpuframe.run import load_config
-    from tpuframe.run.t5 import T5RunConfig, resolve_tokenizer
 
-    config = load_config(args.config, args.overrides)
-    if not isinstance(config, T5RunConfig):
-        raise ConfigError(f"task: only t5 has text to tokenise, and this config is {config.task}")
-    totals = prepare(config.data, resolve_tokenizer(config), args.out_dir, _Progress().add)
-    settings = f"data.train={args.out_dir}"
-    if len(config.data.sources(config.data.train or ())) > 1 and config.data.target_length is None:
-        # The config will no longer list the objectives from which the length was derived.
-        settings += f" data.target_length={config.data.lengths()[1]}"
-    print(
-        f"Prepared {totals['records']:,} records as {totals['tokens']:,} tokens "
-        f"({totals['unknown']:,} unknown), and skipped {totals['skipped']:,} bad records.\n"
-        f"Train on them with {settings}"
-    )
+    print(load_config(args.config, args.overrides).prepare(args.out_dir, _Progress().add))
 
 
 class _Progress:
@@ -45,7 +30,7 @@ class _Progress:
         self._started = time.monotonic()
         self._next_report = self._started
 
-    def add(self, tally: Counter[str]) -> None:
+    def add(self, tally: Mapping[str, int]) -> None:
         self._done.update(tally)
         if (now := time.monotonic()) >= self._next_report:
             self._next_report = now + _SECONDS_BETWEEN_REPORTS

@@ -8,14 +8,12 @@ import json
 import os
 import pathlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tpuframe.errors import UserError
-from tpuframe.run import RunConfig
+from tpuframe.tasks.config import NamedPath, RunConfig
 
-_DATA_KEYS = ("data.train", "data.eval")
-_MODEL_KEYS = ("data.tokenizer", "model.pretrained")  # One that is no file here is a hub name.
 _OUTSIDE = "outside"  # Holds what lies outside the current folder, under its absolute path.
 
 
@@ -31,42 +29,34 @@ class LocalFiles:
 
 
 def find_local_files(config: RunConfig, include: Sequence[str] = ()) -> LocalFiles:
-    found, values = LocalFiles(), config.to_mapping()
-    if "data" in values and values["data"].get("train") is None:
-        found.missing.append(("data.train", "is not set; give a file, a folder or a glob."))
-    for key, value in _keys_with_paths(values):
-        moved = _relocate(key, value, found)
-        if moved != value:
-            found.overrides.append(f"{key}={json.dumps(moved, ensure_ascii=False)}")
-    if ":" in config.task:
-        _add_module(config.task.partition(":")[0].partition(".")[0], found)
+    found = LocalFiles()
+    for named in config.named_paths():
+        moved = _relocate(named, named.value, found)
+        if moved != named.value:
+            found.overrides.append(f"{named.key}={json.dumps(moved, ensure_ascii=False)}")
+    for key, module in config.named_modules():
+        _add_module(key, module.partition(".")[0], found)
     for pattern in include:
         if _place(pattern) != os.path.normpath(pattern) or not _add_matches(pattern, found):
             raise UserError(f"--include: {pattern} must be a relative path to files under here.")
     return found
 
 
-def _keys_with_paths(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key in (*_DATA_KEYS, *_MODEL_KEYS):
-        section, name = key.split(".")
-        yield key, values.get(section, {}).get(name)
-    for name, value in values.get("task_args", {}).items():
-        if isinstance(value, str) and os.path.isfile(os.path.expanduser(value)):
-            yield f"task_args.{name}", value
-
-
-def _relocate(key: str, value: Any, found: LocalFiles) -> Any:
+def _relocate(named: NamedPath, value: Any, found: LocalFiles) -> Any:
     """Adds the files that `value` names, and returns it as a worker needs it."""
     if isinstance(value, list):
-        return [_relocate(key, item, found) for item in value]
+        return [_relocate(named, item, found) for item in value]
     if isinstance(value, dict):
-        return value | {"path": _relocate(key, value["path"], found)}
+        return value | {"path": _relocate(named, value["path"], found)}
     if value is None or value == "bytes" or value.startswith("builtin:") or "://" in value:
         return value
-    if _add_matches(value, found):
+    if not value:
+        found.missing.append((named.key, "is not set; give a file, a folder or a glob."))
+    elif _add_matches(value, found):
         return value if _place(value) == os.path.normpath(value) else _place(value)
-    if key in _DATA_KEYS and not value.startswith(("/", "~")):  # Those may be a worker's disk.
-        found.missing.append((key, f"no file here matches {value}; give one, or a gs:// path."))
+    elif named.is_data and not value.startswith(("/", "~")):  # Those may be a worker's disk.
+        message = f"no file here matches {value}; give one, or a gs:// path."
+        found.missing.append((named.key, message))
     return value
 
 
@@ -83,13 +73,13 @@ def _place(path: str) -> str:
     return _OUTSIDE + os.path.abspath(normal) if is_outside else normal
 
 
-def _add_module(name: str, found: LocalFiles) -> None:
+def _add_module(key: str, name: str, found: LocalFiles) -> None:
     """Ships a module of the user's own; one installed from an index is installed again."""
     if name == "tpuframe":
         return
     spec = importlib.machinery.PathFinder.find_spec(name, [*sys.path, os.getcwd()])
     if spec is None:
-        found.missing.append(("task", f"no module {name!r}; launch from the folder that holds it."))
+        found.missing.append((key, f"no module {name!r}; launch from the folder that holds it."))
         return
     source = pathlib.Path(next(iter(spec.submodule_search_locations or [spec.origin or name])))
     if source.parent.name in ("site-packages", "dist-packages"):

@@ -59,6 +59,10 @@ def device_memory() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
+def one_device_mesh(device: jax.Device) -> Mesh:
+    return with_standard_axes(Mesh(np.array([device]), AXES[:1]))
+
+
 def with_standard_axes(mesh: Mesh) -> Mesh:
     """A user's mesh with Auto axes, and with any of the three that it lacks at size 1."""
     if unknown := [name for name in mesh.axis_names if name not in AXES]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from tpuframe.errors import UserError, suggestion
 from tpuframe.parallel.mesh_config import AXES, BATCH_AXES
@@ -71,6 +71,10 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     if not set(AXES) <= set(mesh.auto_axes) or mesh.size == 1:
         return x
     return jax.lax.with_sharding_constraint(x, partition_spec(axes, x.shape, mesh))
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:

@@ -12,7 +12,6 @@ from tpuframe.plan.arithmetic import setting_of, transient_bytes
 from tpuframe.plan.planner import Plan, bytes_per_device, state_memory
 from tpuframe.run import RunConfig
 from tpuframe.run.lowering import describe_step
-from tpuframe.run.placement import placed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,7 @@ class _AbsentDevice:
 
 def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:
     """Traces the creation of the model, but not the step."""
-    config = placed(config, devices, chip)
+    config = config.with_sources_read().placed(devices, chip)
     setting = setting_of(config)
     cores = chip.cores // chip.devices
     grid = np.array([_AbsentDevice(n, chip.device_kind, cores) for n in range(devices)])

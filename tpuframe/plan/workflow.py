@@ -17,7 +17,6 @@ from tpuframe.plan.planner import Plan, make_plan
 from tpuframe.plan.rough import rough_plan
 from tpuframe.plan.search import search
 from tpuframe.run import RunConfig, load_config, lower_train_step
-from tpuframe.run.placement import placed
 
 _COORDINATION = "tpu.enable_pod_coordination"
 
@@ -59,7 +58,10 @@ def plan_run(
         jax.config.update("jax_platforms", "cpu")
         plan_of = functools.partial(rough_plan, devices=count, chip=chip)
 
-    plans = search(placed(config, count, chip), chip, plan_of) if fit else [plan_of(config)]
+    if fit:
+        plans = search(config.with_sources_read().placed(count, chip), chip, plan_of)
+    else:
+        plans = [plan_of(config)]
     plan = plans[0]
     summary = report.summary(plan, config) | (report.search_summary(plans, config) if fit else {})
     if attached and plan.fits:

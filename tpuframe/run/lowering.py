@@ -8,9 +8,8 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from tpuframe.run.config import RunConfig
-from tpuframe.run.placement import place_on
-from tpuframe.training.feed import batch_sharding
+from tpuframe.parallel.sharding import batch_sharding
+from tpuframe.tasks.config import RunConfig
 from tpuframe.training.optimizer import make_optimizer
 from tpuframe.training.program import State, TrainProgram
 
@@ -52,7 +51,7 @@ class LoweredStep(Step, _Lowered):
 
 
 def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> LoweredStep:
-    config, mesh, _ = place_on(config, devices)
+    config, mesh, _ = config.placed_on(devices)
     step, program, batch = describe_step(config, mesh)
     return LoweredStep(program.lower(batch), **vars(step))
 

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 def follow(steps: Iterable[Mapping[str, Any]], start: int, total: int, visible: bool) -> None:
-    """Runs `steps` to their end, reading only the figures that are already on the host."""
+    """Runs `steps` to their end, reading only the metrics that are already on the host."""
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.MofNCompleteColumn(),
@@ -43,8 +43,8 @@ def follow(steps: Iterable[Mapping[str, Any]], start: int, total: int, visible: 
                 if is_due or step in (first[0], total):
                     logger.info("step %d/%d  %s", step, total, line)
                     printed_at = now
-            if figures := [f"{k} {v:.4g}" for k, v in metrics.items() if k.startswith("eval_")]:
-                logger.info("step %d/%d  %s", step, total, "  ".join(figures))
+            if scores := [f"{k} {v:.4g}" for k, v in metrics.items() if k.startswith("eval_")]:
+                logger.info("step %d/%d  %s", step, total, "  ".join(scores))
 
 
 def _describe(metrics: Mapping[str, Any]) -> str:

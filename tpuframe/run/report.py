@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tpuframe.checkpoint.metrics_log import METRICS_FILE, read_metrics
 from tpuframe.errors import UserError
 from tpuframe.storage import to_path, write_atomically
-from tpuframe.training.metrics_log import METRICS_FILE, read_metrics
 
 Curves = dict[str, list[tuple[int, float]]]
 """The (step, value) points of each figure."""

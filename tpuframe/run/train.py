@@ -8,31 +8,28 @@ import jax
 from etils import epath
 from jax.sharding import Mesh
 
+from tpuframe.checkpoint.compile_cache import caching_in
+from tpuframe.checkpoint.reader import saved_steps
+from tpuframe.checkpoint.run_directory import CONFIG_FILE, is_run_directory
 from tpuframe.config import yaml_text
 from tpuframe.config.sources import read_values
 from tpuframe.errors import ConfigError
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
 from tpuframe.run import progress
-from tpuframe.run.config import RunConfig
-from tpuframe.run.placement import place_on
 from tpuframe.storage import to_path, write_atomically
-from tpuframe.training.checkpoint import saved_steps
-from tpuframe.training.compile_cache import caching_in
+from tpuframe.tasks.config import RunConfig
+from tpuframe.training.job import Job
 from tpuframe.training.optimizer import make_optimizer, make_schedule
-from tpuframe.training.run_directory import is_run_directory
-from tpuframe.training.task import Job
 from tpuframe.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-CONFIG_FILE = "config.yaml"
 
 
 def train(config: RunConfig) -> Trainer:
     """Trains to `train.steps`, from the run directory's newest checkpoint if it has one."""
     run_dir = to_path(config.run_dir)
-    config, mesh, batch_size = place_on(config, find_devices(config.tpu))
+    config, mesh, batch_size = config.placed_on(find_devices(config.tpu))
     if not pod.is_leader():
         logging.getLogger("tpuframe").setLevel(logging.WARNING)
     pod.on_leader(lambda: _refuse_foreign_config(run_dir))

@@ -1,44 +1,13 @@
-"""The `optimizer` and `train` sections of a run's config."""
+"""The `train` section of a run's config."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal
 
 from tpuframe.config import (
-    Fraction,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     Problem,
     Section,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class OptimizerConfig(Section):
-    name: Literal["adafactor", "adamw"] = "adafactor"
-    learning_rate: PositiveFloat = 0.01
-    """The peak."""
-    schedule: Literal["constant", "rsqrt", "cosine", "linear"] = "rsqrt"
-    warmup_steps: NonNegativeInt = 10_000
-    warmup: Literal["linear", "constant"] = "linear"
-    """Climb to the peak, or stay at it as T5's pretraining does."""
-    decay_steps: PositiveInt | None = None
-    """The step at which `cosine` and `linear` reach zero."""
-    weight_decay: NonNegativeFloat = 0.0
-    clip_norm: PositiveFloat | None = None
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.999
-
-    @property
-    def decays_to_zero(self) -> bool:
-        return self.schedule in ("cosine", "linear")
-
-    def problems(self) -> Iterator[Problem]:
-        for key in ("beta1", "beta2"):
-            if self.name != "adamw" and getattr(self, key) != getattr(OptimizerConfig, key):
-                yield key, "only adamw uses it; remove it, or set optimizer.name=adamw."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +21,7 @@ class TrainConfig(Section):
     checkpoint_every: PositiveInt = 500
     keep_checkpoints: PositiveInt = 3
     keep_best: str | None = None
-    """An eval figure whose best checkpoint is kept too: lowest for a loss, otherwise highest."""
+    """An eval metric whose best checkpoint is kept too: lowest for a loss, otherwise highest."""
     max_nonfinite_steps: PositiveInt = 10
     profile_steps: tuple[PositiveInt, ...] = ()
     """The first and last step to capture a profile of."""

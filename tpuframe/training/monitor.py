@@ -68,9 +68,9 @@ class Monitor:
         tokens, self._tokens = jax.device_get(self._tokens), []
         now = time.monotonic()
         seconds, self._window_started = max(now - self._window_started, 1e-9), now
-        figures = {"tokens_per_second": sum(map(float, tokens)) / seconds}
+        metrics = {"tokens_per_second": sum(map(float, tokens)) / seconds}
         if self._seconds_at_peak:
-            figures["mfu"] = len(tokens) * self._seconds_at_peak / seconds
+            metrics["mfu"] = len(tokens) * self._seconds_at_peak / seconds
         share = self._starved / (now - self._started)
         if (
             not self._warned_of_input
@@ -83,4 +83,4 @@ class Monitor:
                 "For T5, raise data.workers or tokenise once with `tpuframe prepare`.",
                 100 * share,
             )
-        return figures
+        return metrics

@@ -1,14 +1,50 @@
 """Optimizers and learning-rate schedules from an `OptimizerConfig`."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from tpuframe.training.config import OptimizerConfig
+from tpuframe.config import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Problem,
+    Section,
+)
 
 _SMALLEST_WEIGHT_SIZE = 1e-3  # Adafactor's second epsilon, which lets a weight leave zero.
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig(Section):
+    name: Literal["adafactor", "adamw"] = "adafactor"
+    learning_rate: PositiveFloat = 0.01
+    """The peak."""
+    schedule: Literal["constant", "rsqrt", "cosine", "linear"] = "rsqrt"
+    warmup_steps: NonNegativeInt = 10_000
+    warmup: Literal["linear", "constant"] = "linear"
+    """Climb to the peak, or stay at it as T5's pretraining does."""
+    decay_steps: PositiveInt | None = None
+    """The step at which `cosine` and `linear` reach zero."""
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat | None = None
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+
+    @property
+    def decays_to_zero(self) -> bool:
+        return self.schedule in ("cosine", "linear")
+
+    def problems(self) -> Iterator[Problem]:
+        for key in ("beta1", "beta2"):
+            if self.name != "adamw" and getattr(self, key) != getattr(OptimizerConfig, key):
+                yield key, "only adamw uses it; remove it, or set optimizer.name=adamw."
 
 
 def make_schedule(config: OptimizerConfig) -> optax.Schedule:

@@ -11,12 +11,12 @@ from typing import Any
 import jax
 from etils import epath
 
+from tpuframe.checkpoint import reader
+from tpuframe.checkpoint.run_directory import refuse_changes
 from tpuframe.errors import UserError, suggestion
 from tpuframe.parallel import pod
-from tpuframe.training import checkpoint
-from tpuframe.training.feed import Feed
+from tpuframe.training.prefetch import Prefetcher
 from tpuframe.training.program import State, TrainProgram
-from tpuframe.training.run_directory import refuse_changes
 from tpuframe.training.weights import named_leaves
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def restore_state(
     program: TrainProgram, run_dir: epath.Path, identity: Mapping[str, Any]
-) -> tuple[State, checkpoint.Restored] | None:
+) -> tuple[State, reader.Restored] | None:
     """The newest sound state in `run_dir`, on the program's mesh."""
     targets = named_leaves(program.abstract_state)
     relayouts = {
@@ -33,9 +33,9 @@ def restore_state(
         if hasattr(variable, "relayout")
     }
 
-    def choose_targets(record: checkpoint.Record) -> checkpoint.Targets:
-        refuse_changes(run_dir, record["identity"], identity)
-        saved = {name: tuple(facts["shape"]) for name, facts in record["arrays"].items()}
+    def choose_targets(manifest: reader.Manifest) -> reader.Targets:
+        refuse_changes(run_dir, manifest["identity"], identity)
+        saved = {name: tuple(facts["shape"]) for name, facts in manifest["arrays"].items()}
         now = {name: _data_shape(target) for name, target in targets.items()}
         differing = [
             name
@@ -47,7 +47,7 @@ def restore_state(
         )
         return targets
 
-    restored = checkpoint.restore(run_dir, choose_targets)
+    restored = reader.restore(run_dir, choose_targets)
     if restored is None:
         return None
     arrays = restored.arrays
@@ -77,24 +77,24 @@ class DataPosition:
         self._first_digests = saved["first_batch"] if saved else None
         self._to_skip = 0
 
-    def align(self, feed: Feed) -> None:
-        """Moves a new feed past whatever the run has already trained on."""
+    def align(self, prefetcher: Prefetcher) -> None:
+        """Moves a new prefetcher past whatever the run has already trained on."""
         saved, self._saved = self._saved, None
-        if saved and feed.is_stateful and saved["states"]:
-            feed.seek([_decode(state) for state in saved["states"]])
+        if saved and prefetcher.is_stateful and saved["states"]:
+            prefetcher.seek([_decode(state) for state in saved["states"]])
         elif saved:
-            began_with, digests = saved["first_batch"], pod.gather(feed.first_digest())
+            began_with, digests = saved["first_batch"], pod.gather(prefetcher.first_digest())
             if began_with is None or len(began_with) != len(digests) or began_with == digests:
                 logger.info("reading past the %d batches already trained on", self._steps_done)
                 self._to_skip = self._steps_done
             else:
                 logger.info("these batches do not start as the run's did, so none is skipped")
-        elif self._first_digests is None and not feed.is_stateful:
-            self._first_digests = pod.gather(feed.first_digest())
-        self._to_skip -= feed.skip(self._to_skip)
+        elif self._first_digests is None and not prefetcher.is_stateful:
+            self._first_digests = pod.gather(prefetcher.first_digest())
+        self._to_skip -= prefetcher.skip(self._to_skip)
 
-    def to_record(self, feed: Feed) -> dict[str, Any]:
-        states = pod.gather(_encode(feed.position)) if feed.is_stateful else None
+    def to_manifest(self, prefetcher: Prefetcher) -> dict[str, Any]:
+        states = pod.gather(_encode(prefetcher.position)) if prefetcher.is_stateful else None
         return {"states": states, "first_batch": self._first_digests}
 
 
@@ -113,7 +113,7 @@ def _decode(state: dict[str, Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Best:
-    """The step at which an eval figure was best."""
+    """The step at which an eval metric was best."""
 
     metric: str
     value: float
@@ -121,13 +121,13 @@ class Best:
 
 
 def best_after(
-    best: Best | None, wanted: str, step: int, figures: Mapping[str, float]
+    best: Best | None, wanted: str, step: int, metrics: Mapping[str, float]
 ) -> Best | None:
-    """`best`, or this step if its figure is better: lower for a loss, otherwise higher."""
+    """`best`, or this step if its metric is better: lower for a loss, otherwise higher."""
     metric = f"eval_{wanted.removeprefix('eval_')}"
-    if metric not in figures:
-        known = f"the figures are {', '.join(figures)}.{suggestion(metric, figures)}"
+    if metric not in metrics:
+        known = f"the metrics are {', '.join(metrics)}.{suggestion(metric, metrics)}"
         raise UserError(f"train.keep_best: evaluation gives no {metric}; {known}")
-    value, sign = figures[metric], -1 if "loss" in metric else 1
+    value, sign = metrics[metric], -1 if "loss" in metric else 1
     is_better = best is None or best.metric != metric or sign * value > sign * best.value
     return Best(metric, value, step) if is_better and math.isfinite(value) else best

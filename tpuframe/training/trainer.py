@@ -12,6 +12,7 @@ import jax
 import optax
 from jax.sharding import Mesh
 
+from tpuframe.checkpoint.run_directory import RunDirectory
 from tpuframe.errors import ConfigError, Preempted, UserError
 from tpuframe.parallel import pod
 from tpuframe.parallel.memory import MemoryConfig, memory_settings
@@ -19,11 +20,10 @@ from tpuframe.parallel.mesh import create_mesh, with_standard_axes
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.storage import to_path
 from tpuframe.training.config import TrainConfig
-from tpuframe.training.feed import Feed
 from tpuframe.training.monitor import Monitor
+from tpuframe.training.prefetch import Prefetcher
 from tpuframe.training.program import State, TrainProgram
 from tpuframe.training.resume import Best, DataPosition, best_after, restore_state
-from tpuframe.training.run_directory import RunDirectory
 from tpuframe.training.stop import StopRequest
 from tpuframe.training.task import Task
 from tpuframe.training.weights import named_leaves
@@ -72,11 +72,11 @@ class Trainer:
         self._state: State | None = None
         self._step = self._saved_step = 0
         self._has_started = False
-        self._damaged_steps: list[int] = []
+        self._corrupt_steps: list[int] = []
         self._position = DataPosition()
         self._best: Best | None = None
         self._directory: RunDirectory | None = None
-        self._feed: Feed | None = None
+        self._prefetcher: Prefetcher | None = None
 
     @property
     def step(self) -> int:
@@ -98,15 +98,15 @@ class Trainer:
             on_failure.callback(directory.close)
             if not self._has_started:
                 self._load()
-            directory.begin(self._step, self._damaged_steps, self._config.keep_checkpoints)
+            directory.begin(self._step, self._corrupt_steps, self._config.keep_checkpoints)
             on_failure.pop_all()
-        self._directory, self._damaged_steps, self._has_started = directory, [], True
+        self._directory, self._corrupt_steps, self._has_started = directory, [], True
 
     def close(self) -> None:
         """Waits for the last checkpoint and frees the run directory. `steps` calls it."""
         directory, self._directory = self._directory, None
-        if self._feed:
-            self._feed.pause()
+        if self._prefetcher:
+            self._prefetcher.pause()
         if directory:
             directory.close()
 
@@ -116,19 +116,19 @@ class Trainer:
         """Takes a step for each batch, and yields its metrics.
 
         They are floats on logging steps, and otherwise device scalars that may not be ready yet.
-        `evaluate` adds its figures, as `eval_*`, every `eval_every` steps and after the last.
+        `evaluate` adds its metrics, as `eval_*`, every `eval_every` steps and after the last.
         """
         if self._config.keep_best and evaluate is None:
             raise ConfigError([("train.keep_best", "needs evaluation; set data.eval.")])
         with StopRequest(enabled=self._path is not None) as stop, contextlib.closing(self):
             self.start()
             self._current_state()
-            if self._feed is None or self._feed.source is not batches:
-                self._feed = Feed(batches, self.mesh, self._program.tpu.prefetch_depth)
+            if self._prefetcher is None or self._prefetcher.source is not batches:
+                self._prefetcher = Prefetcher(batches, self.mesh, self._program.tpu.prefetch_depth)
                 if self._path:
-                    self._position.align(self._feed)
+                    self._position.align(self._prefetcher)
             try:
-                yield from self._loop(self._feed, evaluate, stop)
+                yield from self._loop(self._prefetcher, evaluate, stop)
             except (GeneratorExit, UserError):
                 if jax.process_count() == 1:  # On a pod, the other hosts may not be stopping.
                     self._save()
@@ -138,18 +138,18 @@ class Trainer:
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """The loss and metrics over all of `batches`, each divided once by their total weight."""
         state, losses = self._current_state(), []
-        feed = Feed(batches, self.mesh, self._program.tpu.prefetch_depth)
-        while not all(ended := pod.gather(feed.at_end())):
+        prefetcher = Prefetcher(batches, self.mesh, self._program.tpu.prefetch_depth)
+        while not all(ended := pod.gather(prefetcher.at_end())):
             if any(ended):
                 raise UserError(
                     "hosts have unequal numbers of eval batches; pad with zero weights."
                 )
-            losses.append(jax.device_get(self._program.evaluate(state, feed.take())))
+            losses.append(jax.device_get(self._program.evaluate(state, prefetcher.take())))
         if not sum(loss.weight for loss in losses):
             raise UserError("there is nothing to evaluate: the batches are empty or used up.")
         total, weight, metrics = jax.tree.map(lambda *sums: sum(map(float, sums)), *losses)
-        figures = {name: x if name == "tokens" else x / weight for name, x in metrics.items()}
-        return {"loss": total / weight, **figures}
+        means = {name: x if name == "tokens" else x / weight for name, x in metrics.items()}
+        return {"loss": total / weight, **means}
 
     def _current_state(self) -> State:
         return self._load() if self._state is None else self._state
@@ -160,22 +160,24 @@ class Trainer:
         if found is None:
             self._state = self._program.initial_state()
             return self._state
-        self._state, (step, record, _, self._damaged_steps) = found
+        self._state, (step, manifest, _, self._corrupt_steps) = found
         self._step = self._saved_step = step
-        self._position = DataPosition(record["data"], step)
-        self._best = Best(**record["best"]) if record["best"] and self._config.keep_best else None
+        self._position = DataPosition(manifest["data"], step)
+        self._best = (
+            Best(**manifest["best"]) if manifest["best"] and self._config.keep_best else None
+        )
         logger.info("resuming from the checkpoint of step %d in %s", step, self._path)
         return self._state
 
     def _loop(
-        self, feed: Feed, evaluate: Evaluate | None, stop: StopRequest
+        self, prefetcher: Prefetcher, evaluate: Evaluate | None, stop: StopRequest
     ) -> Iterator[dict[str, Any]]:
         config = self._config
         monitor = Monitor(self.mesh, self._flops_per_step, config.max_nonfinite_steps)
         with contextlib.ExitStack() as profile:
             while config.steps is None or self._step < config.steps:
                 began = time.monotonic()
-                batch = feed.take(config.steps and config.steps - self._step)
+                batch = prefetcher.take(config.steps and config.steps - self._step)
                 if batch is None:
                     return
                 monitor.waited_for_input(time.monotonic() - began)
@@ -189,7 +191,7 @@ class Trainer:
                 monitor.record(self._step, metrics.pop("tokens"), metrics.pop("streak"))
 
                 began = time.monotonic()
-                is_last = self._step == config.steps or feed.at_end()
+                is_last = self._step == config.steps or prefetcher.at_end()
                 monitor.waited_for_input(time.monotonic() - began)
                 metrics = self._after_step(metrics, monitor, evaluate, is_last)
                 if not is_last and stop.is_due(self._step):
@@ -224,26 +226,26 @@ class Trainer:
         began = time.monotonic()
         if evaluate and evaluates:
             found = evaluate(self)
-            figures = {f"eval_{name.removeprefix('eval_')}": float(found[name]) for name in found}
-            self._log(figures)
-            metrics |= figures
+            held_out = {f"eval_{name.removeprefix('eval_')}": float(found[name]) for name in found}
+            self._log(held_out)
+            metrics |= held_out
             if config.keep_best:
-                self._best = best_after(self._best, config.keep_best, step, figures)
+                self._best = best_after(self._best, config.keep_best, step, held_out)
         if saves or (self._best and self._best.step == step):
             self._save()
         monitor.exclude(time.monotonic() - began)
         return metrics
 
-    def _log(self, figures: Mapping[str, float]) -> None:
+    def _log(self, metrics: Mapping[str, float]) -> None:
         if self._directory:
-            self._directory.log(self._step, figures)
+            self._directory.log(self._step, metrics)
 
     def _save(self) -> None:
-        if self._directory is None or self._feed is None or self._saved_step == self._step:
+        if self._directory is None or self._prefetcher is None or self._saved_step == self._step:
             return
         notes = {
             "identity": self._identity,
-            "data": self._position.to_record(self._feed),
+            "data": self._position.to_manifest(self._prefetcher),
             "best": self._best and dataclasses.asdict(self._best),
         }
         arrays = named_leaves(self._current_state())

@@ -7,10 +7,9 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
+from tpuframe.checkpoint.reader import Arrays
 from tpuframe.errors import UserError
 from tpuframe.parallel.sharding import LogicalAxes, partition_spec
-
-Arrays = dict[str, Any]
 
 
 def named_leaves(tree: Any) -> Arrays:

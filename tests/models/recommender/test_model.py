@@ -6,8 +6,8 @@ import pytest
 from flax import nnx
 
 from tpuframe.models.recommender.config import RecommenderConfig
-from tpuframe.models.recommender.metrics import area_under_roc, label_ranks
 from tpuframe.models.recommender.model import Recommender
+from tpuframe.tasks.recommender.metrics import area_under_roc, label_ranks
 
 
 def test_logits_match_a_numpy_dlrm():

@@ -16,7 +16,7 @@ from tpuframe.data import load_tokenizer
 from tpuframe.func import global_norm
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import GenerationConfig, generate, load_pretrained
-from tpuframe.models.t5.task import T5Task
+from tpuframe.tasks.text.task import TextTask
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
@@ -53,7 +53,7 @@ def test_token_ids(name):
 @pytest.mark.parametrize("spec", ["local", "fused_softmax", "flash"])
 def test_loss_logits_and_gradients(name, model, spec):
     # Scanned layers compile several times faster.
-    task = T5Task(model.config, spec, Execution(scan_layers=True))
+    task = TextTask(model.config, spec, Execution(scan_layers=True))
     graph = nnx.graphdef(nnx.eval_shape(lambda: task.build(nnx.Rngs(0))))
 
     def loss(state, inputs, targets):

@@ -12,8 +12,8 @@ from tpuframe.data.tokenizers.base import DESCRIPTION_FILE, FORMAT_VERSION, Toke
 from tpuframe.data.tokenizers.byte import ByteTokenizer
 from tpuframe.data.tokenizers.subword import MODEL_FILE, ModelProto, SentencePieceTokenizer
 from tpuframe.errors import DataError, UserError
+from tpuframe.hub import HUB_NAME, ModelFiles
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CHOICES = "Give bytes, a SentencePiece file, a run directory, a Hugging Face folder or a hub name"
 
 #: Gives the content of a model's file, or None if it has no such file.
@@ -30,23 +30,21 @@ def load_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
     except (UserError, OSError) as error:
         raise DataError(f"cannot load the tokenizer {name}: {error}") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DataError(f"cannot load the tokenizer {name}: a damaged file ({error!r})") from error
+        raise DataError(f"cannot load the tokenizer {name}: a corrupt file ({error!r})") from error
 
 
 def _load(name: str) -> Tokenizer:
     path = storage.to_path(name)
     if path.is_dir():
         folder = path / "tokenizer" if (path / "tokenizer").is_dir() else path
-        return _from_files(
-            lambda file: (folder / file).read_bytes() if (folder / file).exists() else None,
-            absent=f"it holds neither {MODEL_FILE} nor tokenizer.json",
-        )
+        absent = f"it holds neither {MODEL_FILE} nor tokenizer.json"
+        return _from_files(ModelFiles(str(folder)).read, absent)
     if path.exists():
         content = path.read_bytes()
         return SentencePieceTokenizer(_rebuild(content) if path.suffix == ".json" else content)
-    if _HUB_NAME.fullmatch(name) and not name.endswith((".model", ".json")):
+    if HUB_NAME.fullmatch(name) and not name.endswith((".model", ".json")):
         return _from_files(
-            lambda file: None if file == DESCRIPTION_FILE else _download(name, file),
+            lambda file: None if file == DESCRIPTION_FILE else ModelFiles(name).read(file),
             absent="there is no such file or folder, and the hub cannot be reached or has no "
             "tokenizer by that name",
         )
@@ -68,23 +66,6 @@ def _from_files(fetch: _Fetch, absent: str) -> Tokenizer:
     if content := fetch("tokenizer.json"):
         return SentencePieceTokenizer(_rebuild(content))
     raise DataError(f"{absent}. {_CHOICES}")
-
-
-def _download(repository: str, file: str) -> bytes | None:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        with open(huggingface_hub.hf_hub_download(repository, file), "rb") as stream:
-            return stream.read()
-    except errors.EntryNotFoundError:
-        # Offline, a file that was never cached looks the same as one the model does not have.
-        return None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise DataError(
-            f"there is no such file or folder, and the hub answered: {reason}. {_CHOICES}"
-        ) from error
 
 
 def _rebuild(tokenizer_json: bytes) -> bytes:

@@ -14,7 +14,7 @@ from tpuframe.kernels.flash.backward import Saved, backward
 from tpuframe.kernels.flash.bias import BiasLayout, bias_blocks
 from tpuframe.kernels.flash.forward import forward
 from tpuframe.kernels.flash.tile import Inputs, Settings
-from tpuframe.kernels.flash.tiling import Workload, choose_tiling
+from tpuframe.kernels.flash.tiling import AttentionShape, choose_tiling
 from tpuframe.parallel.chips import Chip
 
 _BYTES_A_LANE = 32  # In a vector register.
@@ -120,7 +120,7 @@ def _attend_on_shard(
         bias = bias_blocks(table.astype(jnp.float32), layout)
     q, k, v = (_length_last(x) for x in (q, k, v))
     widest, blocks = max(q.shape[2], v.shape[2]), layout.blocks if layout else 0
-    work = Workload(heads, widest, q_length, k_length, q.dtype.itemsize, blocks)
+    work = AttentionShape(heads, widest, q_length, k_length, q.dtype.itemsize, blocks)
     ids = (None if x is None else x.astype(jnp.int32)[:, None] for x in (q_ids, kv_ids))
     out = _attend(
         Settings(choose_tiling(chip, work), layout, causal, scale), Inputs(q, k, v, bias, *ids)

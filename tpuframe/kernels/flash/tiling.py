@@ -74,7 +74,7 @@ class Tiling:
     vmem_bytes: int
 
 
-class Workload(NamedTuple):
+class AttentionShape(NamedTuple):
     """The sizes that decide a tiling."""
 
     heads: int
@@ -85,7 +85,7 @@ class Workload(NamedTuple):
     bias_blocks: int
 
 
-def choose_tiling(chip: Chip | None, work: Workload) -> Tiling:
+def choose_tiling(chip: Chip | None, work: AttentionShape) -> Tiling:
     """The fastest tiling that fits: large tiles first, then one backward pass, then many heads."""
     core = _CORES.get(chip.name, _UNKNOWN_CORE) if chip else _UNKNOWN_CORE
     # Where two cores act as one device, they share the work by groups of heads.
@@ -108,7 +108,9 @@ def choose_tiling(chip: Chip | None, work: Workload) -> Tiling:
     )
 
 
-def _vmem_bytes(work: Workload, q: Axis, k: Axis, heads: int, at_once: int, fused: bool) -> int:
+def _vmem_bytes(
+    work: AttentionShape, q: Axis, k: Axis, heads: int, at_once: int, fused: bool
+) -> int:
     """A bound on what the backward kernel needs, which is more than the forward one does."""
     block = 2 * work.head_dim * work.itemsize  # Blocks are double-buffered.
     gradient = block + 4 * work.head_dim

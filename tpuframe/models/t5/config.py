@@ -1,12 +1,13 @@
 """The shape of a T5, and the published ones."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from tpuframe.config import Fraction, PositiveFloat, PositiveInt, Problem, Section
-from tpuframe.errors import ConfigError, suggestion
+from tpuframe.config import Fraction, PositiveFloat, PositiveInt, Problem
 from tpuframe.layers.config import Execution, FeedForward, LayerConfig
+from tpuframe.models.family import Architecture
+from tpuframe.parallel.mesh_config import Workload
 
 _T5_1_0 = {"feed_forward": "relu", "tie_embeddings": True, "scale_decoder_outputs": True}
 _SIZE_KEYS = ("d_model", "d_ff", "d_kv", "num_heads", "num_encoder_layers", "num_decoder_layers")
@@ -46,10 +47,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class T5Config(Section):
+class T5Config(Architecture):
     """The architecture. The defaults are T5 1.1's."""
 
-    vocab_size: PositiveInt
+    presets = PRESETS
+
     d_model: PositiveInt
     d_ff: PositiveInt
     d_kv: PositiveInt
@@ -67,12 +69,10 @@ class T5Config(Section):
     relative_max_distance: PositiveInt = 128
 
     @classmethod
-    def preset(cls, name: str, **overrides: Any) -> Self:
-        """A published size, such as `t5-1.1-base`, with any fields replaced."""
-        if name.lower() not in PRESETS:
-            message = f"unknown preset {name!r}.{suggestion(name.lower(), PRESETS)}"
-            raise ConfigError([("preset", f"{message} The presets are {', '.join(PRESETS)}.")])
-        return cls.from_mapping(PRESETS[name.lower()] | overrides)
+    def implied(cls, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        # The scale makes up for a tied table's large entries.
+        tied = overrides.get("tie_embeddings")
+        return {} if tied is None else {"scale_decoder_outputs": tied}
 
     def problems(self) -> Iterator[Problem]:
         if self.relative_buckets < 4:
@@ -96,7 +96,6 @@ class T5Config(Section):
         return matrices + embeddings + norms + 2 * self.relative_buckets * self.num_heads
 
     def training_flops(self, input_length: int, target_length: int) -> int:
-        """Matmul FLOPs for one row: three times the forward pass, with no causal halving."""
         inputs, targets = input_length, target_length
         attention, mlp, pair = self._attention_size, self._mlp_size, 2 * self.num_heads * self.d_kv
         encoder = inputs * (attention + mlp + inputs * pair)
@@ -104,6 +103,13 @@ class T5Config(Section):
         decoder += (targets + inputs) * attention // 2
         logits = targets * self.d_model * self.vocab_size
         return 6 * (self.num_encoder_layers * encoder + self.num_decoder_layers * decoder + logits)
+
+    def workload(self) -> Workload:
+        return Workload(
+            self.num_parameters,
+            fsdp_dimensions={"model.d_model": self.d_model},
+            tensor_dimensions={"model.num_heads": self.num_heads, "model.d_ff": self.d_ff},
+        )
 
     @property
     def _attention_size(self) -> int:

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from tpuframe.generation.decoding import Cache, Step
 from tpuframe.layers import Execution, ModuleSpec, TransformerBlock, TransformerBlockSubmodules
 from tpuframe.layers.dense import matmul, weight_matrix
 from tpuframe.layers.dropout import split_key
@@ -122,6 +123,20 @@ class T5(nnx.Module):
         if input_segment_ids is None:
             input_segment_ids = (input_ids != 0).astype(jnp.int32)
         return self.encoder(self.embedding(input_ids), input_segment_ids)
+
+    def start_decoding(
+        self, input_ids: jax.Array, segment_ids: jax.Array, hypotheses: int, length: int
+    ) -> tuple[Step, Cache]:
+        """Encodes the inputs. Only self attention's KV cache changes from step to step."""
+        first = self.decoder.start_cache(self.encode(input_ids, segment_ids), hypotheses, length)
+
+        def step(ids: jax.Array, own: Cache, position: jax.Array) -> tuple[jax.Array, Cache]:
+            own = jax.tree.map(lambda x: constrain(x, "batch", "heads", None, None), own)
+            cache = [c._replace(self_attention=x) for c, x in zip(first, own, strict=True)]
+            logits, cache = self.decode_step(ids, segment_ids, cache, position)
+            return logits, [layer.self_attention for layer in cache]
+
+        return step, [layer.self_attention for layer in first]
 
     def decode_step(
         self,

@@ -7,7 +7,7 @@ tpuframe's Pallas kernels. The two differ only in a parameter-free core, so they
 from typing import Literal
 
 from tpuframe.errors import ConfigError
-from tpuframe.kernels.dispatch import flash_is_preferred, target_chip
+from tpuframe.kernels.dispatch import target_chip
 from tpuframe.layers import (
     MLP,
     Attention,
@@ -23,7 +23,7 @@ from tpuframe.layers import (
     TransformerLayerSubmodules,
 )
 from tpuframe.layers.cores import import_pallas
-from tpuframe.parallel.chips import Chip
+from tpuframe.models.family import SpecName, fastest_spec
 
 __all__ = [
     "block_specs",
@@ -38,7 +38,6 @@ __all__ = [
 ]
 
 FusedCore = Literal["flash", "fused_softmax"]
-SpecName = Literal["auto", "local", "fused_softmax", "flash"]
 
 
 def encoder_model_with_local_spec() -> ModuleSpec:
@@ -97,11 +96,6 @@ def block_specs(
     core = AttentionCore if name == "local" else _fused(name)
     encoder, decoder = _layer(core, is_decoder=False), _layer(core, is_decoder=True)
     return _block(encoder, num_encoder_layers), _block(decoder, num_decoder_layers)
-
-
-def fastest_spec(chip: Chip | None) -> SpecName:
-    """What `auto` means on a chip; None is a CPU or a GPU."""
-    return "flash" if flash_is_preferred(chip) else "local"
 
 
 def _fused(core: str) -> type[AttentionCore]:

@@ -1,0 +1,199 @@
+"""Cached decoding against decoding from the start each time, in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from tests.models.t5.tiny_checkpoints import (
+    FAST_COMPILE,
+    log_softmax,
+    make_tensors,
+    reference_greedy,
+    reference_logits,
+    write_checkpoint,
+)
+from tpuframe import TPUConfig, create_mesh
+from tpuframe.errors import ConfigError, UserError
+from tpuframe.generation.batching import bucket
+from tpuframe.generation.decoding import _choose
+from tpuframe.generation.inference import decode_batch
+from tpuframe.layers import Execution
+from tpuframe.models.t5 import GenerationConfig, T5Config, generate, load_pretrained
+from tpuframe.parallel.mesh import arrange_mesh
+from tpuframe.parallel.mesh_config import MeshConfig
+from tpuframe.parallel.offline import offline_devices
+from tpuframe.parallel.sharding import batch_sharding
+from tpuframe.tasks.text.task import TextTask
+from tpuframe.training.weights import ModelLayout
+
+# Few ids, so that outputs end at many lengths and hold the padding id too.
+VOCABULARY = 10
+TENSORS = make_tensors(seed=3, vocab_size=VOCABULARY)
+INPUTS = [[*np.random.default_rng(n).integers(2, VOCABULARY, n).tolist(), 1] for n in range(13)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), TENSORS, vocab_size=VOCABULARY)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load_pretrained(folder)
+
+
+def run(model, inputs=INPUTS, batch_size=8, seed=0, **settings):
+    options = {"batch_size": batch_size, "seed": seed, "compiler_options": FAST_COMPILE}
+    return generate(model, inputs, GenerationConfig(**settings), **options)
+
+
+def reference_beams(inputs, width, limit, penalty):
+    live, finished = [(0.0, [])], []
+    for length in range(1, limit + 1):
+        candidates = [
+            (score + gain, [*ids, token])
+            for score, ids in live
+            for token, gain in enumerate(
+                log_softmax(reference_logits(TENSORS, inputs, [0, *ids])[-1])
+            )
+        ]
+        candidates.sort(reverse=True)
+        ended = [c for c in candidates[:width] if c[1][-1] == 1 or length == limit]
+        finished += [(score / length**penalty, ids) for score, ids in ended]
+        finished = sorted(finished, reverse=True)[:width]
+        live = [c for c in candidates if c[1][-1] != 1][:width]
+        if len(finished) == width and live[0][0] / length**penalty <= finished[-1][0]:
+            break
+    return finished[0][1]
+
+
+def test_cached_logits_equal_full_logits_over_140_steps(model):
+    inputs = np.array([[*INPUTS[6], 0, 0]])
+    forced = np.random.default_rng(0).integers(0, VOCABULARY, 140)
+
+    def cached(model):
+        def step(cache, position):
+            ids = jnp.asarray(forced)[position].reshape(1, 1)
+            logits, cache = model.decode_step(ids, inputs != 0, cache, position)
+            return cache, logits[0, 0]
+
+        cache = model.decoder.start_cache(model.encode(jnp.asarray(inputs)), 1, len(forced))
+        return jax.lax.scan(step, cache, jnp.arange(len(forced)))[1]
+
+    logits = jax.jit(cached, compiler_options=FAST_COMPILE)(model)
+    np.testing.assert_allclose(logits, reference_logits(TENSORS, INPUTS[6], forced), atol=5e-5)
+
+
+def test_greedy_at_several_limits_and_lengths_compiles_once(model, caplog):
+    expected = [reference_greedy(TENSORS, inputs, 20) for inputs in INPUTS]
+    assert {ids[-1] == 1 for ids in expected} == {True, False}
+    assert any(0 in ids for ids in expected)
+    assert run(model, max_new_tokens=20) == expected
+    with jax.log_compiles():
+        assert run(model, INPUTS[:7], max_new_tokens=3) == [ids[:3] for ids in expected[:7]]
+    assert "decode_batch" not in caplog.text
+
+
+@pytest.mark.parametrize(("penalty", "axes"), [(1.0, None), (2.0, {"fsdp": 2, "tensor": 2})])
+def test_beam_search(folder, model, penalty, axes):
+    model = load_pretrained(folder, mesh=create_mesh(axes=axes)) if axes else model
+    for limit in (1, 14):
+        found = run(model, batch_size=5, beams=3, length_penalty=penalty, max_new_tokens=limit)
+        assert found == [reference_beams(inputs, 3, limit, penalty) for inputs in INPUTS]
+    assert found != [reference_greedy(TENSORS, inputs, 14) for inputs in INPUTS]
+    assert found != [reference_beams(inputs, 3, 14, 0.0) for inputs in INPUTS]
+
+
+def test_samples_depend_on_the_seed_and_not_on_the_batch(model):
+    settings = {"temperature": 2.0, "max_new_tokens": 10}
+    first = run(model, **settings)
+    assert run(model, INPUTS[:9], **settings) == first[:9]
+    assert run(model, seed=1, **settings) != first
+    assert len({tuple(ids) for ids in run(model, INPUTS[:1] * 8, **settings)}) > 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"top_k": 2}, [0, 4, 0, 3]),
+        ({"top_k": 99, "top_p": 0.75}, [0, 4, 2, 3]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+        ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"temperature": 0, "top_k": 2}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_frequencies(settings, weights):
+    draws, expected = 4000, np.divide(weights, sum(weights))
+    logits = np.tile(np.log([0.1, 0.4, 0.2, 0.3], dtype=np.float32), (draws, 1))
+    choose = jax.jit(_choose, static_argnums=3, compiler_options=FAST_COMPILE)
+    ids = choose(
+        logits, jax.random.split(jax.random.key(0), draws), 0, GenerationConfig(**settings)
+    )
+    shares = np.bincount(ids, minlength=4) / draws
+    np.testing.assert_allclose(shares, expected, atol=0.03)
+    assert not shares[expected == 0].any()
+
+
+def test_the_loop_stops_when_all_rows_have_ended(model, monkeypatch):
+    steps, decode_step = [], type(model).decode_step
+
+    def counted(self, ids, segment_ids, cache, position):
+        jax.debug.callback(steps.append, position)
+        return decode_step(self, ids, segment_ids, cache, position)
+
+    monkeypatch.setattr(type(model), "decode_step", counted)
+    short = [inputs for inputs in INPUTS if 1 in reference_greedy(TENSORS, inputs, 20)][:3]
+    found = run(model, short, max_new_tokens=40)
+    jax.effects_barrier()
+    assert len(steps) == max(map(len, found)) <= 20
+
+
+def test_a_logits_hook_steers_the_output(model):
+    def only_threes_then_eos(logits, ids, position):
+        wanted = jnp.where((ids == 3).sum(-1) < 2, 3, 1)
+        return jnp.where(jnp.arange(VOCABULARY) == wanted[..., None], logits, -jnp.inf)
+
+    options = {"compiler_options": FAST_COMPILE, "logits_hook": only_threes_then_eos}
+    assert generate(model, INPUTS[:2], **options) == [[3, 3, 1]] * 2
+
+
+def test_bad_requests(model):
+    assert generate(model, []) == []
+    for inputs in ([[]], ["text"], [[3, VOCABULARY]], [[-1]]):
+        with pytest.raises(UserError, match=r"inputs\[0\]"):
+            generate(model, inputs)
+    for settings in ({"beams": 2, "top_k": 3}, {"beams": 11}, {"top_p": 0}, {"temperature": -1}):
+        with pytest.raises(ConfigError, match=next(iter(settings))):
+            run(model, **settings)
+
+
+def test_buckets_are_few_and_fit():
+    assert all(bucket(length) >= length for length in range(1, 2049))
+    assert len({bucket(length) for length in range(1, 2049)}) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("settings", [{"beams": 4}, {"top_k": 8, "top_p": 0.9}], ids=str)
+def test_the_loop_compiles_for_v5e(settings):
+    tpu = TPUConfig(tpu_version="v5e", pod_topology="2x2")
+    mesh = arrange_mesh(tpu, MeshConfig(data=2, tensor=2), offline_devices(tpu))
+    config = T5Config.preset("tiny", d_kv=64, num_heads=4, num_encoder_layers=1)
+    layout = ModelLayout(TextTask(config, "flash", Execution(dtype=jnp.bfloat16)).build, mesh)
+    graph, state = nnx.split(layout.merge(layout.shapes))
+    ids = jax.ShapeDtypeStruct((8, 32), jnp.int32, sharding=batch_sharding(mesh))
+    scalar = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec()))
+    static, batch = (
+        (graph, GenerationConfig(**settings), 64, None),
+        (ids, ids, ids.update(shape=(8,))),
+    )
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(decode_batch, static_argnums=0).lower(
+            static, state, batch, scalar, scalar
+        )
+    program = lowered.compile().as_text()
+    assert " while(" in program and "flash_forward" in program

@@ -1,0 +1,51 @@
+import functools
+import math
+import random
+
+import pytest
+
+from tpuframe.tasks.text.metrics import bleu, chrf, common_length, exact_match, rouge_l
+
+
+def test_exact_match_ignores_only_outer_space():
+    assert exact_match([" a b\n", "A", "a  b", ""], ["a b", "a", "a b", ""]) == 50
+
+
+def test_bleu_pools_the_corpus_and_penalises_brevity():
+    outputs, references = ["a b c d e", "f g h x"], ["a b c d e", "f g h i j"]
+    precisions = 8 / 9 * 6 / 7 * 4 / 5 * 2 / 3
+    assert bleu(outputs, references) == pytest.approx(100 * math.exp(1 - 10 / 9) * precisions**0.25)
+
+
+def test_chrf_weighs_recall_above_precision():
+    assert chrf(["abcdefg"], ["abcdefg"]) == 100
+    assert chrf(["abcdefg"], ["abcdefghij"]) < chrf(["abcdefghij"], ["abcdefg"])
+
+
+@pytest.mark.parametrize(
+    ("output", "reference", "score"),
+    [
+        ("Police kill the gunman.", "police killed the gunman", 75),
+        ("the gunman kill police", "police killed the gunman", 50),
+        ("schön", "schon", 0),
+        ("नमस्ते दुनिया", "नमस्ते", 200 / 3),
+        ("", "", 0),
+    ],
+)
+def test_rouge_l(output, reference, score):
+    assert rouge_l([output, "x"], [reference, "x"]) == pytest.approx((score + 100) / 2)
+
+
+def test_common_length_equals_its_recursive_definition():
+    @functools.cache
+    def definition(a, b):
+        if not (a and b):
+            return 0
+        if a[0] == b[0]:
+            return 1 + definition(a[1:], b[1:])
+        return max(definition(a[1:], b), definition(a, b[1:]))
+
+    rng = random.Random(0)
+    for _ in range(200):
+        a, b = ("".join(rng.choices("abc", k=rng.randrange(14))) for _ in range(2))
+        assert common_length(a, b) == definition(a, b)

@@ -1,0 +1,1 @@
+"""The run directory: its claim, its checkpoints with their checksums, and its log."""

@@ -1,0 +1,1 @@
+"""Decoding over any step function, and batches of inputs for it."""

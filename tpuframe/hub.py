@@ -1,0 +1,70 @@
+"""The files of a model, in a folder or on the hub."""
+
+import json
+import re
+from typing import Any
+
+from etils import epath
+
+from tpuframe.errors import UserError
+from tpuframe.storage import names_in, to_path
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CHOICES = "Give a run directory, a Hugging Face folder or a hub name such as google/flan-t5-small."
+
+
+class ModelFiles:
+    """A folder wins over a hub model of the same name. Hub files are fetched as they are needed."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        path = to_path(name)
+        self.folder = path if path.is_dir() else None
+        if self.folder is None and path.exists():
+            raise UserError(f"{name} is a file; give the folder that holds it and its config.json.")
+        if self.folder is None and not HUB_NAME.fullmatch(name):
+            raise UserError(f"there is no folder {name}. {_CHOICES}")
+
+    def find(self, file: str) -> epath.Path | None:
+        """Where a file can be read, or None if the model has no such file."""
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).exists() else None
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            return epath.Path(huggingface_hub.hf_hub_download(self.name, file))
+        except errors.EntryNotFoundError:
+            return None  # Offline, a file that was never cached looks the same.
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise UserError(
+                f"there is no folder {self.name}, and the hub answered: {reason}\n{_CHOICES}"
+            ) from None
+
+    def read(self, file: str) -> bytes | None:
+        path = self.find(file)
+        return None if path is None else path.read_bytes()
+
+    def names(self) -> list[str]:
+        """All file names, as far as they can be listed, to explain a refusal."""
+        if self.folder is not None:
+            return sorted(names_in(self.folder))
+        import huggingface_hub
+
+        try:
+            return huggingface_hub.list_repo_files(self.name)
+        except Exception:  # The HTTP client's errors differ between releases.
+            return []
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        path = self.find(file)
+        if path is None:
+            return None
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not JSON ({error}); mend it or fetch it again.") from None
+        if not isinstance(values, dict):
+            raise UserError(f"{path} does not hold a JSON object; mend it or fetch it again.")
+        return values

@@ -1,0 +1,118 @@
+"""The `model` section of a text run, whose keys depend on the family."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal
+
+from tpuframe.config import PositiveInt, Problem, Section
+from tpuframe.errors import ConfigError, suggestion
+from tpuframe.models.family import Architecture, SpecName
+from tpuframe.models.registry import DEFAULT_FAMILY, family_name, family_names, get_family
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(Section):
+    """A preset or a trained model. A subclass for each family adds its architecture's fields."""
+
+    architecture_class: ClassVar[type[Architecture]]
+
+    preset: str | None = "t5-1.1-base"
+    pretrained: str | None = None
+    """A run directory, a Hugging Face folder or a hub name. It takes the preset's place."""
+    checkpoint: PositiveInt | Literal["latest", "best"] = "latest"
+    """Which checkpoint to take, when `pretrained` is a run directory."""
+    spec: SpecName = "auto"
+    family: str | None = None
+    """By default that of the preset or the trained model."""
+
+    @classmethod
+    def variant(cls, values: Mapping[str, Any]) -> type[Any]:
+        preset = "" if values.get("pretrained") else str(values.get("preset") or "").lower()
+        named = values.get("family")
+        for name in family_names() if named or preset else ():
+            if name == named or (not named and preset in get_family(name).config.presets):
+                return _section_for(get_family(name).config)
+        return _section_for(get_family(DEFAULT_FAMILY).config)
+
+    @property
+    def has_architecture(self) -> bool:
+        """Whether the shape is known without reading `pretrained`."""
+        fields = dataclasses.fields(self.architecture_class)
+        is_written_out = all(f.default is None or f.name in self.shape for f in fields)
+        return is_written_out or (self.preset is not None and self.pretrained is None)
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The architecture's fields that are set here."""
+        names = (field.name for field in dataclasses.fields(self.architecture_class))
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def architecture(self) -> Architecture:
+        cls, shape = self.architecture_class, self.shape
+        if not self.has_architecture:
+            choices = "a hub name such as google/flan-t5-small, a folder or a run directory"
+            raise ConfigError([("model.pretrained", f"is not set; give {choices}.")])
+        if self.pretrained is not None or self.preset is None:
+            return cls.from_mapping(shape)
+        return cls.preset(self.preset, **cls.implied(shape) | shape)
+
+    def written_out(self, architecture: Architecture) -> "ModelConfig":
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(ModelConfig)}
+        own["family"] = family_name(architecture)
+        return ModelConfig.from_mapping(own | architecture.to_mapping())
+
+    def shaped_like(self, found: Architecture) -> "ModelConfig":
+        """With the pretrained model's architecture written out. Only dropout may differ from it."""
+        model = dataclasses.replace(self.written_out(found), preset=None)
+        given: dict[str, Any] = self.shape | ({"family": self.family} if self.family else {})
+        had = {key: getattr(model, key, None) for key in given}
+        conflicts = [
+            (f"model.{key}", f"is {value}, but {self.pretrained} has {had[key]}; remove it.")
+            for key, value in given.items()
+            if value != had[key] and (key != "dropout_rate" or had[key] is None)
+        ]
+        if conflicts:
+            raise ConfigError(conflicts)
+        return dataclasses.replace(model, **given)
+
+    def problems(self) -> Iterator[Problem]:
+        if self.checkpoint != "latest" and self.pretrained is None:
+            yield "checkpoint", "chooses among the checkpoints of model.pretrained; set that too."
+        if self.family is not None and self.family not in family_names():
+            names = list(family_names())
+            hint = suggestion(self.family, names) or " Install the package that brings it."
+            yield "family", f"expected {' or '.join(names)}, got {self.family!r}.{hint}"
+        elif self.preset and self.pretrained is None and self.family is None:
+            yield from _unknown_preset(self.preset, self.architecture_class) or self._misfits()
+        else:
+            yield from self._misfits()
+
+    def _misfits(self) -> Iterator[Problem]:
+        try:
+            if self.has_architecture:
+                self.architecture()
+        except ConfigError as error:
+            yield from error.problems
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelConfig.from_mapping, (self.to_mapping(),)
+
+
+def _unknown_preset(preset: str, chosen: type[Architecture]) -> list[Problem]:
+    if preset.lower() in chosen.presets:
+        return []
+    known = [name for family in family_names() for name in get_family(family).config.presets]
+    hint = suggestion(preset.lower(), known)
+    return [("preset", f"unknown preset {preset!r}.{hint} The presets are {', '.join(known)}.")]
+
+
+@functools.cache
+def _section_for(architecture: type[Architecture]) -> type[ModelConfig]:
+    types = typing.get_type_hints(architecture, include_extras=True)
+    fields = [(f.name, types[f.name] | None, None) for f in dataclasses.fields(architecture)]
+    namespace = {"architecture_class": architecture}
+    return dataclasses.make_dataclass(
+        "ModelConfig", fields, bases=(ModelConfig,), namespace=namespace, frozen=True
+    )

@@ -1,0 +1,102 @@
+"""What a family of text models tells the rest of tpuframe."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+
+import jax
+from flax import nnx
+
+from tpuframe.checkpoint.reader import Arrays, Targets
+from tpuframe.config import PositiveInt, Section
+from tpuframe.errors import ConfigError, suggestion
+from tpuframe.generation.decoding import TokenIds
+from tpuframe.generation.inference import Generative
+from tpuframe.hub import ModelFiles
+from tpuframe.kernels.dispatch import flash_is_preferred
+from tpuframe.layers import Execution
+from tpuframe.layers.lora import LoraConfig
+from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.memory import Work
+from tpuframe.parallel.mesh_config import Workload
+from tpuframe.pretrained.writer import Exported
+
+SpecName = Literal["auto", "local", "fused_softmax", "flash"]
+
+
+def fastest_spec(chip: Chip | None) -> SpecName:
+    """What `auto` means on a chip; None is a CPU or a GPU."""
+    return "flash" if flash_is_preferred(chip) else "local"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture(Section, abc.ABC):
+    """The shape of a model. Each field is also a key of a config's `model` section."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    vocab_size: PositiveInt
+
+    @classmethod
+    def preset(cls, name: str, **overrides: Any) -> Self:
+        """A published size, such as `t5-1.1-base`, with any fields replaced."""
+        if name.lower() not in cls.presets:
+            message = f"unknown preset {name!r}.{suggestion(name.lower(), cls.presets)}"
+            raise ConfigError([("preset", f"{message} The presets are {', '.join(cls.presets)}.")])
+        return cls.from_mapping({**cls.presets[name.lower()], **overrides})
+
+    @classmethod
+    def implied(cls, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Fields of a preset that follow those which a config sets."""
+        return {}
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return TokenIds()
+
+    @property
+    @abc.abstractmethod
+    def num_parameters(self) -> int: ...
+
+    @abc.abstractmethod
+    def training_flops(self, input_length: int, target_length: int) -> int:
+        """Matmul FLOPs for one row: three times the forward pass, with no causal halving."""
+
+    def workload(self) -> Workload:
+        """Override it to name the sizes that the mesh must divide."""
+        return Workload(self.num_parameters)
+
+
+class TextModel(Generative, Protocol):
+    """The `nnx.Module` that a family builds."""
+
+    def hidden_states(
+        self,
+        input_ids: jax.Array,
+        decoder_input_ids: jax.Array,
+        input_segment_ids: jax.Array,
+        decoder_segment_ids: jax.Array,
+        dropout_key: jax.Array | None,
+    ) -> jax.Array: ...
+
+    def logits(self, hidden: jax.Array) -> jax.Array: ...
+
+
+class Pretrained(NamedTuple):
+    config: Architecture
+    read: Callable[[Targets], Arrays]
+    """Reads every weight, each placed as its target is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    config: type[Architecture]
+    build: Callable[[Any, SpecName, Execution, LoraConfig, nnx.Rngs], Any]
+    """Makes a `TextModel` from an instance of `config`."""
+    row_work: Callable[..., Work] | None = None
+    """Lets `plan` count activations and search memory settings."""
+    model_types: tuple[str, ...] = ()
+    """Those of a config.json that `from_transformers` reads."""
+    from_transformers: Callable[[ModelFiles, Mapping[str, Any]], Pretrained] | None = None
+    to_transformers: Callable[[Any, Arrays], Exported] | None = None

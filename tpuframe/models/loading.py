@@ -1,0 +1,86 @@
+"""Loads a trained model of any family from a run directory, a Hugging Face folder or the hub."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from tpuframe.errors import ConfigError, UserError
+from tpuframe.hub import ModelFiles
+from tpuframe.layers import Execution
+from tpuframe.layers.lora import LoraConfig
+from tpuframe.models.config import ModelConfig
+from tpuframe.models.family import Pretrained, SpecName
+from tpuframe.models.registry import DEFAULT_FAMILY, family_names, family_of, get_family
+from tpuframe.parallel.mesh import one_device_mesh, with_standard_axes
+from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, find_run
+from tpuframe.pretrained.tensors import refusal
+from tpuframe.training.weights import ModelLayout
+
+
+def load_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    spec: SpecName = "auto",
+    execution: Execution | None = None,
+    *,
+    mesh: Mesh | None = None,
+    checkpoint: Checkpoint = "latest",
+) -> Any:
+    """The model of a hub name, a Hugging Face folder or a run directory, in float32.
+
+    With a `mesh`, each weight goes straight to its shards. `checkpoint` chooses among a run's.
+    """
+    source = open_pretrained(os.fspath(name_or_folder), checkpoint)
+    home = one_device_mesh(jax.local_devices()[0]) if mesh is None else with_standard_axes(mesh)
+    options = source.config, spec, execution or Execution(), LoraConfig()
+    layout = ModelLayout(functools.partial(family_of(source.config).build, *options), home)
+    with jax.set_mesh(home):
+        weights = source.read(layout.shapes)
+    if mesh is None:  # Tied to no device, so that the model works under any mesh.
+        weights = {name: jnp.asarray(np.asarray(weights.pop(name))) for name in list(weights)}
+    return layout.merge(weights)
+
+
+def open_pretrained(name: str, checkpoint: Checkpoint = "latest") -> Pretrained:
+    """Reads a model's architecture. Its weights wait for `read`."""
+    if not name.strip():
+        raise UserError("the model's name is empty; give a run directory, a folder or a hub name.")
+    run_dir, step = find_run(name) or (None, None)
+    if checkpoint != "latest" and (run_dir is None or step is not None):
+        raise UserError(f"only a run directory has checkpoints to choose from, and {name} is none.")
+    if run_dir is None:
+        return _from_transformers(ModelFiles(name))
+    return from_run(SavedRun(run_dir, checkpoint if step is None else step))
+
+
+def from_run(run: SavedRun) -> Pretrained:
+    if run.values.get("task", "t5") != "t5":
+        raise UserError(f"{run.name} is a run of task {run.values['task']}, not of a text model.")
+    try:
+        stored = ModelConfig.from_mapping(run.values.get("model") or {})
+        return Pretrained(stored.architecture_class.from_mapping(stored.shape), run.read)
+    except ConfigError as error:
+        raise UserError(f"{run.name}/config.yaml: model: {error}") from None
+
+
+def _from_transformers(files: ModelFiles) -> Pretrained:
+    values = files.read_json("config.json")
+    if values is None and files.folder is not None:
+        raise refusal(files, "it holds neither a run's run.json nor a config.json.")
+    if values is None:
+        cause = "there is no such folder, and the hub is out of reach or has no such model."
+        raise refusal(files, cause)
+    kind = values.get("model_type", DEFAULT_FAMILY if "d_kv" in values else None)
+    known: list[str] = []
+    for family in map(get_family, family_names()):
+        if kind in family.model_types and family.from_transformers:
+            return family.from_transformers(files, values)
+        known += family.model_types
+    raise UserError(
+        f"{files.name} has model_type {kind!r}, which is another architecture and cannot be "
+        f"converted. Use a model of type {', '.join(known)}."
+    )

@@ -1,1 +1,0 @@
-"""T5 models as transformers stores them."""

@@ -1,0 +1,118 @@
+"""T5's weights as transformers names and stores them."""
+
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tpuframe.checkpoint.reader import Arrays, Targets
+from tpuframe.hub import ModelFiles
+from tpuframe.models.family import Pretrained
+from tpuframe.models.t5 import config_json
+from tpuframe.models.t5.config import T5Config
+from tpuframe.pretrained.reader import Stored, listed, read_weights
+from tpuframe.pretrained.tensors import Tensors, find_tensors
+from tpuframe.pretrained.writer import Exported
+
+logger = logging.getLogger(__name__)
+
+EMBEDDING = "shared.weight"
+HEAD = "lm_head.weight"
+
+_T5_TOKEN = re.compile(r"<pad>|</s>|<unk>|▁?<extra_id_\d+>")
+_EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+# The first T5 checkpoints carry this table, which no release of the network reads.
+_SPARE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+
+
+def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretrained:
+    """Its weight files are fetched only once they are needed."""
+    config_json.check_supported(values, files.name)
+    may_be_tied = config_json.may_be_tied(values)
+    tensors = functools.cache(lambda: _distinct_tensors(files, may_be_tied))
+    config = config_json.from_json(values, not may_be_tied or HEAD in tensors(), files.name)
+
+    def read(targets: Targets) -> Arrays:
+        _report_added_tokens(files)
+        return read_weights(files.name, tensors(), stored_names(config), targets)
+
+    return Pretrained(config, read)
+
+
+def to_transformers(config: T5Config, weights: Arrays) -> Exported:
+    """transformers 4 knows a tied and scaled head, and one that is neither. Others become that."""
+    if config.tie_embeddings != config.scale_decoder_outputs:
+        if config.tie_embeddings:
+            head = weights["embedding.table"].T
+        else:
+            head = weights["lm_head"] * config.d_model**-0.5
+        config = dataclasses.replace(config, tie_embeddings=False, scale_decoder_outputs=False)
+        weights = weights | {"lm_head": head}
+    return Exported(config_json.to_json(config), weights, stored_names(config))
+
+
+def stored_names(config: T5Config) -> dict[str, Stored]:
+    """An entry for every weight of `T5(config)`."""
+    names = {"embedding.table": Stored(EMBEDDING)}
+    depths = {"encoder": config.num_encoder_layers, "decoder": config.num_decoder_layers}
+    for stack, depth in depths.items():
+        table = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        names[f"{stack}.relative_bias"] = Stored(table)
+        names[f"{stack}.final_layernorm.scale"] = Stored(f"{stack}.final_layer_norm.weight")
+        for layer in range(depth):
+            ours, theirs = f"{stack}.layers.{layer}", f"{stack}.block.{layer}.layer"
+            for index, (norm, matrices) in enumerate(_sublayers(config, stack)):
+                names[f"{ours}.{norm}.scale"] = Stored(f"{theirs}.{index}.layer_norm.weight")
+                for our, their in matrices.items():
+                    names[f"{ours}.{our}.kernel"] = Stored(f"{theirs}.{index}.{their}.weight", True)
+    if not config.tie_embeddings:
+        names["lm_head"] = Stored(HEAD, True)
+    return names
+
+
+def _sublayers(config: T5Config, stack: str) -> list[tuple[str, dict[str, str]]]:
+    """The norm and the matrices of each part of a layer, in order."""
+
+    def attention(ours: str, theirs: str) -> dict[str, str]:
+        parts = {"q": "q", "k": "k", "v": "v", "proj": "o"}
+        return {f"{ours}.linear_{our}": f"{theirs}.{their}" for our, their in parts.items()}
+
+    is_gated = config.feed_forward.startswith("gated-")
+    mlp = ({"fc1": "wi_0", "up": "wi_1"} if is_gated else {"fc1": "wi"}) | {"fc2": "wo"}
+    cross = ("pre_cross_attn_layernorm", attention("cross_attention", "EncDecAttention"))
+    return [
+        ("input_layernorm", attention("self_attention", "SelfAttention")),
+        *([cross] if stack == "decoder" else []),
+        ("pre_mlp_layernorm", {f"mlp.linear_{a}": f"DenseReluDense.{b}" for a, b in mlp.items()}),
+    ]
+
+
+def _distinct_tensors(files: ModelFiles, may_be_tied: bool) -> Tensors:
+    """Without the spare table, and with one name for an embedding stored under several."""
+    tensors = find_tensors(files)
+    tensors.pop(_SPARE, None)
+    copies = [*_EMBEDDING_COPIES, *([HEAD] if may_be_tied else [])]
+    for name in filter(tensors.__contains__, copies):
+        if EMBEDDING not in tensors:
+            tensors[EMBEDDING] = tensors.pop(name)
+        elif np.array_equal(tensors[name](), tensors[EMBEDDING]()):
+            del tensors[name]
+    return tensors
+
+
+def _report_added_tokens(files: ModelFiles) -> None:
+    """They live in transformers' own files, and not in the SentencePiece model."""
+    added = set(files.read_json("added_tokens.json") or ())
+    entries = (files.read_json("tokenizer.json") or {}).get("added_tokens") or ()
+    added |= {str(entry.get("content")) for entry in entries if isinstance(entry, dict)}
+    if foreign := [token for token in added if not _T5_TOKEN.fullmatch(token)]:
+        logger.warning(
+            "%s has tokens from add_tokens(), which tpuframe encodes as plain text and does "
+            "not decode or export (%s)",
+            files.name,
+            listed("added", foreign),
+        )

@@ -1,0 +1,1 @@
+"""Trained weights on disk: tensor files, Hugging Face folders and saved runs."""

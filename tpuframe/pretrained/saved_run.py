@@ -1,0 +1,109 @@
+"""The model in a run directory."""
+
+import logging
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tpuframe.checkpoint import reader
+from tpuframe.checkpoint.reader import Arrays, Manifest, Targets
+from tpuframe.checkpoint.run_directory import CONFIG_FILE, is_run_directory
+from tpuframe.config.sources import read_values
+from tpuframe.errors import UserError
+from tpuframe.storage import to_path
+
+logger = logging.getLogger(__name__)
+
+Checkpoint = int | Literal["latest", "best"]
+
+
+def find_run(name: str) -> tuple[epath.Path, int | None] | None:
+    """The run directory that a name stands for, and the step if it is RUN_DIR/checkpoints/STEP."""
+    path = to_path(name)
+    if is_run_directory(path):
+        return path, None
+    names_step = path.name.isdecimal() and path.parent.name == "checkpoints"
+    if names_step and is_run_directory(path.parent.parent):
+        return path.parent.parent, int(path.name)
+    return None
+
+
+class SavedRun:
+    """One checkpoint of a run, with any adapters merged into their matrices."""
+
+    def __init__(self, path: epath.Path, which: Checkpoint = "latest") -> None:
+        self.name, self._path, self._which = str(path), path, which
+        file = path / CONFIG_FILE
+        if not file.exists():
+            raise UserError(f"{path} has no config.yaml, so `tpuframe train` did not make it.")
+        self.values = read_values(file)
+        """The run's config."""
+
+    def read(self, targets: Targets) -> Arrays:
+        """Every weight, placed as its target is."""
+        mesh = next(iter(targets.values())).sharding.mesh
+        restored = reader.restore(
+            self._path, lambda manifest: self._stored_targets(manifest, targets), self._steps(mesh)
+        )
+        if restored is None:
+            raise UserError(f"{self._path} has no checkpoint yet; train until it saves one.")
+        logger.info("model: step %d of %s", restored.step, self._path)
+        arrays, weights = restored.arrays, {}
+        for name in targets:
+            weights[name] = arrays.pop(f"model.{name}")
+            if factors := [arrays.pop(key) for key in _factor_names(name) if key in arrays]:
+                alpha = restored.manifest["identity"]["lora.alpha"]
+                weights[name] = _merged(weights[name], factors[0], factors[1], alpha)
+        return weights
+
+    def _steps(self, mesh: Mesh) -> list[int] | None:
+        """The steps to try. Only `latest` may fall back to an older one."""
+        if self._which == "latest":
+            return None
+        step = self._best_step(mesh) if self._which == "best" else self._which
+        if step not in (saved := reader.saved_steps(self._path)):
+            kept = ", ".join(map(str, saved)) or "none"
+            raise UserError(f"{self._path} has no checkpoint of step {step}; it has {kept}.")
+        return [step]
+
+    def _best_step(self, mesh: Mesh) -> int:
+        counter = {"counters.step": _replicated((), jnp.int32, mesh)}
+        newest = reader.restore(self._path, lambda manifest: counter)
+        if newest is None or not newest.manifest["best"]:
+            raise UserError(f"{self._path} kept no best checkpoint; train with train.keep_best.")
+        return newest.manifest["best"]["step"]
+
+    def _stored_targets(self, manifest: Manifest, targets: Targets) -> Targets:
+        shapes = {name: tuple(facts["shape"]) for name, facts in manifest["arrays"].items()}
+        stored = {}
+        for name, target in targets.items():
+            stored[f"model.{name}"] = target
+            for factor in filter(shapes.__contains__, _factor_names(name)):
+                stored[factor] = _replicated(shapes[factor], target.dtype, target.sharding.mesh)
+        for name in stored.keys() | {name for name in shapes if name.startswith("model.")}:
+            if name not in stored or stored[name].shape != shapes.get(name):
+                raise UserError(
+                    f"{name} of checkpoint {manifest['step']} does not fit the model in "
+                    f"{self._path / CONFIG_FILE}; undo any edit to that file."
+                )
+        return stored
+
+
+def _merged(kernel: jax.Array, lora_a: jax.Array, lora_b: jax.Array, alpha: float) -> jax.Array:
+    """The plain matrix that does what a matrix and its adapter do."""
+    update = jnp.matmul(lora_a, lora_b, precision="highest") * (alpha / lora_b.shape[0])
+    return jax.device_put(kernel + update, kernel.sharding)
+
+
+def _factor_names(weight: str) -> list[str]:
+    module, _, leaf = weight.rpartition(".")
+    return (
+        [f"model.{module}.{factor}" for factor in ("lora_a", "lora_b")] if leaf == "kernel" else []
+    )
+
+
+def _replicated(shape: tuple[int, ...], dtype: object, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))

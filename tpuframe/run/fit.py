@@ -1,0 +1,26 @@
+"""What a run needs of its slice at the very least."""
+
+import dataclasses
+
+from tpuframe.tasks.config import RunConfig
+
+
+def least_hbm_bytes(config: RunConfig) -> int:
+    """A lower bound on what a device of the named slice needs: its state and each layer's input.
+
+    It reads nothing, so it is 0 if the config names no slice or does not hold the model's shape.
+    """
+    tpu = config.tpu.sized()
+    if tpu.chip is None or tpu.devices_per_slice is None:
+        return 0
+    config = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
+    data, fsdp, tensor = dataclasses.astuple(config.mesh)
+    work = config.row_work(config.memory_settings, tensor, tpu.chip)
+    if work is None:
+        return 0
+    state: float = 4 * config.workload().parameters
+    if not work.is_frozen:
+        state *= 3 if config.optimizer.name == "adamw" else 1
+        state /= data if config.memory_settings.shard_optimizer_state else 1
+    rows = (config.train.global_batch_size or 0) / (data * fsdp * config.train.microbatches)
+    return int(state / (fsdp * tensor) + rows * work.layer_input_bytes / tensor)

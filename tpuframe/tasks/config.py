@@ -1,0 +1,201 @@
+"""The sections that every run's config has."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, Protocol, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from pydantic import Field
+
+from tpuframe.config import Problem, Section
+from tpuframe.errors import ConfigError
+from tpuframe.parallel.chips import Chip, chip_for_device_kind
+from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
+from tpuframe.parallel.mesh import arrange_mesh, device_memory
+from tpuframe.parallel.mesh_config import MeshConfig, Workload, choose_shape, uneven_splits
+from tpuframe.parallel.tpu_config import TPUConfig
+from tpuframe.training.config import TrainConfig
+from tpuframe.training.job import Job, JobContext
+from tpuframe.training.optimizer import OptimizerConfig
+from tpuframe.training.task import Task
+
+Seed = Annotated[int, Field(ge=0, lt=2**32, description="a whole number from 0 to 2**32 - 1")]
+
+
+class StepInputs(NamedTuple):
+    """Enough to compile a step."""
+
+    task: Task
+    batch: Any
+    """A `ShapeDtypeStruct` for each array of a global batch."""
+    attention: str | None = None
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+
+
+class NamedPath(NamedTuple):
+    """A key whose value may name files of this machine: a path, or a list of them."""
+
+    key: str
+    value: Any
+    is_data: bool = False
+    """Otherwise a name that is no file may still mean something, such as a hub model."""
+
+
+class TrainedModel(Protocol):
+    """What `eval`, `generate` and `export` do with a MODEL."""
+
+    def evaluate(self, file: str) -> tuple[dict[str, float], str]:
+        """The metrics on a data file, and any samples to show."""
+        ...
+
+    def generate(self, texts: Sequence[str], file: str | None) -> list[dict[str, Any]]:
+        """A result with an `output` for each text, and then for each record of the file."""
+        ...
+
+    def export(self, out_dir: str) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Section, abc.ABC):
+    """Each kind of task extends this with sections of its own, and says how to build its job."""
+
+    run_dir: str = "runs/default"
+    seed: Seed = 0
+    task: str = "t5"
+    tpu: TPUConfig = dataclasses.field(default_factory=TPUConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    memory: MemoryConfig | None = None
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+    @abc.abstractmethod
+    def job(self, context: JobContext) -> Job:
+        """Opens the data and describes the model."""
+
+    def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
+        """Tokenises the training data once, and says how to train on the result."""
+        raise ConfigError([("task", f"{self.task} has no text to tokenise.")])
+
+    def named_paths(self) -> Iterator[NamedPath]:
+        """What `launch` may have to ship."""
+        return iter(())
+
+    def named_modules(self) -> Iterator[tuple[str, str]]:
+        """Each key that names Python code, and its module."""
+        return iter(())
+
+    def workload(self) -> Workload:
+        """What `auto` mesh axes are chosen from. It must not touch the network or a device."""
+        return Workload()
+
+    def row_work(self, memory: MemoryConfig, tensor: int, chip: Chip) -> Work | None:
+        """What a row costs, if arithmetic can tell. A task that says also obeys `memory.remat`."""
+        return None
+
+    def state_advice(self, optimizer_size: str | None, has_tables: bool) -> Iterator[str]:
+        """How to shrink the state. The optimizer's size is given if dropping it would matter."""
+        if optimizer_size and self.optimizer.name == "adamw" and not has_tables:
+            yield f"Set optimizer.name=adafactor, which frees nearly {optimizer_size}."
+
+    def resolved(self) -> Self:
+        """This config with derived values written out, as far as it can tell them by itself."""
+        return self
+
+    def with_sources_read(self) -> Self:
+        """Like `resolved`, but free to read what the config points to."""
+        return self.resolved()
+
+    def step_inputs(self, context: JobContext) -> StepInputs:
+        """By default, this opens the data to see the shape of a batch."""
+        job = self.job(context)
+        batch = jax.tree.map(np.asarray, next(iter(job.batches)))
+        shapes = jax.eval_shape(lambda arrays: arrays, batch)
+        return StepInputs(job.task, shapes, flops_per_step=job.flops_per_step)
+
+    def context(self, mesh: Mesh, global_batch_size: int) -> JobContext:
+        process = jax.process_index(), jax.process_count()
+        return JobContext(mesh, global_batch_size, self.seed, *process)
+
+    def placed(self, devices: int, chip: Chip | None, hbm_bytes: int | None = None) -> Self:
+        """With the mesh sizes and the global batch size on `devices` devices written out."""
+        mesh, batch = self._mesh_and_batch(devices, chip, hbm_bytes)
+        train = dataclasses.replace(self.train, global_batch_size=batch)
+        return dataclasses.replace(self, mesh=mesh, train=train)
+
+    def placed_on(self, devices: Sequence[jax.Device]) -> tuple[Self, Mesh, int]:
+        """The fully resolved config, its mesh over `devices`, and its global batch size."""
+        chip = self.tpu.chip or chip_for_device_kind(devices[0].device_kind)
+        config = self.with_sources_read().placed(len(devices), chip, device_memory())
+        mesh = arrange_mesh(config.tpu, config.mesh, devices)
+        return config, mesh, config.train.global_batch_size or 0
+
+    def _mesh_and_batch(
+        self, devices: int, chip: Chip | None, hbm_bytes: int | None = None
+    ) -> tuple[MeshConfig, int]:
+        tpu, microbatches = self.tpu, self.train.microbatches
+        cores = devices * chip.cores // chip.devices if chip else devices
+        batch = self.train.global_batch_size or tpu.batch_size_per_core * cores
+        workload = dataclasses.replace(
+            self.workload(), microbatch_size=batch // microbatches, optimizer=self.optimizer.name
+        )
+        hbm_bytes = chip.hbm_bytes_per_device if chip else hbm_bytes
+        data, fsdp, tensor = choose_shape(self.mesh, devices, tpu.num_slices, hbm_bytes, workload)
+        if batch % (parts := data * fsdp * microbatches):
+            key = "global_batch_size" if self.train.global_batch_size else "microbatches"
+            message = (
+                f"a global batch of {batch} must be a multiple of {parts} (mesh.data={data} x "
+                f"mesh.fsdp={fsdp} x train.microbatches={microbatches}); "
+                f"the next that is would be {batch + -batch % parts}."
+            )
+            raise ConfigError([(f"train.{key}", message)])
+        return MeshConfig(data, fsdp, tensor), batch
+
+    @property
+    def memory_settings(self) -> MemoryConfig:
+        return memory_settings(self.tpu.memory_optimization, self.memory)
+
+    def checks(self) -> list[Iterator[Problem]]:
+        return [
+            self.problems(),
+            self._run_dir_problems(),
+            self._pod_problems(),
+            self._memory_problems(),
+            self._schedule_problems(),
+            self._mesh_problems(),
+        ]
+
+    def _run_dir_problems(self) -> Iterator[Problem]:
+        if not self.run_dir.strip() or "://" in self.run_dir.removeprefix("gs://"):
+            yield "run_dir", f"expected a local folder or a gs:// path, got {self.run_dir!r}."
+
+    def _pod_problems(self) -> Iterator[Problem]:
+        tpu = self.tpu
+        if tpu.is_multi_host and not (tpu.enable_pod_coordination or tpu.simulate):
+            hosts = tpu.hosts_per_slice * tpu.num_slices
+            yield "tpu.enable_pod_coordination", f"this run spans {hosts} hosts; set it to true."
+
+    def _memory_problems(self) -> Iterator[Problem]:
+        if self.memory is not None and self.tpu.memory_optimization != "custom":
+            yield (
+                "memory",
+                f"tpu.memory_optimization={self.tpu.memory_optimization} chooses these settings; "
+                "set it to custom to choose them yourself.",
+            )
+
+    def _schedule_problems(self) -> Iterator[Problem]:
+        if self.train.steps is None:
+            yield "train.steps", "expected a whole number above 0, got null."
+
+    def _mesh_problems(self) -> Iterator[Problem]:
+        uneven = uneven_splits(self.mesh, self.workload())
+        yield from uneven
+        tpu = self.tpu.sized() if self.tpu.simulate else self.tpu
+        if tpu.devices_per_slice and not uneven:
+            try:
+                self._mesh_and_batch(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
+            except ConfigError as error:
+                yield from error.problems

@@ -1,0 +1,72 @@
+"""`task: package.module:factory`: a user's own model and batches."""
+
+import dataclasses
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.sharding import Mesh
+
+from tpuframe.config import Problem
+from tpuframe.errors import ConfigError, suggestion
+from tpuframe.tasks.config import NamedPath, RunConfig
+from tpuframe.training.job import Job, JobContext
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomRunConfig(RunConfig):
+    task_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Handed to the factory as `context.args`."""
+
+    def problems(self) -> Iterator[Problem]:
+        if not re.fullmatch(r"\w+(\.\w+)*:\w+", self.task):
+            yield (
+                "task",
+                f"expected package.module:factory, with no path or .py, got {self.task!r}.",
+            )
+        if self.memory is not None:
+            for key in ("remat", "scan_layers", "loss_chunks"):
+                if getattr(self.memory, key) != getattr(type(self.memory), key):
+                    yield (
+                        f"memory.{key}",
+                        "applies to tpuframe's models only; set it in your own model.",
+                    )
+
+    def named_paths(self) -> Iterator[NamedPath]:
+        for name, value in self.task_args.items():
+            if isinstance(value, str) and os.path.isfile(os.path.expanduser(value)):
+                yield NamedPath(f"task_args.{name}", value)
+
+    def named_modules(self) -> Iterator[tuple[str, str]]:
+        yield "task", self.task.partition(":")[0]
+
+    def context(self, mesh: Mesh, global_batch_size: int) -> JobContext:
+        return dataclasses.replace(super().context(mesh, global_batch_size), args=self.task_args)
+
+    def job(self, context: JobContext) -> Job:
+        job = _import_factory(self.task)(context)
+        if not isinstance(job, Job):
+            message = f"must return tpuframe.Job(task=..., batches=...), not {type(job).__name__}."
+            raise ConfigError([("task", f"{self.task} {message}")])
+        return job
+
+
+def _import_factory(task: str) -> Callable[[JobContext], Any]:
+    module_name, _, name = task.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # A console script does not look there by itself.
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        message = f"no module {module_name!r}; install it, or run from the folder that holds it."
+        raise ConfigError([("task", message)]) from None
+    if not hasattr(module, name):
+        raise ConfigError(
+            [("task", f"{module_name} has no {name!r}.{suggestion(name, dir(module))}")]
+        )
+    return getattr(module, name)

@@ -1,0 +1,1 @@
+"""Click prediction and next-item ranking on sharded embedding tables."""

@@ -1,0 +1,1 @@
+"""Text to text, with a model of any family."""

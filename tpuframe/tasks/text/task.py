@@ -1,0 +1,106 @@
+"""A text model as the trainer sees it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from tpuframe.checkpoint.reader import Arrays
+from tpuframe.generation.batching import Ids, Runner, bucket, padded
+from tpuframe.layers import Execution
+from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter
+from tpuframe.layers.loss import LossSums, in_chunks, loss_sums
+from tpuframe.models.family import Architecture, SpecName, TextModel
+from tpuframe.models.registry import family_of
+from tpuframe.training.task import Loss
+
+INPUT_KEYS = ("input_ids", "input_segment_ids")
+TARGET_KEYS = ("decoder_input_ids", "decoder_segment_ids", "target_ids")
+
+
+@dataclasses.dataclass(frozen=True)
+class TextTask:
+    """Teacher-forced training on batches with the arrays in `INPUT_KEYS` and `TARGET_KEYS`."""
+
+    config: Architecture
+    spec: SpecName = "auto"
+    execution: Execution = dataclasses.field(default_factory=Execution)
+    z_loss: float = 0.0
+    label_smoothing: float = 0.0
+    loss_chunks: int = 1
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
+    read_pretrained: Callable[[Arrays], Arrays] | None = None
+    """Gives the weights to start from, each placed as its `ShapeDtypeStruct` is."""
+
+    # `Execution.gradient_dtype` does this inside the layers.
+    compresses_gradients = True
+
+    def build(self, rngs: nnx.Rngs) -> Any:
+        return family_of(self.config).build(self.config, self.spec, self.execution, self.lora, rngs)
+
+    @property
+    def trainable(self) -> nnx.filterlib.Filter:
+        return is_adapter if self.lora.rank else nnx.Param
+
+    def initial_weights(self, targets: Arrays) -> Arrays:
+        if self.read_pretrained is None:
+            return {}
+        return self.read_pretrained({n: x for n, x in targets.items() if not n.endswith(FACTORS)})
+
+    def loss(self, model: TextModel, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
+        hidden = model.hidden_states(
+            batch["input_ids"],
+            batch["decoder_input_ids"],
+            batch["input_segment_ids"],
+            batch["decoder_segment_ids"],
+            dropout_key=key,
+        )
+        weights = (batch["decoder_segment_ids"] != 0).astype(jnp.float32)
+
+        def sums_of(hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> LossSums:
+            logits = model.logits(hidden)
+            return loss_sums(logits, targets, weights, self.z_loss, self.label_smoothing)
+
+        with jax.named_scope("logits_and_loss"):
+            sums = in_chunks(sums_of, self.loss_chunks, hidden, batch["target_ids"], weights)
+        metrics = {"loss": sums.cross_entropy}
+        if key is not None:
+            metrics["tokens"] = weights.sum() + jnp.count_nonzero(batch["input_segment_ids"])
+        return Loss(sums.objective, weights.sum(), metrics)
+
+
+def cross_entropy(
+    task: TextTask,
+    model: TextModel,
+    pairs: Sequence[tuple[Ids, Ids]],
+    batch_size: int,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> float:
+    """The loss summed over every token of the targets of (input, target) pairs."""
+    runner = Runner(_score_batch, (task,), model, compiler_options)
+    sizes = [(bucket(len(inputs)), len(targets)) for inputs, targets in pairs]
+    total = 0.0
+    for indices, rows in runner.batches(sizes, batch_size):
+        input_ids, input_segment_ids = padded([pairs[i][0] for i in indices], rows)
+        target_ids, decoder_segment_ids = padded([pairs[i][1] for i in indices], rows)
+        shifted = np.insert(target_ids[:, :-1], 0, task.config.token_ids.start, axis=1)
+        batch = {
+            "input_ids": input_ids,
+            "input_segment_ids": input_segment_ids,
+            "decoder_input_ids": shifted * decoder_segment_ids,
+            "decoder_segment_ids": decoder_segment_ids,
+            "target_ids": target_ids,
+        }
+        total += float(runner(batch))
+    return total
+
+
+def _score_batch(
+    static: tuple[nnx.GraphDef[Any], TextTask], state: nnx.State, batch: Mapping[str, jax.Array]
+) -> Any:
+    graph, task = static
+    return task.loss(nnx.merge(graph, state), batch, None).metrics["loss"]
