@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 # libtpu is left out: each JAX names its own, and an index may refuse it.
 compile() {
-  uv pip compile pyproject.toml --extra dev --extra plots --extra sparsecore \
+  uv pip compile pyproject.toml --extra dev --extra plots --extra sparsecore --extra wandb --extra mlflow \
     --python-version 3.11 --no-annotate --no-header --quiet "$@"
 }
 compile --universal --output-file requirements.lock "$@"

@@ -4,7 +4,7 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
-use_environment dev,plots,sparsecore
+use_environment dev,plots,sparsecore,wandb,mlflow
 try_tpu_compiler
 cd "$root"
 exec python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" "$@"
