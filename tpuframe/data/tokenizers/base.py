@@ -22,7 +22,16 @@ class Tokenizer(abc.ABC):
 
     pad_id = 0
     eos_id = 1
+    #: -1 if there is none.
     unk_id = 2
+    #: The decoder's first input.
+    start_id = 0
+    #: The ids that go before and after an input, and before a target, which always ends in EOS.
+    input_start: tuple[int, ...] = ()
+    input_end: tuple[int, ...] = (1,)
+    target_start: tuple[int, ...] = ()
+    #: How EOS is spelled. Typed in a text, it is plain characters.
+    eos_token = "</s>"
     kind: str
     #: The number of ids, sentinels included. A model may have spare rows beyond it.
     vocab_size: int

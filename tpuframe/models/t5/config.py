@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tpuframe.config import Fraction, PositiveFloat, PositiveInt, Problem
+from tpuframe.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Problem
+from tpuframe.generation.decoding import TokenIds
 from tpuframe.layers.config import Execution, FeedForward, LayerConfig
 from tpuframe.models.family import Architecture
 from tpuframe.parallel.mesh_config import Workload
@@ -67,6 +68,9 @@ class T5Config(Architecture):
     norm_epsilon: PositiveFloat = 1e-6
     relative_buckets: PositiveInt = 32
     relative_max_distance: PositiveInt = 128
+    pad_token_id: NonNegativeInt = 0
+    eos_token_id: NonNegativeInt = 1
+    decoder_start_token_id: NonNegativeInt = 0
 
     @classmethod
     def implied(cls, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +83,10 @@ class T5Config(Architecture):
             yield "relative_buckets", f"needs at least 4, got {self.relative_buckets}."
         if self.relative_max_distance <= self.relative_buckets // 2:
             yield "relative_max_distance", "must be more than half of relative_buckets."
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return TokenIds(self.pad_token_id, self.eos_token_id, self.decoder_start_token_id)
 
     def layer_config(self, execution: Execution | None = None) -> LayerConfig:
         """What `build_module` passes to this model's layers."""
