@@ -1,0 +1,244 @@
+"""The KV cache: each input at a position of its own, and beams that share their past in place."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from tpuframe.kernels.attention import matmul_precision
+from tpuframe.kernels.relative_bias import bias_at
+from tpuframe.parallel.sharding import constrain
+
+CoreDecode = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, jax.Array], jax.Array]
+
+
+class KeyValues(NamedTuple):
+    """Cached for generation, each [rows, heads, length, head_dim]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class Cursor(NamedTuple):
+    """Where each input of a batch stands. A cache has a row for each of its hypotheses."""
+
+    position: jax.Array
+    """[batch]: how many tokens are cached. What a row holds past them is another input's."""
+    lineage: jax.Array | None = None
+    """[batch, hypotheses, length]: which of the input's rows holds a beam's token at a position.
+
+    None if every hypothesis keeps to its own row."""
+
+
+def as_cursor(position: Cursor | ArrayLike, batch: int) -> Cursor:
+    """A plain position stands for every input."""
+    if isinstance(position, Cursor):
+        return position
+    return Cursor(jnp.broadcast_to(jnp.asarray(position, jnp.int32), (batch,)))
+
+
+def empty(rows: int, heads: int, length: int, head_dim: int, dtype: DTypeLike) -> KeyValues:
+    zeros = _placed(jnp.zeros((rows, heads, length, head_dim), dtype))
+    return KeyValues(zeros, zeros)
+
+
+def write(cache: KeyValues, k: jax.Array, v: jax.Array, cursor: Cursor) -> KeyValues:
+    """Stores one token of each hypothesis; k and v are [batch, hypotheses, heads, head_dim]."""
+    positions = jnp.repeat(cursor.position, k.shape[1])
+
+    def put(row: jax.Array, new: jax.Array, position: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(row, new.astype(row.dtype), position, axis=1)
+
+    def store(rows: jax.Array, new: jax.Array) -> jax.Array:
+        return _placed(jax.vmap(put)(rows, new.reshape(-1, *new.shape[2:]), positions))
+
+    return KeyValues(store(cache.keys, k), store(cache.values, v))
+
+
+def attend(
+    q: jax.Array,
+    cache: KeyValues | None = None,
+    cursor: Cursor | None = None,
+    *,
+    memory: KeyValues | None = None,
+    memory_segment_ids: jax.Array | None = None,
+    memory_is_prompt: bool = False,
+    relative_bias: jax.Array | None = None,
+    max_distance: int = 128,
+    window: int | None = None,
+    scale: float = 1.0,
+    soft_cap: float | None = None,
+    core: CoreDecode | None = None,
+) -> jax.Array:
+    """One softmax over a written cache, a memory, or both; q is [batch, hypotheses, heads, dim].
+
+    A memory has a row for each input. Keys may have fewer heads than q. `window` is how far back a
+    query sees. It and `relative_bias` apply to the memory only if that is a prompt, whose last
+    visible token stands just before the cache's first. `core` is a core's own `decode`: it gets a
+    copy of each hypothesis's keys, and applies any soft cap itself.
+    """
+    batch, hypotheses = q.shape[:2]
+    q = q if scale == 1 else q * scale
+
+    def by_distance(keys: KeyValues, distance: jax.Array, visible: jax.Array) -> _Keys:
+        if window is not None:
+            visible &= distance <= window
+        if relative_bias is None:
+            return _Keys(keys, visible)
+        bias = bias_at(relative_bias, -distance, bidirectional=False, max_distance=max_distance)
+        return _Keys(keys, visible, bias.swapaxes(0, 1))
+
+    parts = []
+    if memory is not None:
+        length = memory.keys.shape[2]
+        seen = jnp.ones((batch, length), bool)
+        seen = seen if memory_segment_ids is None else memory_segment_ids != 0
+        if memory_is_prompt:
+            assert cursor is not None
+            distance = (cursor.position + seen.sum(-1))[:, None] - jnp.arange(length)
+            parts.append(by_distance(memory, distance, seen))
+        else:
+            parts.append(_Keys(memory, seen))
+    if cache is not None:
+        assert cursor is not None
+        distance = cursor.position[:, None] - jnp.arange(cache.keys.shape[2])
+        lineage = cursor.lineage
+        if lineage is None and hypotheses > 1:
+            lineage = jnp.arange(hypotheses)[None, :, None]
+        parts.append(by_distance(cache, distance, distance >= 0)._replace(lineage=lineage))
+    if core is not None:
+        return _through_core(core, q, parts)
+
+    scores = [part.scores(q, soft_cap) for part in parts]
+    top = jnp.stack([x.max(-1, keepdims=True) for x in scores]).max(0)
+    weights = [jnp.exp(x - top) for x in scores]
+    total = sum(x.sum(-1, keepdims=True) for x in weights)
+    output = sum(part.mix(x / total) for part, x in zip(parts, weights, strict=True))
+    return jnp.swapaxes(output, 1, 2).astype(q.dtype)
+
+
+def follow(cache: Any, cursor: Cursor) -> Any:
+    """For state that `attend` does not read: copies each beam's from its parent's row.
+
+    An input that has just started gets zeros.
+    """
+    batch = len(cursor.position)
+
+    def inherit(rows: jax.Array) -> jax.Array:
+        grouped = rows.reshape(batch, -1, *rows.shape[1:])
+        if cursor.lineage is not None:
+            parents = jax.vmap(lambda x, at: x[:, at - 1])(cursor.lineage, cursor.position)
+            grouped = jax.vmap(lambda x, chosen: x[chosen])(grouped, parents)
+        is_new = jnp.expand_dims(cursor.position == 0, range(1, grouped.ndim))
+        return jnp.where(is_new, jnp.zeros_like(grouped), grouped).reshape(rows.shape)
+
+    return jax.tree.map(inherit, cache)
+
+
+def input_by_input(
+    decode: Callable[[jax.Array, Any, Any, jax.Array], tuple[jax.Array, Any]],
+    x: jax.Array,
+    per_input: Any,
+    cache: Any,
+    cursor: Cursor,
+) -> tuple[jax.Array, Any]:
+    """Runs `decode(x, per_input, cache, position)`, which knows one position and no lineage.
+
+    It sees a batch of one input. The arrays of `per_input` have a row for each input, and those of
+    `cache` for each hypothesis.
+    """
+
+    def grouped(rows: jax.Array) -> jax.Array:
+        return rows.reshape(len(x), -1, *rows.shape[1:])
+
+    arguments = jax.tree.map(grouped, (x, per_input, follow(cache, cursor)))
+    results = jax.vmap(decode)(*arguments, cursor.position)
+    return jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:]), results)
+
+
+class _Keys(NamedTuple):
+    """Keys with a row for each input or, given a lineage, for each hypothesis."""
+
+    cached: KeyValues
+    visible: jax.Array
+    """[batch, length]"""
+    bias: jax.Array | None = None
+    """[batch, heads, length]"""
+    lineage: jax.Array | None = None
+
+    def scores(self, q: jax.Array, soft_cap: float | None) -> jax.Array:
+        """[batch, heads, hypotheses, length]"""
+        batch, hypotheses, heads, head_dim = q.shape
+        keys = self._by_input(self.cached.keys)
+        # Each beam scores the rows of all its siblings, which costs less than gathering its own.
+        queries = q.swapaxes(1, 2).reshape(batch, 1, keys.shape[2], -1, head_dim)
+        queries = jnp.broadcast_to(queries, (*keys.shape[:3], *queries.shape[3:]))
+        scores = _contract("brhqd,brhkd->brhqk", queries, keys)
+        scores = self._own(scores.reshape(batch, -1, heads, hypotheses, keys.shape[3])).sum(1)
+        if self.bias is not None:
+            scores += self.bias[:, :, None]
+        if soft_cap is not None:
+            scores = soft_cap * jnp.tanh(scores / soft_cap)
+        return jnp.where(self.visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
+
+    def mix(self, weights: jax.Array) -> jax.Array:
+        """[batch, heads, hypotheses, head_dim]"""
+        values = self._by_input(self.cached.values)
+        spread = self._own(weights[:, None].astype(values.dtype))
+        spread = spread.reshape(*values.shape[:3], -1, values.shape[3])
+        return (
+            _contract("brhqk,brhkd->brhqd", spread, values).sum(1).reshape(*weights.shape[:3], -1)
+        )
+
+    def gathered(self, rows: jax.Array, hypotheses: int) -> jax.Array:
+        """A copy of keys or values with each hypothesis's own in its row."""
+        if self.lineage is None:
+            return jnp.repeat(rows, hypotheses, axis=0)
+        chosen = self.lineage[:, :, None, :, None]
+        return jnp.take_along_axis(self._by_input(rows), chosen, axis=1).reshape(rows.shape)
+
+    def _by_input(self, rows: jax.Array) -> jax.Array:
+        return rows.reshape(len(self.visible), -1, *rows.shape[1:])
+
+    def _own(self, x: jax.Array) -> jax.Array:
+        """Zeroes [batch, rows, heads, hypotheses, length] outside each hypothesis's lineage."""
+        if self.lineage is None:
+            return x
+        rows = jnp.arange(self.lineage.shape[1])[:, None, None, None]
+        return jnp.where(self.lineage[:, None, None] == rows, x, 0)
+
+
+def _through_core(core: CoreDecode, q: jax.Array, parts: list[_Keys]) -> jax.Array:
+    batch, hypotheses, heads, head_dim = q.shape
+    # Hypotheses that share all their keys act as the queries of one row.
+    copies = hypotheses if any(part.lineage is not None for part in parts) else 1
+
+    def joined(arrays: list[jax.Array]) -> jax.Array:
+        rows = jnp.concatenate(
+            [p.gathered(x, copies) for p, x in zip(parts, arrays, strict=True)], 2
+        )
+        return jnp.repeat(rows, heads // rows.shape[1], axis=1)
+
+    k, v = joined([p.cached.keys for p in parts]), joined([p.cached.values for p in parts])
+    visible = jnp.concatenate([p.visible for p in parts], -1).repeat(copies, 0)[:, None, None]
+    bias = None
+    if any(part.bias is not None for part in parts):
+        biases = [
+            jnp.zeros((batch, heads, p.visible.shape[1])) if p.bias is None else p.bias
+            for p in parts
+        ]
+        bias = jnp.concatenate(biases, -1).repeat(copies, 0)[:, :, None]
+    return core(q.reshape(batch * copies, -1, heads, head_dim), k, v, bias, visible).reshape(
+        q.shape
+    )
+
+
+def _contract(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    precision = matmul_precision(b.dtype)
+    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _placed(rows: jax.Array) -> jax.Array:
+    return constrain(rows, "batch", "heads", None, None)
