@@ -4,22 +4,35 @@ import base64
 import http.server
 import itertools
 import json
+import random
 import re
 import threading
+import time
 import urllib.parse
 
 import google_crc32c
 
 BUCKET = "bucket"
 
-_ROUTE = re.compile(r"(/download|/upload)?/storage/v1/b/([^/]+)(/o)?/?([^/]*)(?:/moveTo/o/(.+))?")
+_ROUTE = re.compile(
+    r"(/download|/upload)?/storage/v1/b/([^/]+)(/o)?/?([^/]*)"
+    r"(?:/(moveTo|rewriteTo)(?:/b/[^/]+)?/o/(.+))?"
+)
 
 
 class Emulator(http.server.ThreadingHTTPServer):
-    request_queue_size = 128
+    """Each answer takes `delay` seconds, and a share `failures` of them is a 429 or a 503.
 
-    def __init__(self):
+    Both may change while it runs. `refuses(method, path)` picks requests to answer with 403.
+    """
+
+    request_queue_size = 1024
+
+    def __init__(self, delay=0.0, failures=0.0):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.delay, self.failures, self.random = delay, failures, random.Random(0)
+        self.refuses = lambda method, path: False
+        self.requests = self.failed = self.in_flight = self.most_in_flight = 0
         self.objects = {}  # name: (generation, content)
         self.uploads = {}
         self.strays = []  # Requests for anything but storage, such as for credentials.
@@ -59,8 +72,21 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         url = urllib.parse.urlsplit(self.path)
         self.query = dict(urllib.parse.parse_qsl(url.query))
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        with self.server.lock:
-            status, content, headers = self.route(url.path)
+        server = self.server
+        with server.lock:
+            server.requests += 1
+            server.in_flight += 1
+            server.most_in_flight = max(server.most_in_flight, server.in_flight)
+        time.sleep(server.delay)
+        with server.lock:
+            server.in_flight -= 1
+            if server.random.random() < server.failures:
+                server.failed += 1
+                status, content, headers = server.random.choice((429, 503)), b"", {}
+            elif server.refuses(self.command, urllib.parse.unquote(self.path)):
+                status, content, headers = 403, b"", {}
+            else:
+                status, content, headers = self.route(url.path)
         if status >= 400:
             content = {"error": {"code": status, "message": self.responses[status][0]}}
         if isinstance(content, dict):
@@ -80,7 +106,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not (match := _ROUTE.fullmatch(path)):
             self.server.strays.append(path)
             return 404, b"", {}
-        kind, bucket, has_objects, name, moved = (urllib.parse.unquote(x) for x in match.groups(""))
+        kind, bucket, has_objects, name, verb, target = map(urllib.parse.unquote, match.groups(""))
         if bucket != BUCKET:
             return 404, b"", {}
         if kind == "/upload":
@@ -91,9 +117,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 404, b"", {}
         if refusal := self.unmet_condition(name):
             return refusal, b"", {}
-        if moved:
-            self.server.put(moved, self.server.objects.pop(name)[1])
-            return 200, self.facts(moved), {}
+        if verb == "moveTo":
+            self.server.put(target, self.server.objects.pop(name)[1])
+            return 200, self.facts(target), {}
+        if verb == "rewriteTo":
+            self.server.put(target, self.server.read(name))
+            return 200, {"done": True, "resource": self.facts(target)}, {}
         if self.command == "DELETE":
             del self.server.objects[name]
             return 204, b"", {}

@@ -76,6 +76,13 @@ class RunConfig(Section, abc.ABC):
     def job(self, context: JobContext) -> Job:
         """Opens the data and describes the model."""
 
+    def steps_per_epoch(self, context: JobContext) -> float | None:
+        """The steps in one pass over the training data, unrounded, for `train.epochs`.
+
+        Every host asks, before `job`, and must get the same. None leaves it to the `Job`.
+        """
+        return None
+
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
         """Tokenises the training data once, and says how to train on the result."""
         raise ConfigError([("task", f"{self.task} has no text to tokenise.")])

@@ -45,3 +45,7 @@ class Job:
     """Writes whatever else belongs in the run directory. One host calls it."""
     finish: Callable[[Trainer], None] | None = None
     """Runs on every host after the last step."""
+    test: Callable[[Trainer], Mapping[str, float]] | None = None
+    """Like `evaluate`, but called once, after the last step, and logged as `test_*`."""
+    steps_per_epoch: float | None = None
+    """The batches in one pass over the data, which `train.epochs` needs."""
