@@ -24,12 +24,16 @@ def caching_in(run_dir: epath.Path) -> Iterator[None]:
     folder = run_dir / "compilation_cache"
     if not is_remote(folder):  # An object is never seen half written.
         pod.on_leader(lambda: _remove_partial_entries(folder))
+    threshold = jax.config.jax_persistent_cache_min_compile_time_secs
+    # JAX would keep only slow compiles, yet a start is mostly dozens of quick ones.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     compilation_cache.reset_cache()
     try:
         yield
     finally:
         jax.config.update("jax_compilation_cache_dir", None)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", threshold)
         compilation_cache.reset_cache()
 
 

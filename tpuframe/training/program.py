@@ -99,6 +99,10 @@ class TrainProgram:
     def evaluate(self, state: State, batch: Any) -> Loss:
         return self._run(self._evaluate, state["model"], batch)
 
+    def per_layer(self, state: State) -> State:
+        """`state` in the form of `abstract_state`, as a user and a checkpoint see it."""
+        return state
+
     def lower(self, batch: Any) -> jax.stages.Lowered:
         """The step, ready to compile, for a batch of sharded `ShapeDtypeStruct`s."""
         with self.context():
