@@ -1,0 +1,344 @@
+"""A job's output file, which survives a kill at any moment and is never another's file.
+
+Beside `OUT` lies `.OUT.job`, with the job's settings and checksums of what it has written. Local
+JSON lines grow in place. Parquet and `gs://` cannot, so they gather in `OUT.parts` until the end.
+"""
+
+import abc
+import base64
+import contextlib
+import fcntl
+import io
+import json
+import math
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from tpuframe.errors import UserError
+from tpuframe.storage import filesystem, is_remote, names_in, to_path, write_atomically
+
+Row = Mapping[str, Any]
+
+_VERSION = 1
+_BLOCK = 1 << 20
+_OTHER_FORMATS = (".csv", ".tsv", ".arrow", ".npy", ".npz", ".gz", ".zst", ".xz", ".bz2", ".zip")
+_PART = re.compile(r"(\d{12})-(\d{12})-([0-9a-f]{8})\.\w+")
+_START_AGAIN = "choose another --out, or remove it to start again."
+
+
+class Position(NamedTuple):
+    """How many records have results, and a checksum of those records."""
+
+    records: int = 0
+    checksum: int = 0
+
+
+class _Mark(NamedTuple):
+    """A position, and the size and checksum of the output up to it."""
+
+    records: int = 0
+    checksum: int = 0
+    size: int = 0
+    output_checksum: int = 0
+
+
+def json_line(row: Row) -> str:
+    try:
+        line = json.dumps(row, ensure_ascii=False, allow_nan=False, default=_plain)
+    except ValueError:
+        line = json.dumps(_finite(row), ensure_ascii=False, default=_plain)
+    # Some readers split lines at the first three, and UTF-8 cannot carry a lone surrogate.
+    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", line)
+
+
+def check_unused(out: str) -> None:
+    """Refuses at once what no job could write to, whatever its settings."""
+    path = to_path(out)
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise UserError(f"--out {out}: results are JSON lines or Parquet; use .jsonl or .parquet.")
+    if out.endswith("/") or path.is_dir():
+        raise UserError(f"--out {out} is a folder; name a file, such as results.jsonl.")
+    if path.exists() and not _notes_path(path).exists():
+        raise UserError(f"{out} exists, and is not a job's output; choose another --out.")
+
+
+@contextlib.contextmanager
+def open_results(out: str, settings: Row) -> Iterator["ResultFile"]:
+    check_unused(out)
+    path = to_path(out)
+    with contextlib.ExitStack() as stack:
+        if not is_remote(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(path, out))
+        if path.suffix.lower() == ".parquet":
+            yield _ParquetParts(out, settings)
+        else:
+            yield (_Parts if is_remote(path) else _Appended)(out, settings)
+
+
+class ResultFile(abc.ABC):
+    position: Position
+    """Where an earlier run got to."""
+
+    def __init__(self, out: str, settings: Row) -> None:
+        self._out, self._path, self._settings = out, to_path(out), settings
+        self._files = filesystem(self._path)
+
+    @abc.abstractmethod
+    def add(self, rows: Sequence[Row], position: Position) -> None:
+        """Stores the results up to `position` for good."""
+
+    @abc.abstractmethod
+    def complete(self) -> None: ...
+
+    def _earlier_marks(self, holder: str) -> list[_Mark]:
+        """Those of the job that wrote `holder`, which must have had the same settings."""
+        try:
+            notes = json.loads(_notes_path(self._path).read_bytes())
+            version, before = notes["version"], dict(notes["settings"])
+            marks = [_Mark(*mark) for mark in notes["marks"]]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise UserError(f"{holder} is not a job's output; choose another --out.") from None
+        if version != _VERSION:
+            raise UserError(f"{holder} was written by a newer tpuframe; upgrade to go on with it.")
+        changes = [
+            f"{key} was {before.get(key)!r} and is {self._settings.get(key)!r}"
+            for key in {**before, **self._settings}
+            if before.get(key) != self._settings.get(key)
+        ]
+        if changes:
+            found = "; ".join(changes)
+            raise UserError(f"{holder} holds results of other settings ({found}); {_START_AGAIN}")
+        return marks
+
+    def _note(self, *marks: _Mark) -> None:
+        notes = {"version": _VERSION, "settings": self._settings, "marks": marks}
+        write_atomically(_notes_path(self._path), json.dumps(notes))
+
+    def _holds(self, mark: _Mark) -> bool:
+        """Whether the output starts with what it held at `mark`."""
+        checksum, left = 0, mark.size
+        with self._files.open(str(self._path), "rb") as file:
+            while left and (block := file.read(min(left, _BLOCK))):
+                checksum, left = zlib.crc32(block, checksum), left - len(block)
+        return not left and checksum == mark.output_checksum
+
+    def _size(self) -> int:
+        return self._files.size(str(self._path)) if self._path.exists() else 0
+
+    def _changed(self) -> UserError:
+        return UserError(f"{self._out} has changed since the job wrote it; {_START_AGAIN}")
+
+
+class _Appended(ResultFile):
+    """Each chunk is noted and then appended. No byte is ever taken back."""
+
+    def __init__(self, out: str, settings: Row) -> None:
+        super().__init__(out, settings)
+        self._mark = _Mark()
+        if size := self._size():
+            marks = [_Mark(), *self._earlier_marks(out)]
+            self._mark = [mark for mark in marks if mark.size <= size][-1]
+            if size > marks[-1].size or not self._holds(self._mark):
+                raise self._changed()
+        else:
+            self._note()
+        self.position = Position(*self._mark[:2])
+
+    def add(self, rows: Sequence[Row], position: Position) -> None:
+        data, last = _json_lines(rows), self._mark
+        self._mark = _Mark(*position, last.size + len(data), zlib.crc32(data, last.output_checksum))
+        with open(self._path, "a+b") as file:
+            file.seek(last.size)
+            written = file.read(len(data))  # The start of a chunk that was cut off.
+            if not data.startswith(written) or os.fstat(file.fileno()).st_size < last.size:
+                raise self._changed()
+            if len(written) < len(data):
+                self._note(last, self._mark)
+                file.write(data[len(written) :])
+                file.flush()
+                os.fsync(file.fileno())
+
+    def complete(self) -> None:
+        if self._size() != self._mark.size:
+            raise self._changed()
+        open(self._path, "ab").close()
+
+
+class _Parts(ResultFile):
+    """Each chunk is a whole file, whose name says which records it covers."""
+
+    def __init__(self, out: str, settings: Row) -> None:
+        super().__init__(out, settings)
+        self._folder = self._path.with_name(f"{self._path.name}.parts")
+        self._is_joined, self._parts, self.position = self._path.exists(), [], Position()
+        names = sorted(name for name in names_in(self._folder) if not name.startswith("."))
+        if self._is_joined:
+            mark = (self._earlier_marks(out) or [None])[-1]
+            if mark is None or self._size() != mark.size or not self._holds(mark):
+                raise self._changed()
+            self.position = Position(*mark[:2])
+        elif names:
+            self._earlier_marks(f"{out}.parts")
+        else:
+            self._note()
+        for part in filter(None, map(_PART.fullmatch, () if self._is_joined else names)):
+            if int(part[1]) == self.position.records:
+                self.position = Position(int(part[2]), int(part[3], 16))
+                self._parts.append(self._folder / part[0])
+
+    def add(self, rows: Sequence[Row], position: Position) -> None:
+        if self._is_joined:
+            raise UserError(f"{self._out} is complete, but the input has grown; {_START_AGAIN}")
+        name = f"{self.position.records:012d}-{position.records:012d}-{position.checksum:08x}"
+        part = self._folder / f"{name}{self._path.suffix or '.jsonl'}"
+        if not is_remote(part):
+            self._folder.mkdir(exist_ok=True)
+        write_atomically(part, self._encode(rows))
+        self._parts.append(part)
+        self.position = position
+
+    def complete(self) -> None:
+        if not self._is_joined:
+            if self._path.exists():
+                raise UserError(f"{self._out} has appeared meanwhile; move it, and run this again.")
+            self._write_whole()
+        own = [n for n in names_in(self._folder) if _PART.match(n.removeprefix("."))]
+        if own:
+            self._files.rm([str(self._folder / name) for name in own])
+        if not is_remote(self._folder):
+            with contextlib.suppress(OSError):
+                os.rmdir(self._folder)
+
+    def _write_whole(self) -> None:
+        """The file appears whole, and only once the notes say that it is this job's."""
+        if is_remote(self._path):
+            file = self._files.open(str(self._path), "wb", autocommit=False)
+        else:
+            file = open(self._path.with_name(f".{self._path.name}.tmp"), "wb")  # noqa: SIM115
+        with file:
+            self._join(counted := _Counted(file))
+            if not is_remote(self._path):
+                file.flush()
+                os.fsync(file.fileno())
+        self._note(_Mark(*self.position, counted.size, counted.checksum))
+        if is_remote(self._path):
+            file.commit()
+        else:
+            os.replace(file.name, self._path)
+
+    def _encode(self, rows: Sequence[Row]) -> bytes:
+        return _json_lines(rows)
+
+    def _join(self, into: Any) -> None:
+        for part in self._parts:
+            with self._files.open(str(part), "rb") as file:
+                shutil.copyfileobj(file, into)
+
+
+class _ParquetParts(_Parts):
+    """A column's type may widen from part to part, as when its first values are all null."""
+
+    def __init__(self, out: str, settings: Row) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        super().__init__(out, settings)
+        self._schema = pa.schema([])
+        for part in self._parts:
+            with self._files.open(str(part), "rb") as file:
+                self._widen(pq.read_schema(file))
+
+    def _encode(self, rows: Sequence[Row]) -> bytes:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        columns, buffer = {}, io.BytesIO()
+        for name in dict.fromkeys(name for row in rows for name in row):
+            values = (row.get(name) for row in rows)
+            try:
+                column = pa.array([list(x) if getattr(x, "ndim", 0) > 1 else x for x in values])
+                self._widen(pa.schema({name: column.type}))
+            except (pa.ArrowException, OverflowError, UnicodeError) as error:
+                cause = f"Parquet cannot hold the values of {name!r} in one column ({error})"
+                raise UserError(f"{self._out}: {cause}; write a .jsonl instead.") from None
+            columns[name] = column
+        try:
+            pq.write_table(pa.table(columns), buffer)
+        except pa.ArrowException as error:
+            raise UserError(f"{self._out}: {error}; write a .jsonl instead.") from None
+        return buffer.getvalue()
+
+    def _widen(self, schema: Any) -> None:
+        import pyarrow as pa
+
+        self._schema = pa.unify_schemas([self._schema, schema], promote_options="permissive")
+
+    def _join(self, into: Any) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        with pq.ParquetWriter(into, self._schema) as writer:
+            for part in self._parts:
+                with self._files.open(str(part), "rb") as file:
+                    tables = [self._schema.empty_table(), pq.ParquetFile(file).read()]
+                table = pa.concat_tables(tables, promote_options="permissive")
+                writer.write_table(table.cast(self._schema))
+
+
+class _Counted(io.RawIOBase):
+    """Passes bytes on, and keeps their number and checksum."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.size, self.checksum = file, 0, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.size, self.checksum = self.size + len(data), zlib.crc32(data, self.checksum)
+        return self._file.write(data)
+
+
+@contextlib.contextmanager
+def _locked(path: Any, out: str) -> Iterator[None]:
+    lock = path.with_name(f".{path.name}.lock")
+    with open(lock, "ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another job is writing {out}; wait for it, or stop it.") from None
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+def _notes_path(path: Any) -> Any:
+    return path.with_name(f".{path.name}.job")
+
+
+def _json_lines(rows: Sequence[Row]) -> bytes:
+    return "".join(json_line(row) + "\n" for row in rows).encode()
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no type for: arrays, bytes, dates and decimals."""
+    if isinstance(value, np.ndarray | np.generic):
+        return _finite(value.tolist())
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(x) for x in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
