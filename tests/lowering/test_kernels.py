@@ -16,8 +16,10 @@ from tests.lowering.support import (
     lower,
     tpu_mesh,
 )
-from tpuframe import kernels
+from tpuframe import TPUConfig, kernels
 from tpuframe.kernels.dispatch import pallas_call
+from tpuframe.parallel.mesh import one_device_mesh
+from tpuframe.parallel.offline import offline_devices
 
 ILLEGAL_BLOCK = "last two dimensions of your block shape"
 
@@ -42,6 +44,20 @@ def lower_attention(generation, length, dtype=jnp.bfloat16):
     )
 
 
+def with_every_option(q, kv, mask):
+    def attend(q, k, v):
+        options = {"window": (600, 100), "soft_cap": 50.0, "return_logsumexp": True}
+        return kernels.flash_attention(q, k, v, mask=mask, **options)
+
+    outputs, pullback = jax.vjp(attend, q, kv, kv)
+    return pullback(outputs)
+
+
+def every_option_shapes(length):
+    q, kv = (jax.ShapeDtypeStruct((1, length, heads, 256), jnp.bfloat16) for heads in (2, 1))
+    return q, kv, jax.ShapeDtypeStruct((length, length), bool)
+
+
 def lower_softmaxes(generation, shape, dtype, causal):
     def step(x, mask):
         def both(x):
@@ -61,6 +77,26 @@ def lower_softmaxes(generation, shape, dtype, causal):
 def test_flash_attention_lowers_in_float32_at_an_odd_length(generation):
     expected = FLASH_KERNELS if generation in FLASH_GENERATIONS else set()
     assert kernel_names(lower_attention(generation, 100, jnp.float32)) == expected
+
+
+@pytest.mark.parametrize(
+    ("generation", "length"), [*((name, 1100) for name in FLASH_GENERATIONS), ("v4", 2**16)]
+)
+def test_the_options_beyond_t5_lower(generation, length):
+    lowered = lower(tpu_mesh(generation), with_every_option, *every_option_shapes(length))
+    backward = {"flash_backward"} if length == 1100 else {"flash_backward_q", "flash_backward_kv"}
+    assert kernel_names(lowered) == {"flash_forward", *backward}
+
+
+@pytest.mark.slow
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("generation", FLASH_GENERATIONS)
+def test_the_options_beyond_t5_compile(generation):
+    mesh = one_device_mesh(offline_devices(TPUConfig(tpu_version=generation))[0])
+    placed = jax.NamedSharding(mesh, jax.P())
+    with jax.set_mesh(mesh):
+        shapes = (x.update(sharding=placed) for x in every_option_shapes(1100))
+        assert "flash_backward" in jax.jit(with_every_option).lower(*shapes).compile().as_text()
 
 
 @pytest.mark.parametrize("generation", FLASH_GENERATIONS)

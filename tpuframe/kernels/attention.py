@@ -1,6 +1,9 @@
 """T5 attention in plain JAX: the definition that fused paths match, and the parts they share."""
 
 import functools
+import math
+import numbers
+from typing import Any
 
 import chex
 import jax
@@ -8,6 +11,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from tpuframe.kernels.relative_bias import dense_bias
+
+Window = tuple[int, int]
+"""How far a query sees to its left and to its right."""
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _check_shape = functools.partial(chex.assert_shape, exception_type=ValueError)
@@ -26,10 +32,17 @@ def xla_attention(
     q_segment_ids: jax.Array | None = None,
     kv_segment_ids: jax.Array | None = None,
     scale: ArrayLike = 1.0,
-) -> jax.Array:
+    *,
+    window: int | Window | None = None,
+    soft_cap: float | None = None,
+    mask: jax.Array | None = None,
+    return_logsumexp: bool = False,
+) -> Any:
     """`softmax(scale * q k + bias) v` with all the scores in memory; see `flash_attention`."""
     check_operands(q, k, v, relative_bias, q_segment_ids, kv_segment_ids, scale)
+    window, soft_cap = checked_window(window), checked_soft_cap(soft_cap)
     q_length, k_length = q.shape[1], k.shape[1]
+    k, v = (repeat_heads(x, q.shape[2]) for x in (k, drop_values(v, dropout_rate, dropout_key)))
     precision = matmul_precision(q.dtype)
     scores = jnp.einsum(
         "bqhd,bkhd->bhqk", q, k, precision=precision, preferred_element_type=jnp.float32
@@ -44,10 +57,20 @@ def xla_attention(
             max_distance=max_distance,
             q_offset=query_offset(q_length, k_length, causal),
         )
-    mask = visible(q_length, k_length, causal, q_segment_ids, kv_segment_ids)
-    weights = _softmax(scores, mask).astype(v.dtype)
-    values = drop_values(v, dropout_rate, dropout_key)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, values, precision=precision)
+    if soft_cap is not None:
+        scores = soft_cap * jnp.tanh(scores / soft_cap)
+    seen = _both(
+        visible(q_length, k_length, causal, q_segment_ids, kv_segment_ids, window),
+        checked_mask(mask, q, k),
+    )
+    weights = _softmax(scores, seen).astype(v.dtype)
+    out = jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision=precision)
+    return (out, _logsumexp(scores, seen).mT) if return_logsumexp else out
+
+
+def repeat_heads(x: jax.Array, heads: int) -> jax.Array:
+    """Gives each of `heads` heads its group's keys or values."""
+    return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
 
 
 def query_offset(q_length: int, k_length: int, causal: bool) -> int:
@@ -61,18 +84,27 @@ def visible(
     causal: bool = False,
     q_segment_ids: jax.Array | None = None,
     kv_segment_ids: jax.Array | None = None,
+    window: Window | None = None,
 ) -> jax.Array | None:
     """Which keys each query sees, broadcastable to [batch, heads, q, k]; None when it sees all."""
     _check_both_or_neither(q_segment_ids, kv_segment_ids)
-    mask = None
-    if causal:
-        offset = query_offset(q_length, k_length, causal)
-        mask = jnp.tri(q_length, k_length, offset, dtype=bool)[None, None]
+    offset = query_offset(q_length, k_length, causal)
+
+    def up_to(ahead: int) -> jax.Array:
+        return jnp.tri(q_length, k_length, offset + ahead, dtype=bool)[None, None]
+
+    mask = up_to(0) if causal else None
+    if window is not None:
+        left, right = (min(side, q_length + k_length) for side in window)
+        mask = _both(mask, up_to(right) & ~up_to(-left - 1))
     if q_segment_ids is not None and kv_segment_ids is not None:
         queries, keys = q_segment_ids[:, None, :, None], kv_segment_ids[:, None, None, :]
-        same_segment = jnp.logical_and(queries == keys, queries != 0)
-        mask = same_segment if mask is None else mask & same_segment
+        mask = _both(mask, jnp.logical_and(queries == keys, queries != 0))
     return mask
+
+
+def _both(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+    return b if a is None else a if b is None else a & b
 
 
 def drop_values(v: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
@@ -117,8 +149,10 @@ def check_operands(
             f"got {q.dtype}, {k.dtype} and {v.dtype}"
         )
     batch, _, heads, head_dim = q.shape
-    rule = "q, k and v must agree in batch and heads, q and k in head_dim, and k and v in length"
-    _check_shape(k, (batch, None, heads, head_dim), custom_message=f"k: {rule}")
+    rule = "q, k and v must agree in batch, q and k in head_dim, and k and v in length and heads"
+    _check_shape(k, (batch, None, None, head_dim), custom_message=f"k: {rule}")
+    if heads % k.shape[2]:
+        raise ValueError(f"k: its {k.shape[2]} heads must divide the {heads} heads of q")
     _check_shape(v, (*k.shape[:3], None), custom_message=f"v: {rule}")
     if relative_bias is not None:
         rule = "relative_bias must be the learned table, [buckets, heads]"
@@ -137,6 +171,33 @@ def check_operands(
             )
 
 
+def checked_window(window: Any) -> Window | None:
+    """One number stands for both sides."""
+    if window is None:
+        return None
+    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and n >= 0 for n in sides):
+        raise ValueError(f"window must be (left, right), whole numbers from 0 up, got {window!r}")
+    return int(sides[0]), int(sides[1])
+
+
+def checked_soft_cap(cap: Any) -> float | None:
+    if cap is not None and not (isinstance(cap, numbers.Real) and 0 < float(cap) < math.inf):
+        raise ValueError(f"soft_cap must be a Python number above 0, or None, got {cap!r}")
+    return None if cap is None else float(cap)
+
+
+def checked_mask(mask: ArrayLike | None, q: jax.Array, k: jax.Array) -> jax.Array | None:
+    """As booleans of rank 4."""
+    if mask is None:
+        return None
+    mask, full = jnp.asarray(mask, bool), (len(q), q.shape[2], q.shape[1], k.shape[1])
+    shape = (1,) * (4 - mask.ndim) + mask.shape
+    if mask.ndim > 4 or any(n not in (1, size) for n, size in zip(shape, full, strict=True)):
+        raise ValueError(f"mask must broadcast to [batch, heads, q, k] = {full}, got {mask.shape}")
+    return mask.reshape(shape)
+
+
 def _check_both_or_neither(
     q_segment_ids: jax.Array | None, kv_segment_ids: jax.Array | None
 ) -> None:
@@ -145,6 +206,15 @@ def _check_both_or_neither(
             "give both q_segment_ids and kv_segment_ids, or neither: the same ids twice for "
             "self-attention, or ones for a side with one segment and no padding"
         )
+
+
+def _logsumexp(scores: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """-inf, with no gradient, for a query that sees nothing."""
+    if mask is None:
+        return jax.nn.logsumexp(scores, -1)
+    sees = mask.any(-1, keepdims=True)
+    total = jax.nn.logsumexp(jnp.where(mask | ~sees, scores, -jnp.inf), -1)
+    return jnp.where(sees[..., 0], total, -jnp.inf)
 
 
 @jax.custom_jvp

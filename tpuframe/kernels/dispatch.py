@@ -68,11 +68,11 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
 
 
 def per_shard(
-    function: Callable[..., jax.Array],
+    function: Callable[..., Any],
     operands: Sequence[jax.Array | None],
     in_dims: Sequence[Dims],
     out_dims: Dims,
-) -> jax.Array:
+) -> Any:
     """Run `function(*operands)` on each device's share, since XLA cannot partition a kernel.
 
     The first operand sets the sizes of "batch" and "heads"; another may have size 1 there, or be
@@ -113,6 +113,12 @@ def per_shard(
     )
     # Outside jit, shard_map would dispatch every operation of the function on its own.
     return jax.jit(sharded)(*operands)
+
+
+def head_shards(x: jax.Array, dims: Dims) -> int:
+    """Into how many pieces `per_shard` splits the heads when `x` is its first operand."""
+    mesh = _mesh_of([x])
+    return math.prod(mesh.shape[axis] for axis in _assign_axes(mesh, x, dims)["heads"])
 
 
 def _mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:

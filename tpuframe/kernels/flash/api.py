@@ -1,8 +1,9 @@
 """`flash_attention`: its arguments, its layout and its gradient."""
 
 import functools
+import math
 import numbers
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from tpuframe.kernels import attention, dispatch
 from tpuframe.kernels.flash.backward import Saved, backward
 from tpuframe.kernels.flash.bias import BiasLayout, bias_blocks
-from tpuframe.kernels.flash.forward import forward
+from tpuframe.kernels.flash.forward import LOWEST, forward
 from tpuframe.kernels.flash.tile import Inputs, Settings
 from tpuframe.kernels.flash.tiling import AttentionShape, choose_tiling
 from tpuframe.parallel.chips import Chip
@@ -34,13 +35,19 @@ def flash_attention(
     kv_segment_ids: jax.Array | None = None,
     scale: ArrayLike = 1.0,
     implementation: dispatch.Implementation = "auto",
-) -> jax.Array:
+    *,
+    window: int | attention.Window | None = None,
+    soft_cap: float | None = None,
+    mask: jax.Array | None = None,
+    return_logsumexp: bool = False,
+) -> Any:
     """T5's `softmax(scale * q k + bias) v`, in memory linear in the lengths.
 
     Args:
         q: [batch, q_length, heads, head_dim], in float32, bfloat16 or float16.
-        k: [batch, k_length, heads, head_dim].
-        v: [batch, k_length, heads, value_dim].
+        k: [batch, k_length, kv_heads, head_dim]. With fewer heads than `q`, each serves a group
+            of consecutive query heads.
+        v: [batch, k_length, kv_heads, value_dim].
         relative_bias: The learned table, [buckets, heads].
         causal: Hide later keys. When the lengths differ, the mask and the bias both line the last
             query up with the last key.
@@ -54,9 +61,15 @@ def flash_attention(
         scale: Multiplies `q k` but not the bias.
         implementation: "pallas" is the kernel, interpreted when the target is no TPU; "xla" is
             plain JAX, which holds all the scores; "auto" is the kernel on TPU v4 and later.
+        window: (left, right), or one number for both: a query sees that many keys on each side of
+            its own position.
+        soft_cap: Scores, bias included, become `soft_cap * tanh(scores / soft_cap)`.
+        mask: Broadcasts to [batch, heads, q_length, k_length]; a key is hidden where it is false.
+        return_logsumexp: Also return each query's log-sum-exp, float32 [batch, q_length, heads].
 
     Returns:
-        [batch, q_length, heads, value_dim]. A query that sees no key gives zeros.
+        [batch, q_length, heads, value_dim]. A query that sees no key gives zeros, and a
+        log-sum-exp of -inf.
     """
     dispatch.check_implementation(implementation)
     q, k, v = (jnp.asarray(x) for x in (q, k, v))
@@ -72,6 +85,10 @@ def flash_attention(
             q_segment_ids=q_segment_ids,
             kv_segment_ids=kv_segment_ids,
             scale=scale,
+            window=window,
+            soft_cap=soft_cap,
+            mask=mask,
+            return_logsumexp=return_logsumexp,
         )
 
     dtype = q.dtype
@@ -79,9 +96,16 @@ def flash_attention(
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     if not isinstance(scale, numbers.Real):
         q, scale = (q * jnp.asarray(scale, jnp.float32)).astype(q.dtype), 1.0
-    options = _Options(chip, bool(causal), bool(bidirectional), max_distance, float(scale))
-    operands = (q, k, v, relative_bias, q_segment_ids, kv_segment_ids)
-    return _attend_on_mesh(options, *operands).astype(dtype)
+    options = _Options(
+        *(chip, bool(causal), bool(bidirectional), max_distance, float(scale)),
+        attention.checked_window(window),
+        attention.checked_soft_cap(soft_cap),
+        bool(return_logsumexp),
+    )
+    mask = attention.checked_mask(mask, q, k)
+    operands = (q, k, v, relative_bias, q_segment_ids, kv_segment_ids, mask)
+    out, logsumexp = _attend_on_mesh(options, *operands)
+    return (out.astype(dtype), logsumexp) if return_logsumexp else out.astype(dtype)
 
 
 class _Options(NamedTuple):
@@ -90,14 +114,23 @@ class _Options(NamedTuple):
     bidirectional: bool
     max_distance: int
     scale: float
+    window: attention.Window | None
+    soft_cap: float | None
+    return_logsumexp: bool
 
 
 # Under jit, all the layers of a stack share one trace of the kernels.
 @functools.partial(jax.jit, static_argnums=0)
-def _attend_on_mesh(options: _Options, *operands: jax.Array | None) -> jax.Array:
+def _attend_on_mesh(
+    options: _Options, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array | None
+) -> tuple[jax.Array, jax.Array | None]:
     dims: dispatch.Dims = ("batch", None, "heads")
-    in_dims: list[dispatch.Dims] = [dims, dims, dims, (None, "heads"), ("batch",), ("batch",)]
-    return dispatch.per_shard(functools.partial(_attend_on_shard, options), operands, in_dims, dims)
+    if k.shape[2] > 1:  # Each shard needs whole heads of its own; a single one is shared.
+        heads = math.lcm(k.shape[2], dispatch.head_shards(q, dims))
+        k, v = (attention.repeat_heads(x, heads) for x in (k, v))
+    rest_dims: list[dispatch.Dims] = [(None, "heads"), ("batch",), ("batch",), ("batch", "heads")]
+    on_shard = functools.partial(_attend_on_shard, options)
+    return dispatch.per_shard(on_shard, (q, k, v, *rest), [dims, dims, dims, *rest_dims], dims)
 
 
 def _attend_on_shard(
@@ -108,9 +141,10 @@ def _attend_on_shard(
     table: jax.Array | None,
     q_ids: jax.Array | None,
     kv_ids: jax.Array | None,
-) -> jax.Array:
-    chip, causal, bidirectional, max_distance, scale = options
-    (_, q_length, heads, _), (_, k_length, _, value_dim) = q.shape, v.shape
+    mask: jax.Array | None,
+) -> tuple[jax.Array, jax.Array | None]:
+    chip, causal, bidirectional, max_distance, scale, window, soft_cap, has_logsumexp = options
+    (_, q_length, heads, _), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
     layout = bias = None
     if table is not None:
         offset = attention.query_offset(q_length, k_length, causal)
@@ -118,14 +152,20 @@ def _attend_on_shard(
             q_length, k_length, offset, len(table), bidirectional, max_distance
         )
         bias = bias_blocks(table.astype(jnp.float32), layout)
+    if mask is not None:  # In the narrowest type that every chip can compare.
+        mask = jnp.broadcast_to(mask, (*mask.shape[:2], q_length, k_length)).mT.astype(jnp.bfloat16)
+    if window is not None:
+        window = min(window[0], q_length + k_length), min(window[1], q_length + k_length)
     q, k, v = (_length_last(x) for x in (q, k, v))
     widest, blocks = max(q.shape[2], v.shape[2]), layout.blocks if layout else 0
-    work = AttentionShape(heads, widest, q_length, k_length, q.dtype.itemsize, blocks)
-    ids = (None if x is None else x.astype(jnp.int32)[:, None] for x in (q_ids, kv_ids))
-    out = _attend(
-        Settings(choose_tiling(chip, work), layout, causal, scale), Inputs(q, k, v, bias, *ids)
-    )
-    return out[:, :, :value_dim].transpose(0, 3, 1, 2)
+    sizes = heads, widest, q_length, k_length, q.dtype.itemsize, blocks
+    tiling = choose_tiling(chip, AttentionShape(*sizes, heads // kv_heads, mask is not None))
+    settings = Settings(tiling, layout, causal, scale, window, soft_cap, has_logsumexp)
+    q_ids, kv_ids = (None if x is None else x.astype(jnp.int32)[:, None] for x in (q_ids, kv_ids))
+    out, logsumexp = _attend(settings, Inputs(q, k, v, bias, q_ids, kv_ids, mask))
+    if logsumexp is not None:
+        logsumexp = jnp.where(logsumexp == LOWEST, -jnp.inf, logsumexp)[:, :, 0].mT
+    return out[:, :, :value_dim].transpose(0, 3, 1, 2), logsumexp
 
 
 def _length_last(x: jax.Array) -> jax.Array:
@@ -134,23 +174,31 @@ def _length_last(x: jax.Array) -> jax.Array:
     return jnp.pad(x.transpose(0, 2, 3, 1), ((0, 0), (0, 0), (0, padding), (0, 0)))
 
 
+_Outputs = tuple[jax.Array, jax.Array | None]
+
+
+def _outputs(settings: Settings, out: jax.Array, normalizers: jax.Array) -> _Outputs:
+    return out, normalizers.sum(2, keepdims=True) if settings.has_logsumexp else None
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(settings: Settings, inputs: Inputs) -> jax.Array:
-    return forward(settings, inputs)[0]
+def _attend(settings: Settings, inputs: Inputs) -> _Outputs:
+    return _outputs(settings, *forward(settings, inputs))
 
 
 def _attend_forward(
     settings: Settings, inputs: Inputs
-) -> tuple[jax.Array, tuple[Inputs, jax.Array, jax.Array]]:
+) -> tuple[_Outputs, tuple[Inputs, jax.Array, jax.Array]]:
     out, normalizers = (checkpoint_name(x, "attention_core") for x in forward(settings, inputs))
-    return out, (inputs, out, normalizers)
+    return _outputs(settings, out, normalizers), (inputs, out, normalizers)
 
 
 def _attend_backward(
-    settings: Settings, residuals: tuple[Inputs, jax.Array, jax.Array], dout: jax.Array
+    settings: Settings, residuals: tuple[Inputs, jax.Array, jax.Array], cotangents: _Outputs
 ) -> tuple[Inputs]:
     inputs, out, normalizers = residuals
-    return (Inputs(*backward(settings, inputs, Saved(out, normalizers, dout)), None, None),)
+    gradients = backward(settings, inputs, Saved(out, normalizers, *cotangents))
+    return (Inputs(*gradients, None, None, None),)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

@@ -16,11 +16,12 @@ _ALL = slice(None)
 
 
 class Saved(NamedTuple):
-    """The forward pass's results, and the gradient of its output."""
+    """The forward pass's results, and the gradients of its outputs."""
 
     out: Any
     normalizers: Any
     dout: Any
+    dlogsumexp: Any  # [batch, heads, 1, length] or None
 
 
 class Gradients(NamedTuple):
@@ -46,12 +47,23 @@ class _Chunk(NamedTuple):
 
 def backward(settings: Settings, inputs: Inputs, saved: Saved) -> Gradients:
     """The gradients of q, k, v and the bias blocks."""
-    wanted = Gradients(inputs.q, inputs.k, inputs.v, inputs.bias)
+    (batch, heads, _, _), kv_heads = inputs.q.shape, inputs.k.shape[1]
+    # The kernel gives each query head's share of its group's gradient.
+    k, v = (jax.ShapeDtypeStruct((batch, heads, *x.shape[2:]), x.dtype) for x in inputs[1:3])
+    wanted = Gradients(inputs.q, k, v, inputs.bias)
     if settings.tiling.fused_backward:
-        return _run("flash_backward", settings, inputs, saved, wanted, outer="k")
-    dq = _run("flash_backward_q", settings, inputs, saved, Gradients(q=inputs.q), outer="q").q
-    rest = _run("flash_backward_kv", settings, inputs, saved, wanted._replace(q=None), outer="k")
-    return rest._replace(q=dq)
+        found = _run("flash_backward", settings, inputs, saved, wanted, outer="k")
+    else:
+        dq = _run("flash_backward_q", settings, inputs, saved, Gradients(q=inputs.q), outer="q").q
+        rest = wanted._replace(q=None)
+        found = _run("flash_backward_kv", settings, inputs, saved, rest, outer="k")._replace(q=dq)
+    if kv_heads == heads:
+        return found
+
+    def summed(x: jax.Array) -> jax.Array:
+        return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2)
+
+    return found._replace(k=summed(found.k), v=summed(found.v))
 
 
 def _run(
@@ -69,7 +81,7 @@ def _run(
         # Every key tile comes back to the same queries, so all of their gradient stays in VMEM.
         shape = (None, tiling.heads_per_step, inputs.q.shape[2], tiling.q.padded)
         q_blocks = pl.BlockSpec(shape, lambda group, row, *_: (row, group, 0, 0))
-    blocks = (q_blocks, grid.blocks(inputs.k, "k"), grid.blocks(inputs.v, "k"), grid.bias_blocks())
+    blocks = (q_blocks, grid.blocks(wanted.k, "k"), grid.blocks(wanted.v, "k"), grid.bias_blocks())
     specs = Gradients(*(None if x is None else b for x, b in zip(wanted, blocks, strict=True)))
 
     def float32_sum(spec: Any, terms: int) -> Any:
@@ -109,17 +121,22 @@ def _score_gradients(tile: Tile, saved: Saved, dbias: Ref | None) -> Iterator[_C
     """Rebuild each chunk's weights, find its scores' gradient, and add that to the bias's."""
     for heads in tile.heads:
         q, dout = tile.queries(tile.inputs.q[heads]), tile.queries(saved.dout[heads])
-        k = tile.keys(tile.inputs.k[heads])
-        k_rows, v_rows = k.mT, tile.keys(tile.inputs.v[heads]).mT
+        k = tile.keys(tile.grouped(tile.inputs.k, heads))
+        k_rows, v_rows = k.mT, tile.keys(tile.grouped(tile.inputs.v, heads)).mT
         peak, log_total = (tile.queries(saved.normalizers[heads, pl.ds(row, 1)]) for row in (0, 1))
         # This equals the sum of `weights * dweights` over all keys, in this tile or not.
         products = saved.out[heads].astype(jnp.float32) * dout.astype(jnp.float32)
         mean_dweight = tile.queries(products.sum(1, keepdims=True))
+        if saved.dlogsumexp is not None:  # Its derivative by a score is that score's weight.
+            mean_dweight -= tile.queries(saved.dlogsumexp[heads])
         if dbias is not None:
             dbias[heads] = jnp.where(tile.starts_group, 0, dbias[heads])
         for keys in tile.chunks:
-            weights = jnp.exp(tile.scores(heads, keys, k_rows, q) - peak - log_total)
+            scores = tile.scores(heads, keys, k_rows, q)
+            weights = jnp.exp(tile.masked(heads, keys, scores) - peak - log_total)
             dscores = weights * (matmul(v_rows[:, keys], dout) - mean_dweight)
+            if cap := tile.settings.soft_cap:
+                dscores *= 1 - jnp.square(scores * (1 / cap))
             if dbias is not None:
                 for row, blocks in enumerate(tile.bias_blocks(keys)):
                     for column, block in enumerate(blocks):

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from tpuframe.kernels.flash.tile import Grid, Inputs, Ref, Settings, Tile, matmul
 
 # Stands in for the peak of a query that has seen nothing, where -inf would give NaN.
-_LOWEST = float(jnp.finfo(jnp.float32).min)
+LOWEST = float(jnp.finfo(jnp.float32).min)
 # Totals keep a row a sublane until the end, since summing across sublanes takes shuffles.
 _SUBLANES = 8
 
@@ -42,7 +42,7 @@ def forward(settings: Settings, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     when scores are large.
     """
     tiling = settings.tiling
-    batch, heads, value_dim, _ = inputs.v.shape
+    (batch, heads, _, _), value_dim = inputs.q.shape, inputs.v.shape[2]
     out = jax.ShapeDtypeStruct((batch, heads, value_dim, tiling.q.length), inputs.v.dtype)
     normalizers = jax.ShapeDtypeStruct((batch, heads, 2, tiling.q.length), jnp.float32)
     running = None
@@ -77,12 +77,12 @@ def _kernel(tile: Tile, _: tuple[()], out: Ref, normalizers: Ref, running: _Runn
 def _softmax_chunks(tile: Tile, running: _Running | None) -> Iterator[_Chunk]:
     first = tile.step.first_of_q
     for heads in tile.heads:
-        q, k_rows = tile.inputs.q[heads], tile.inputs.k[heads].mT
-        v = tile.keys(tile.inputs.v[heads])
-        peak = _LOWEST if running is None else jnp.where(first, _LOWEST, running.peak[heads])
+        q, k_rows = tile.inputs.q[heads], tile.grouped(tile.inputs.k, heads).mT
+        v = tile.keys(tile.grouped(tile.inputs.v, heads))
+        peak = LOWEST if running is None else jnp.where(first, LOWEST, running.peak[heads])
         total = None if running is None else jnp.where(first, 0, running.total[heads])
         for keys in tile.chunks:
-            scores = tile.scores(heads, keys, k_rows, q)
+            scores = tile.masked(heads, keys, tile.scores(heads, keys, k_rows, q))
             new_peak = jnp.maximum(scores.max(1, keepdims=True), peak)
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             added = weights.reshape(len(q), -1, _SUBLANES, tile.q.tile).sum(1)

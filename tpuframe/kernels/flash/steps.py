@@ -1,7 +1,8 @@
 """The tiles that a kernel visits, as a table that its grid walks through.
 
-Tiles that the causal mask hides are left out when the table is built. Tiles that segments hide
-depend on the data, so they move to the end of their row, where they cost no work and no transfer.
+Tiles that the causal mask or the window hides are left out when the table is built. Those that
+segments hide depend on the data, so they move to the end of their row, where they cost no work and
+no transfer.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpuframe.kernels.attention import query_offset
+from tpuframe.kernels.attention import Window, query_offset
 from tpuframe.kernels.flash.tiling import Axis, Tiling
 
 Ref = Any
@@ -43,14 +44,19 @@ def step_table(
     q_ids: jax.Array | None,
     kv_ids: jax.Array | None,
     outer: Literal["q", "k"],
+    window: Window | None = None,
 ) -> jax.Array:
     """The steps of each batch row, [batch or 1, steps]; those of one `outer` tile are adjacent."""
     q, k = tiling.q, tiling.k
     q_tile, k_tile = np.indices((q.tiles, k.tiles), np.int32)
     listed = np.ones(q_tile.shape, bool)
-    if causal:
-        last_query = (q_tile + 1) * q.tile - 1 + query_offset(q.length, k.length, causal)
-        listed = (k_tile * k.tile <= last_query) | (k_tile == 0)
+    first_query = q_tile * q.tile + query_offset(q.length, k.length, causal)
+    if causal or window:
+        ahead = window[1] if window and not causal else 0
+        listed &= k_tile * k.tile < first_query + q.tile + ahead
+    if window:
+        listed &= (k_tile + 1) * k.tile > first_query - window[0]
+    listed = _visiting_all(listed, np.ones_like(listed))
     steps = int(listed.sum())
     if steps > _MAX_ENTRIES:
         raise ValueError(
@@ -76,9 +82,7 @@ def step_table(
 
     (q_low, q_high), (k_low, k_high) = _id_ranges(q_ids, q), _id_ranges(kv_ids, k)
     runs = listed & (q_low[:, :, None] <= k_high[:, None]) & (k_low[:, None] <= q_high[:, :, None])
-    # Every tile of each axis needs a visit, which writes its zeros if nothing is visible.
-    runs |= ~runs.any(-1, keepdims=True) & (k_tile == 0)
-    runs |= ~runs.any(-2, keepdims=True) & (q_tile == q.tiles - 1)
+    runs = _visiting_all(runs, listed)
     return _move_idle_steps_last(in_order(entries(runs)), in_order(runs))[:, :steps]
 
 
@@ -94,6 +98,14 @@ def read_step(table: Ref, tiling: Tiling, row: Index, step: Index) -> Step:
         first_of_k=one_q or entry & _FIRST_OF_K != 0,
         runs=one_q or one_k or entry & _RUNS != 0,
     )
+
+
+def _visiting_all(runs: Any, listed: np.ndarray) -> Any:
+    """Each tile of each axis needs a visit, which writes its zeros if nothing is visible."""
+    first_key = listed & (listed.cumsum(-1) == 1)
+    last_query = listed & (listed.cumsum(-2) == listed.sum(-2))
+    runs = runs | (~runs.any(-1, keepdims=True) & first_key)
+    return runs | (~runs.any(-2, keepdims=True) & last_query)
 
 
 def _id_ranges(ids: jax.Array, axis: Axis) -> tuple[jax.Array, jax.Array]:

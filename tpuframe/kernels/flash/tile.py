@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpuframe.kernels.attention import matmul_precision, query_offset
+from tpuframe.kernels.attention import Window, matmul_precision, query_offset
 from tpuframe.kernels.dispatch import pallas_call
 from tpuframe.kernels.flash.bias import BiasLayout
 from tpuframe.kernels.flash.steps import Flag, Index, Ref, Step, read_step, step_table
@@ -34,6 +34,9 @@ class Settings:
     bias: BiasLayout | None
     causal: bool
     scale: float
+    window: Window | None
+    soft_cap: float | None
+    has_logsumexp: bool
 
 
 class Inputs(NamedTuple):
@@ -45,6 +48,7 @@ class Inputs(NamedTuple):
     bias: Any  # [heads, block, key, query] or None
     q_ids: Any  # [batch, 1, length] or None
     kv_ids: Any
+    mask: Any  # [batch or 1, heads or 1, key, query] or None
 
 
 class Grid:
@@ -52,15 +56,23 @@ class Grid:
 
     def __init__(self, settings: Settings, inputs: Inputs, outer: Literal["q", "k"]) -> None:
         self.settings, self.tiling, self.inputs = settings, settings.tiling, inputs
-        self.table = step_table(self.tiling, settings.causal, inputs.q_ids, inputs.kv_ids, outer)
+        ids = inputs.q_ids, inputs.kv_ids
+        self.table = step_table(self.tiling, settings.causal, *ids, outer, settings.window)
 
-    def blocks(self, x: Any, along: Literal["q", "k"]) -> pl.BlockSpec:
-        """The step's heads and tile of a [batch, heads, features, length] array."""
+    def blocks(self, x: Any, along: Literal["q", "k"]) -> pl.BlockSpec | None:
+        """The step's heads and tile of a [batch, heads or kv_heads, features, length] array."""
+        if x is None:
+            return None
         axis, tile_at = self._along(along)
-        return pl.BlockSpec(
-            (None, self.tiling.heads_per_step, x.shape[2], axis.tile),
-            lambda group, row, step, table: (row, group, 0, tile_at(table, row, step)),
-        )
+        sharing, heads = self.inputs.q.shape[1] // x.shape[1], self.tiling.heads_per_step
+        groups_a_head = sharing // heads
+
+        def block_at(group: Index, row: Index, step: Index, table: Ref) -> tuple[Index, ...]:
+            # Floor division would bring in a sign test that Mosaic need not make.
+            block = jax.lax.div(group, groups_a_head) if groups_a_head > 1 else group
+            return row, block, 0, tile_at(table, row, step)
+
+        return pl.BlockSpec((None, max(heads // sharing, 1), x.shape[2], axis.tile), block_at)
 
     def bias_blocks(self) -> pl.BlockSpec | None:
         if self.inputs.bias is None:
@@ -79,11 +91,10 @@ class Grid:
         scratch: Any,
     ) -> Any:
         """Call `kernel(tile, extra_inputs, *outputs, scratch)` on the blocks of every step."""
-        q, k, v, _, q_ids, _ = self.inputs
+        q, k, v, _, q_ids, _, _ = self.inputs
         ids = [None if q_ids is None else self._id_blocks(along) for along in ("q", "k")]
-        specs = Inputs(
-            self.blocks(q, "q"), self.blocks(k, "k"), self.blocks(v, "k"), self.bias_blocks(), *ids
-        )
+        arrays = self.blocks(q, "q"), self.blocks(k, "k"), self.blocks(v, "k"), self.bias_blocks()
+        specs = Inputs(*arrays, ids[0], ids[1], self._mask_blocks())
 
         def body(table: Ref, inputs: Inputs, *refs: Any) -> None:
             row, index = pl.program_id(1), pl.program_id(2)
@@ -109,6 +120,19 @@ class Grid:
                 vmem_limit_bytes=self.tiling.vmem_bytes,
             ),
         )(self.table, self.inputs, extra_inputs)
+
+    def _mask_blocks(self) -> pl.BlockSpec | None:
+        if self.inputs.mask is None:
+            return None
+        by_row, by_head = (size > 1 for size in self.inputs.mask.shape[:2])
+        tiling = self.tiling
+
+        def block_at(group: Index, row: Index, step: Index, table: Ref) -> tuple[Index, ...]:
+            at = read_step(table, tiling, row, step)
+            return row if by_row else 0, group if by_head else 0, at.k_tile, at.q_tile
+
+        heads = tiling.heads_per_step if by_head else 1
+        return pl.BlockSpec((None, heads, tiling.k.tile, tiling.q.tile), block_at)
 
     def _id_blocks(self, along: Literal["q", "k"]) -> pl.BlockSpec:
         axis, tile_at = self._along(along)
@@ -143,14 +167,30 @@ class Tile:
         """Zero what a [..., key] block holds beyond the array's end."""
         return _zero_overhang(x, self.k, self.step.k_tile)
 
+    def grouped(self, x: Ref, heads: slice) -> jax.Array:
+        """The keys or values that some of the step's query heads read."""
+        sharing = self.settings.tiling.heads_per_step // x.shape[0]
+        if sharing == 1:
+            return x[heads]
+        return jnp.concatenate([x[pl.ds(h // sharing, 1)] for h in range(heads.start, heads.stop)])
+
     def scores(self, heads: slice, chunk: slice, k_rows: jax.Array, q: jax.Array) -> jax.Array:
-        """`scale * k q + bias` for a chunk of keys, as [heads, key, query]; -inf where hidden."""
+        """`scale * k q + bias` for a chunk of keys, soft-capped, as [heads, key, query]."""
         scores = matmul(k_rows[:, chunk], q)
         if self.settings.scale != 1:
             scores *= self.settings.scale
         if self.inputs.bias is not None:
             rows = self.bias_blocks(chunk)
             scores += jnp.block([[self.inputs.bias[heads, block] for block in row] for row in rows])
+        if cap := self.settings.soft_cap:
+            scores = cap * jnp.tanh(scores * (1 / cap))
+        return scores
+
+    def masked(self, heads: slice, chunk: slice, scores: jax.Array) -> jax.Array:
+        """-inf where hidden."""
+        if (mask := self.inputs.mask) is not None:
+            given = mask[heads if mask.shape[0] > 1 else slice(None), chunk].astype(jnp.float32)
+            scores = jnp.where(given != 0, scores, -jnp.inf)
         if self._visible is None:
             return scores
         return jnp.where(self._visible[:, chunk], scores, -jnp.inf)
@@ -191,11 +231,15 @@ class Tile:
             kv_ids = jnp.where(kv_ids == 0, jnp.iinfo(jnp.int32).min, kv_ids)
             kv_column = jnp.broadcast_to(kv_ids, (LANES, k.tile)).T
             visible = jnp.concatenate([kv_column] * (q.tile // LANES), axis=1)[None] == q_ids[None]
-        if self.settings.causal:
+        causal, window = self.settings.causal, self.settings.window
+        if causal or window:
             lead = self.step.q_tile * q.tile - self.step.k_tile * k.tile
-            last_key = _iota((1, 1, q.tile), 2) + (lead + query_offset(q.length, k.length, True))
-            past = _iota(shape, 1) <= last_key
-            visible = past if visible is None else visible & past
+            own_key = _iota((1, 1, q.tile), 2) + (lead + query_offset(q.length, k.length, causal))
+            keys = _iota(shape, 1)
+            near = keys <= (own_key + window[1] if window and not causal else own_key)
+            if window:
+                near &= keys >= own_key - window[0]
+            visible = near if visible is None else visible & near
         return visible
 
 

@@ -83,6 +83,9 @@ class AttentionShape(NamedTuple):
     k_length: int
     itemsize: int
     bias_blocks: int
+    group: int = 1
+    """Query heads that share their keys."""
+    has_mask: bool = False
 
 
 def choose_tiling(chip: Chip | None, work: AttentionShape) -> Tiling:
@@ -99,7 +102,8 @@ def choose_tiling(chip: Chip | None, work: AttentionShape) -> Tiling:
             for heads in range(max(min(most_heads, work.heads // groups), 1), 0, -1):
                 at_once = 1 if core.unrolls else heads
                 vmem_bytes = _vmem_bytes(work, q, k, heads, at_once, fused)
-                if work.heads % heads == 0 and vmem_bytes <= core.vmem_budget:
+                keeps_groups = heads % work.group == 0 or work.group % heads == 0
+                if work.heads % heads == 0 and keeps_groups and vmem_bytes <= core.vmem_budget:
                     return Tiling(q, k, heads, at_once, core.chunk, fused, vmem_bytes)
     raise ValueError(
         f"flash attention cannot fit head_dim {work.head_dim} and {work.bias_blocks} blocks of "
@@ -118,4 +122,5 @@ def _vmem_bytes(
     gradients = gradient * ((q.padded if fused else q.tile) + 2 * k.tile)
     bias = 2 * 2 * work.bias_blocks * LANES * LANES * 4
     spills = (3 * q.tile * k.tile + 4 * work.head_dim * (q.tile + k.tile)) * 2 * work.itemsize
-    return heads * (inputs + gradients + bias) + at_once * spills + _MIB
+    mask = 2 * 2 * q.tile * k.tile * work.has_mask
+    return heads * (inputs + gradients + bias + mask) + at_once * spills + _MIB
