@@ -1,4 +1,4 @@
-"""Builds one table's `enqueue` inputs from ragged lists or sparse matrices."""
+"""Builds one table's `enqueue` inputs from ragged lists, padded arrays or sparse matrices."""
 
 import itertools
 from collections.abc import Sequence
@@ -41,6 +41,31 @@ def bags_from_lists(*features: Ragged, weights: Sequence[Ragged] | None = None) 
             f"but {weight_counts[sample]} weights"
         )
     return Bags(samples, ids, flat_weights.astype(np.float32))
+
+
+def bags_from_padded(ids: Any, padding: int | None = -1, weights: Any = None) -> Bags:
+    """Reads an array of ids in which `padding` stands for no id.
+
+    Args:
+        ids: [examples], [examples, features] or, for bags of several, [examples, features, ids].
+        padding: The value to leave out, or None to keep all. An empty bag gives zeros.
+        weights: Shaped as `ids`. None means 1.
+    """
+    try:
+        ids = np.asarray(ids)
+    except ValueError:
+        raise DataError("the rows of ids differ in length; use bags_from_lists") from None
+    if not 1 <= ids.ndim <= 3 or ids.dtype.kind not in "iu":
+        raise DataError(
+            "expected integers of shape [examples], [examples, features] or "
+            f"[examples, features, ids], not {ids.dtype}{list(ids.shape)}; hash_ids takes text"
+        )
+    weights = np.ones(ids.shape, np.float32) if weights is None else np.asarray(weights, np.float32)
+    if weights.shape != ids.shape:
+        raise DataError(f"weights must have the shape of ids, {ids.shape}, not {weights.shape}")
+    places = np.arange(ids.size) if padding is None else np.flatnonzero(ids != padding)
+    bag_size = ids.shape[2] if ids.ndim == 3 else 1
+    return Bags(places // bag_size, ids.ravel()[places], weights.ravel()[places])
 
 
 def bags_from_matrix(*features: Any) -> Bags:
