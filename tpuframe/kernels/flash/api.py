@@ -16,11 +16,13 @@ from tpuframe.kernels.flash.bias import BiasLayout, bias_blocks
 from tpuframe.kernels.flash.forward import LOWEST, forward
 from tpuframe.kernels.flash.tile import Inputs, Settings
 from tpuframe.kernels.flash.tiling import AttentionShape, choose_tiling
+from tpuframe.kernels.recording import recorded
 from tpuframe.parallel.chips import Chip
 
 _BYTES_A_LANE = 32  # In a vector register.
 
 
+@recorded
 def flash_attention(
     q: jax.Array,
     k: jax.Array,

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from tpuframe.kernels import dispatch
 from tpuframe.kernels.dispatch import Implementation
+from tpuframe.kernels.recording import recorded
 from tpuframe.kernels.softmax import derivatives
 from tpuframe.kernels.softmax.pallas import LANES, SUBLANES
 
@@ -20,6 +21,7 @@ _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _SPLIT_AXES: dispatch.Dims = ("batch", "heads")
 
 
+@recorded
 def scaled_softmax(
     x: ArrayLike, scale: ArrayLike = 1.0, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -27,6 +29,7 @@ def scaled_softmax(
     return _softmax(x, None, scale, implementation, causal=False)
 
 
+@recorded
 def scaled_masked_softmax(
     x: ArrayLike, mask: ArrayLike, scale: ArrayLike = 1.0, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -36,6 +39,7 @@ def scaled_masked_softmax(
     return _softmax(x, _hidden_entries(mask, jnp.shape(x)), scale, implementation, causal=False)
 
 
+@recorded
 def scaled_upper_triang_masked_softmax(
     x: ArrayLike, scale: ArrayLike = 1.0, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -44,6 +48,7 @@ def scaled_upper_triang_masked_softmax(
     return _softmax(x, None, scale, implementation, causal=True)
 
 
+@recorded
 def scaled_aligned_causal_masked_softmax(
     x: ArrayLike, scale: ArrayLike = 1.0, implementation: Implementation = "auto"
 ) -> jax.Array:
