@@ -17,6 +17,7 @@ class Command(NamedTuple):
 
 
 # Each name is a module of this package, with `add_arguments(parser)` and `run(args)`.
+# One that reads its words in its own way also has `parse(parser, words)`.
 COMMANDS = {
     "train": Command("train a model; the same command resumes"),
     "config": Command("check a config and print it resolved"),
@@ -72,12 +73,14 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
         top.error(f"unknown command {name!r}.{suggestion(name, COMMANDS)}")
 
     parser = argparse.ArgumentParser(prog=f"tpuframe {name}", description=COMMANDS[name].summary)
-    importlib.import_module(f"{__name__}.{name}").add_arguments(parser)
+    module = importlib.import_module(f"{__name__}.{name}")
+    module.add_arguments(parser)
     if COMMANDS[name].takes_overrides:
         parser.add_argument(
             "overrides", nargs="*", default=[], metavar="section.key=value", help="config overrides"
         )
-    args, unknown = parser.parse_known_intermixed_args(rest)
+    parse = getattr(module, "parse", argparse.ArgumentParser.parse_known_intermixed_args)
+    args, unknown = parse(parser, rest)
     if unknown:
         hint = "; config keys are set as in train.steps=5" if COMMANDS[name].takes_overrides else ""
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
