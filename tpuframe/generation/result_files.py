@@ -14,6 +14,7 @@ import math
 import os
 import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
@@ -27,6 +28,7 @@ Row = Mapping[str, Any]
 
 _VERSION = 1
 _BLOCK = 1 << 20
+_DRAFT = ".joined.tmp"
 _OTHER_FORMATS = (".csv", ".tsv", ".arrow", ".npy", ".npz", ".gz", ".zst", ".xz", ".bz2", ".zip")
 _PART = re.compile(r"(\d{12})-(\d{12})-([0-9a-f]{8})\.\w+")
 _START_AGAIN = "choose another --out, or remove it to start again."
@@ -123,11 +125,8 @@ class ResultFile(abc.ABC):
 
     def _holds(self, mark: _Mark) -> bool:
         """Whether the output starts with what it held at `mark`."""
-        checksum, left = 0, mark.size
         with self._files.open(str(self._path), "rb") as file:
-            while left and (block := file.read(min(left, _BLOCK))):
-                checksum, left = zlib.crc32(block, checksum), left - len(block)
-        return not left and checksum == mark.output_checksum
+            return _checksum(file, mark.size) == mark.output_checksum
 
     def _size(self) -> int:
         return self._files.size(str(self._path)) if self._path.exists() else 0
@@ -218,25 +217,23 @@ class _Parts(ResultFile):
 
     def _write_whole(self) -> None:
         """The file appears whole, and only once the notes say that it is this job's."""
-        if is_remote(self._path):
-            file = self._files.open(str(self._path), "wb", autocommit=False)
-        else:
-            file = open(self._path.with_name(f".{self._path.name}.tmp"), "wb")  # noqa: SIM115
-        with file:
-            self._join(counted := _Counted(file))
-            if not is_remote(self._path):
+        with tempfile.TemporaryDirectory() as scratch:
+            remote = is_remote(self._path)
+            draft = os.path.join(scratch if remote else self._folder, _DRAFT)
+            os.makedirs(os.path.dirname(draft), exist_ok=True)
+            with open(draft, "w+b") as file:
+                self._join(file)
                 file.flush()
+                size = file.tell()
+                file.seek(0)
                 os.fsync(file.fileno())
-        self._note(_Mark(*self.position, counted.size, counted.checksum))
-        if is_remote(self._path):
-            file.commit()
-        else:
-            os.replace(file.name, self._path)
+                self._note(_Mark(*self.position, size, _checksum(file, size)))
+            (self._files.put_file if remote else os.replace)(draft, str(self._path))
 
     def _encode(self, rows: Sequence[Row]) -> bytes:
         return _json_lines(rows)
 
-    def _join(self, into: Any) -> None:
+    def _join(self, into: IO[bytes]) -> None:
         for part in self._parts:
             with self._files.open(str(part), "rb") as file:
                 shutil.copyfileobj(file, into)
@@ -280,7 +277,7 @@ class _ParquetParts(_Parts):
 
         self._schema = pa.unify_schemas([self._schema, schema], promote_options="permissive")
 
-    def _join(self, into: Any) -> None:
+    def _join(self, into: IO[bytes]) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -292,18 +289,11 @@ class _ParquetParts(_Parts):
                 writer.write_table(table.cast(self._schema))
 
 
-class _Counted(io.RawIOBase):
-    """Passes bytes on, and keeps their number and checksum."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.size, self.checksum = file, 0, 0
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.size, self.checksum = self.size + len(data), zlib.crc32(data, self.checksum)
-        return self._file.write(data)
+def _checksum(file: IO[bytes], size: int) -> int:
+    checksum = 0
+    while size and (block := file.read(min(size, _BLOCK))):
+        checksum, size = zlib.crc32(block, checksum), size - len(block)
+    return checksum
 
 
 @contextlib.contextmanager
