@@ -113,7 +113,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.upload(path)
         if not name:
             return 200, self.listing() if has_objects else {"name": bucket}, {}
-        if name not in self.server.objects:
+        current = self.server.objects.get(name, (None,))[0]
+        if current is None or self.query.get("generation", str(current)) != str(current):
             return 404, b"", {}
         if refusal := self.unmet_condition(name):
             return refusal, b"", {}

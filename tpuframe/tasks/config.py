@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple, Protocol, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from pydantic import Field
 
 from tpuframe.config import Problem, Section
-from tpuframe.errors import ConfigError
+from tpuframe.errors import ConfigError, UserError
+from tpuframe.generation.jobs import FileJob
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
 from tpuframe.parallel.mesh import arrange_mesh, device_memory
@@ -45,18 +46,37 @@ class NamedPath(NamedTuple):
     """Otherwise a name that is no file may still mean something, such as a hub model."""
 
 
-class TrainedModel(Protocol):
-    """What `eval`, `generate` and `export` do with a MODEL."""
+class TrainedModel:
+    """What the commands that take a MODEL do with it. A task overrides those that it offers."""
 
     def evaluate(self, file: str) -> tuple[dict[str, float], str]:
         """The metrics on a data file, and any samples to show."""
-        ...
+        raise self._not_offered("eval")
 
-    def generate(self, texts: Sequence[str], file: str | None) -> list[dict[str, Any]]:
-        """A result with an `output` for each text, and then for each record of the file."""
-        ...
+    def generate(
+        self, texts: Sequence[str], file: str | None, n_best: int | None = None
+    ) -> FileJob:
+        raise self._not_offered("generate")
 
-    def export(self, out_dir: str) -> None: ...
+    def score(self, file: str, choices: Sequence[str] = ()) -> FileJob:
+        raise self._not_offered("score")
+
+    def embed(self, file: str, pool: str = "mean") -> FileJob:
+        raise self._not_offered("embed")
+
+    def predict(self, file: str, top: int | None = None) -> FileJob:
+        raise self._not_offered("predict")
+
+    def export(self, out_dir: str, *, dtype: str = "float32", adapter: bool = False) -> None:
+        raise self._not_offered("export")
+
+    def _not_offered(self, command: str) -> UserError:
+        offered = ", ".join(
+            "eval" if name == "evaluate" else name
+            for name, method in vars(TrainedModel).items()
+            if not name.startswith("_") and getattr(type(self), name) is not method
+        )
+        return UserError(f"`tpuframe {command}` does not apply to this model; it takes {offered}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +179,7 @@ class RunConfig(Section, abc.ABC):
                 f"the next that is would be {batch + -batch % parts}."
             )
             raise ConfigError([(f"train.{key}", message)])
-        return MeshConfig(data, fsdp, tensor), batch
+        return dataclasses.replace(self.mesh, data=data, fsdp=fsdp, tensor=tensor), batch
 
     @property
     def memory_settings(self) -> MemoryConfig:

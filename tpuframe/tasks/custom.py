@@ -1,17 +1,15 @@
 """`task: package.module:factory`: a user's own model and batches."""
 
 import dataclasses
-import importlib
 import os
-import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jax.sharding import Mesh
 
 from tpuframe.config import Problem
-from tpuframe.errors import ConfigError, suggestion
+from tpuframe.config.imports import import_named, is_import_path
+from tpuframe.errors import ConfigError
 from tpuframe.tasks.config import NamedPath, RunConfig
 from tpuframe.training.job import Job, JobContext
 
@@ -22,7 +20,7 @@ class CustomRunConfig(RunConfig):
     """Handed to the factory as `context.args`."""
 
     def problems(self) -> Iterator[Problem]:
-        if not re.fullmatch(r"\w+(\.\w+)*:\w+", self.task):
+        if not is_import_path(self.task):
             yield (
                 "task",
                 f"expected package.module:factory, with no path or .py, got {self.task!r}.",
@@ -47,26 +45,8 @@ class CustomRunConfig(RunConfig):
         return dataclasses.replace(super().context(mesh, global_batch_size), args=self.task_args)
 
     def job(self, context: JobContext) -> Job:
-        job = _import_factory(self.task)(context)
+        job = import_named("task", self.task)(context)
         if not isinstance(job, Job):
             message = f"must return tpuframe.Job(task=..., batches=...), not {type(job).__name__}."
             raise ConfigError([("task", f"{self.task} {message}")])
         return job
-
-
-def _import_factory(task: str) -> Callable[[JobContext], Any]:
-    module_name, _, name = task.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # A console script does not look there by itself.
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        message = f"no module {module_name!r}; install it, or run from the folder that holds it."
-        raise ConfigError([("task", message)]) from None
-    if not hasattr(module, name):
-        raise ConfigError(
-            [("task", f"{module_name} has no {name!r}.{suggestion(name, dir(module))}")]
-        )
-    return getattr(module, name)

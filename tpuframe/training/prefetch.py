@@ -29,14 +29,17 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
         rows = np.asarray(leaf)
         if rows.dtype.kind in "OSU":
             raise UserError(f"a batch holds arrays of numbers, but one holds {rows.dtype} values.")
-        sharding, shards = batch_sharding(mesh), batch_shards(mesh)
-        if _hosts_share_rows(mesh):
-            sharding, shards = _over_all_devices(mesh), mesh.size
-        if rows.ndim == 0 or not _divides(rows.shape[0] * jax.process_count(), shards):
+        sharding = _over_all_devices(mesh) if _hosts_share_rows(mesh) else batch_sharding(mesh)
+        if rows.ndim == 0 or not _divides(rows.shape[0] * jax.process_count(), row_multiple(mesh)):
             sharding = NamedSharding(mesh, PartitionSpec())
         return jax.make_array_from_process_local_data(sharding, rows)
 
     return jax.tree.map(place, batch)
+
+
+def row_multiple(mesh: Mesh) -> int:
+    """What the rows of a global batch must be a multiple of."""
+    return mesh.size if _hosts_share_rows(mesh) else batch_shards(mesh)
 
 
 @functools.cache

@@ -87,7 +87,7 @@ class Trainer:
     @property
     def model(self) -> Any:
         """The model with its current weights. The next step reuses their memory, so ask again."""
-        return self._program.layout.merge(self._current_state()["model"])
+        return self._program.layout.merge(self._program.per_layer(self._current_state())["model"])
 
     def start(self) -> None:
         """Claims the run directory and restores its newest sound checkpoint. `steps` calls it."""
@@ -248,6 +248,6 @@ class Trainer:
             "data": self._position.to_manifest(self._prefetcher),
             "best": self._best and dataclasses.asdict(self._best),
         }
-        arrays = named_leaves(self._current_state())
+        arrays = named_leaves(self._program.per_layer(self._current_state()))
         self._directory.save(self._step, arrays, notes, self._best.step if self._best else None)
         self._saved_step = self._step
