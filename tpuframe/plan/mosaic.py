@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jax.experimental.mosaic.dialects import tpu as tpu_dialect
 from jax.extend.mlir import ir
 
 from tpuframe.plan.hlo import VMEM, Array, Computation, Instruction
@@ -104,6 +105,7 @@ def read_kernel_call(computation: Computation, instruction: Instruction) -> Kern
 @functools.lru_cache(maxsize=64)
 def _read_body(body: str) -> tuple[str, tuple[int, ...], tuple[int, ...], tuple[Window, ...]]:
     with ir.Context() as context:
+        tpu_dialect.register_dialect(context)  # JAX 0.10 cannot parse a memory space without it.
         context.allow_unregistered_dialects = True
         module: Any = ir.Module.parse(base64.b64decode(body))
         functions = {op.attributes["sym_name"].value: op for op in module.body.operations}
