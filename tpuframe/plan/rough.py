@@ -1,6 +1,7 @@
 """A plan without the TPU compiler: the state from its shapes, and the rest from arithmetic."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -25,15 +26,18 @@ class _AbsentDevice:
     process_index: int = 0
 
 
+def absent_mesh(config: RunConfig, chip: Chip) -> Mesh:
+    """The mesh of a placed config, over devices that are not there."""
+    shape, cores = [getattr(config.mesh, axis) for axis in AXES], chip.cores // chip.devices
+    grid = np.array([_AbsentDevice(n, chip.device_kind, cores) for n in range(math.prod(shape))])
+    return Mesh(grid.reshape(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
 def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:
     """Traces the creation of the model, but not the step."""
     config = config.with_sources_read().placed(devices, chip)
     setting = setting_of(config)
-    cores = chip.cores // chip.devices
-    grid = np.array([_AbsentDevice(n, chip.device_kind, cores) for n in range(devices)])
-    grid = grid.reshape(setting.data, setting.fsdp, setting.tensor)
-    mesh = Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
-    step, program, _ = describe_step(config, mesh)
+    step, program, _ = describe_step(config, absent_mesh(config, chip))
 
     stored, layout = step.state["model"], program.layout
     copies: list[jax.ShapeDtypeStruct] = [

@@ -123,7 +123,9 @@ def with_setting(config: RunConfig, setting: Setting) -> RunConfig:
         config,
         tpu=dataclasses.replace(config.tpu, memory_optimization="custom"),
         memory=setting.memory,
-        mesh=MeshConfig(setting.data, setting.fsdp, setting.tensor),
+        mesh=dataclasses.replace(
+            config.mesh, data=setting.data, fsdp=setting.fsdp, tensor=setting.tensor
+        ),
         train=dataclasses.replace(config.train, microbatches=setting.microbatches),
     )
 

@@ -1,7 +1,6 @@
 """What a run needs of its slice at the very least."""
 
-import dataclasses
-
+from tpuframe.parallel.mesh_config import AXES
 from tpuframe.tasks.config import RunConfig
 
 
@@ -14,7 +13,7 @@ def least_hbm_bytes(config: RunConfig) -> int:
     if tpu.chip is None or tpu.devices_per_slice is None:
         return 0
     config = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
-    data, fsdp, tensor = dataclasses.astuple(config.mesh)
+    data, fsdp, tensor = (getattr(config.mesh, axis) for axis in AXES)
     work = config.row_work(config.memory_settings, tensor, tpu.chip)
     if work is None:
         return 0

@@ -13,9 +13,8 @@ from jax.sharding import Mesh
 
 from tpuframe import kernels
 from tpuframe.errors import UserError
-from tpuframe.kernels.recording import KernelCall, recording
-from tpuframe.parallel.sharding import batch_sharding
-from tpuframe.training.program import TrainProgram
+from tpuframe.kernels.recording import KernelCall
+from tpuframe.parallel.sharding import batch_sharding, batch_shards
 
 logger = logging.getLogger(__name__)
 
@@ -29,29 +28,26 @@ _TOLERANCES = {2: 3e-2, 4: 1e-3}
 # XLA holds a row's scores several times over, beside the run's state.
 _MOST_SCORES = 2**26
 _SCORE_SPREAD = 1.5
-_HEAD_AXES = {"q": 2, "k": 2, "v": 2, "relative_bias": 1}
-_SEQUENCES = ("q", "k", "v", "q_segment_ids", "kv_segment_ids")
-_BATCHED = (*_SEQUENCES, "x")
+_BATCHED = ("q", "k", "v", "q_segment_ids", "kv_segment_ids", "x")
+# The last dimensions of attention's arguments: h is heads, l a length and . any other.
+_DIMENSIONS = {
+    **dict.fromkeys(("q", "k", "v"), "lh."),
+    **dict.fromkeys(("q_segment_ids", "kv_segment_ids"), "l"),
+    "relative_bias": "h",
+    "mask": "hll",
+}
 
 
-def check_kernels(program: TrainProgram, batch: Any) -> None:
-    """On a TPU, raises unless the kernels of the step for this placed batch agree with XLA."""
-    if _is_on_tpu(program.mesh):
-        started = time.monotonic()
-        if errors := compare_step(program, batch):
-            figures = len(errors), max(errors), time.monotonic() - started
-            logger.info("%d kernel call(s) agree with XLA to %.1e (checked in %.0f s)", *figures)
+def check_kernels(calls: Sequence[KernelCall], mesh: Mesh) -> None:
+    """On a TPU, raises unless the calls recorded from a step agree with XLA. All hosts call it."""
+    started = time.monotonic()
+    if _is_on_tpu(mesh) and (errors := compare_all(calls, mesh)):
+        figures = len(errors), max(errors), time.monotonic() - started
+        logger.info("%d kernel call(s) agree with XLA to %.1e (checked in %.0f s)", *figures)
 
 
-def compare_step(program: TrainProgram, batch: Any) -> list[float]:
-    """`compare` for each distinct call of the step. Every host calls it, before the first step."""
-    with recording() as calls:
-        try:
-            program.lower(batch)  # The step itself reuses this trace.
-        except Exception:
-            _compare_all(calls, program.mesh)  # If a kernel is the cause, this names the remedy.
-            raise
-    return _compare_all(calls, program.mesh)
+def compare_all(calls: Sequence[KernelCall], mesh: Mesh) -> list[float]:
+    return [compare(c, mesh) for c in list(calls) if c.arguments.get("implementation") != "xla"]
 
 
 def compare(call: KernelCall, mesh: Mesh) -> float:
@@ -86,18 +82,17 @@ def _is_on_tpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "tpu"
 
 
-def _compare_all(calls: Sequence[KernelCall], mesh: Mesh) -> list[float]:
-    return [compare(c, mesh) for c in list(calls) if c.arguments.get("implementation") != "xla"]
-
-
 def _errors(call: KernelCall, mesh: Mesh) -> dict[str, float]:
     shapes = {name: x for name, x in call.arguments.items() if _is_array(x)}
     options = {name: x for name, x in call.arguments.items() if name not in shapes}
     shapes.pop("dropout_key", None)
     values = {name: _example(name, x, options) for name, x in shapes.items()}
+    if (
+        "q" in values and "mask" in values
+    ):  # Attention's says what is seen, a softmax's what is not.
+        values["mask"] = np.logical_not(values["mask"]).astype(values["mask"].dtype)
     floats = [n for n, x in shapes.items() if x.ndim and n != "mask" and _is_float(x)]
-    sharding = batch_sharding(mesh)
-    rows = mesh.size // mesh.shape.get("tensor", 1)
+    sharding, rows = batch_sharding(mesh), batch_shards(mesh)
     kernel = getattr(kernels, call.function.__name__)
 
     def on_each_device(name: str, x: jax.Array) -> jax.Array:
@@ -139,10 +134,9 @@ def _within_memory(arguments: dict[str, Any]) -> dict[str, Any]:
         if not _is_array(x):
             return x
         shape = list(x.shape)
-        if name in _HEAD_AXES:
-            shape[_HEAD_AXES[name]] = shape[_HEAD_AXES[name]] * kept // groups
-        if name in _SEQUENCES:
-            shape[1] = -(-shape[1] // stride)
+        for axis, kind in zip(range(x.ndim)[::-1], _DIMENSIONS.get(name, "")[::-1], strict=False):
+            times, over = {"h": (kept, groups), "l": (1, stride), ".": (1, 1)}[kind]
+            shape[axis] = -(-shape[axis] * times // over)
         return x.update(shape=tuple(shape))
 
     return {name: smaller(name, x) for name, x in arguments.items()}
@@ -151,7 +145,7 @@ def _within_memory(arguments: dict[str, Any]) -> dict[str, Any]:
 def _example(name: str, like: jax.ShapeDtypeStruct, options: dict[str, Any]) -> np.ndarray:
     """One row of an argument, the same on every host."""
     rng = np.random.default_rng(list(name.encode()))
-    is_batched = name in (*_BATCHED, "mask") and like.ndim > 1
+    is_batched = like.ndim > 1 if name in _BATCHED else name == "mask" and like.ndim == 4
     shape = (1, *like.shape[1:]) if is_batched else like.shape
     if name.endswith("segment_ids"):  # Two segments of unequal length, and then padding.
         places = np.arange(shape[1])[None] / shape[1]
