@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from tpuframe.config.values import alternatives, convert
 from tpuframe.errors import ConfigError, suggestion
@@ -21,6 +21,9 @@ Problem = tuple[str, str]
 @dataclasses.dataclass(frozen=True)
 class Section:
     """A frozen dataclass whose fields are converted and checked from their annotations."""
+
+    given_keys: ClassVar[frozenset[str]] = frozenset()
+    """The keys that were written, not left to their defaults."""
 
     def __post_init__(self) -> None:
         _Reader(type(self)).read(self, dict(vars(self)))
@@ -90,6 +93,7 @@ class _Reader:
                     self.found.append(((prefix + key).rstrip("."), message))
         if self.found and not prefix:
             raise ConfigError(dict.fromkeys(self.found))
+        object.__setattr__(section, "given_keys", frozenset(values))
         return section
 
     def _default(self, field: dataclasses.Field[Any], key: str) -> Any:

@@ -53,6 +53,8 @@ def merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in top.items():
         below = merged.get(key)
         if isinstance(below, Mapping) and (value is None or isinstance(value, Mapping)):
+            if key == "train" and value and value.get("steps") is not None:
+                below = {k: v for k, v in below.items() if k != "epochs"}  # The later one holds.
             merged[key] = merge(below, value or {})
         else:
             merged[key] = value
