@@ -161,15 +161,17 @@ def test_a_full_disk_at_a_checkpoint_keeps_the_last_one(tmp_path, caplog):
     assert [r.getMessage() for r in caplog.records if r.levelname != "INFO"] == []
 
 
-def test_a_full_disk_at_the_log_names_it_and_leaves_it_readable(tmp_path):
+def test_a_full_disk_at_the_log_is_a_warning_and_loses_no_line(tmp_path, caplog):
     run_dir, figures = to_path(tmp_path), {"loss": 1 / 3}
     log = MetricsLog(run_dir, 0)
     log.write(1, figures)
     limit = (tmp_path / "metrics.jsonl").stat().st_size + 10
-    with pytest.raises(RunError, match="metrics.jsonl .* disk is full"), files_limited_to(limit):
+    with files_limited_to(limit):
         log.write(2, figures)
-    log.close()
+    assert "metrics.jsonl cannot be written" in caplog.text
     assert read_metrics(run_dir) == [{"step": 1, **figures}]
+    log.close()
+    assert read_metrics(run_dir) == [{"step": step, **figures} for step in (1, 2)]
 
 
 def test_a_resumed_log_forgets_later_steps(run_dir):
