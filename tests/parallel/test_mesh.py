@@ -9,7 +9,7 @@ from tpuframe.errors import ConfigError, UserError
 from tpuframe.parallel.mesh import arrange_mesh, with_standard_axes
 from tpuframe.parallel.mesh_config import MeshConfig
 from tpuframe.parallel.offline import offline_devices
-from tpuframe.parallel.sharding import partition_spec, spread
+from tpuframe.parallel.sharding import logical_axis_rules, partition_spec, spread
 from tpuframe.run import load_config
 
 
@@ -72,5 +72,5 @@ def test_logical_axes():
     assert spread(spec, "data", (128, 64), mesh) == PartitionSpec(("tensor", "data"), "fsdp")
     assert partition_spec(("vocab", "embed"), (101, 64), mesh) == PartitionSpec(None, "fsdp")
     assert partition_spec(None, (101, 64), mesh) == PartitionSpec(None, "fsdp")
-    with pytest.raises(UserError, match="Did you mean 'embed'"):
+    with pytest.raises(UserError, match="Did you mean 'embed'"), logical_axis_rules({}, mesh):
         partition_spec(("embd",), (4,), mesh)

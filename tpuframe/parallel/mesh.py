@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh
 from tpuframe.errors import ConfigError
 from tpuframe.parallel.devices import find_devices
 from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, MeshConfig, Workload, choose_shape
+from tpuframe.parallel.simulated import simulated_grid
 from tpuframe.parallel.tpu_config import TPUConfig
 
 __all__ = [
@@ -32,6 +33,8 @@ def create_mesh(
     tpu = tpu or TPUConfig()
     if not isinstance(axes, MeshConfig):
         axes = MeshConfig.from_mapping(axes or {})
+        if axes.rules:
+            raise ConfigError([("rules", "a mesh cannot hold them; pass Trainer(axis_rules=...).")])
     return arrange_mesh(tpu, axes, find_devices(tpu))
 
 
@@ -39,7 +42,7 @@ def arrange_mesh(tpu: TPUConfig, axes: MeshConfig, devices: Sequence[jax.Device]
     """A mesh over `devices` that follows their physical links."""
     data, fsdp, tensor = choose_shape(axes, len(devices), tpu.num_slices, None, Workload())
     if devices[0].platform != "tpu":
-        grid = np.array(devices).reshape(data, fsdp, tensor)
+        grid = simulated_grid(tpu, (data, fsdp, tensor), devices)
     elif tpu.num_slices > 1:
         grid = mesh_utils.create_hybrid_device_mesh(
             (data // tpu.num_slices, fsdp, tensor),
@@ -64,10 +67,14 @@ def one_device_mesh(device: jax.Device) -> Mesh:
 
 
 def with_standard_axes(mesh: Mesh) -> Mesh:
-    """A user's mesh with Auto axes, and with any of the three that it lacks at size 1."""
-    if unknown := [name for name in mesh.axis_names if name not in AXES]:
-        message = f"has an axis {unknown[0]!r}; name its axes from {', '.join(AXES)}."
+    """A user's mesh with Auto axes: the standard three, at size 1 if absent, then its own."""
+    own = [name for name in mesh.axis_names if name not in AXES]
+    if (
+        unknown := [name for name in own if name != "model"]
+    ) and not mesh.shape.keys() & BATCH_AXES:
+        message = f"has an axis {unknown[0]!r}; name the axis that splits the batch data or fsdp."
         raise ConfigError([("mesh", message)])
-    order = [mesh.axis_names.index(name) for name in AXES if name in mesh.axis_names]
-    grid = mesh.devices.transpose(order).reshape([mesh.shape.get(name, 1) for name in AXES])
-    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    names = (*AXES, *own)
+    order = [mesh.axis_names.index(name) for name in names if name in mesh.axis_names]
+    grid = mesh.devices.transpose(order).reshape([mesh.shape.get(name, 1) for name in names])
+    return Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
-from tpuframe.config import PositiveInt, Section
-from tpuframe.errors import ConfigError
+from tpuframe.config import PositiveInt, Problem, Section
+from tpuframe.errors import ConfigError, suggestion
 from tpuframe.parallel.memory import state_bytes
 
 AXES = ("data", "fsdp", "tensor")
@@ -23,6 +23,21 @@ class MeshConfig(Section):
     data: PositiveInt | Literal["auto"] = "auto"
     fsdp: PositiveInt | Literal["auto"] = "auto"
     tensor: PositiveInt | Literal["auto"] = "auto"
+    rules: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """For each logical axis of a user's own, the mesh axis or axes that split it."""
+
+    def problems(self) -> Iterator[Problem]:
+        return ((f"rules.{name}", message) for name, message in rule_problems(self.rules, AXES))
+
+
+def rule_problems(rules: Mapping[str, Any], mesh_axes: Sequence[str]) -> Iterator[Problem]:
+    for name, rule in rules.items():
+        if name in ("batch", "shards", *AXES):
+            yield name, "this axis has a fixed place; give yours another name."
+        for axis in rule if isinstance(rule, list | tuple) else () if rule is None else [rule]:
+            if axis not in mesh_axes:
+                expected = f"one of {', '.join(mesh_axes)}, a list of them, or null"
+                yield name, f"expected {expected}, got {axis!r}.{suggestion(str(axis), mesh_axes)}"
 
 
 @dataclasses.dataclass(frozen=True)

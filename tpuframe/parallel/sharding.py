@@ -1,27 +1,49 @@
 """Turns the logical axes of an array into its place on the mesh."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from tpuframe.errors import UserError, suggestion
-from tpuframe.parallel.mesh_config import AXES, BATCH_AXES
+from tpuframe.errors import ConfigError, UserError, suggestion
+from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, rule_problems
 
-LogicalAxes = Sequence[str | None]
+LogicalAxes = Sequence[str | Sequence[str] | None]
+AxisRules = Mapping[str, str | Sequence[str] | None]
+"""The mesh axes that split each logical axis."""
 
-_RULES: dict[str, tuple[str, ...]] = {
+# `model` is what many users' meshes call the tensor axis.
+_RULES: AxisRules = {
     "batch": BATCH_AXES,
-    "embed": ("fsdp",),
-    "heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
+    "embed": "fsdp",
+    "heads": ("tensor", "model"),
+    "mlp": ("tensor", "model"),
+    "vocab": ("tensor", "model"),
+    "model": ("tensor", "model"),
     "shards": AXES,
-} | {axis: (axis,) for axis in AXES}
+}
+_OWN_RULES: contextvars.ContextVar[AxisRules | None] = contextvars.ContextVar("rules", default=None)
 
 # Below this many elements, splitting an array costs more in collectives than it saves.
 _SMALL = 4096
+
+
+@contextlib.contextmanager
+def logical_axis_rules(rules: AxisRules, mesh: Mesh) -> Iterator[None]:
+    """Adds a user's logical axes. Within it, one that has no rule is an error.
+
+    Elsewhere such an axis stays whole, so that a model loads without its run's settings.
+    """
+    if problems := list(rule_problems(rules, mesh.axis_names)):
+        raise ConfigError([(f"axis_rules.{name}", message) for name, message in problems])
+    token = _OWN_RULES.set(rules)
+    try:
+        yield
+    finally:
+        _OWN_RULES.reset(token)
 
 
 def partition_spec(
@@ -38,12 +60,7 @@ def partition_spec(
     entries = []
     free = set(mesh.axis_names)
     for name, size in zip(axes, shape, strict=True):
-        if name is not None and name not in _RULES:
-            hint = suggestion(str(name), _RULES)
-            raise UserError(
-                f"unknown logical axis {name!r}; use {', '.join(_RULES)} or None.{hint}"
-            )
-        over = tuple(axis for axis in (_RULES[name] if name else ()) if axis in free)
+        over = tuple(axis for axis in _mesh_axes(name, mesh) if axis in free)
         divides = bool(over) and size % _count(over, mesh) == 0
         entries.append(over if divides else None)
         free -= set(over if divides else ())
@@ -54,7 +71,7 @@ def spread(
     spec: PartitionSpec, axis: str, shape: Sequence[int], mesh: Mesh | AbstractMesh
 ) -> PartitionSpec:
     """`spec`, also split over the mesh axis `axis` along the first dimension that allows it."""
-    entries = [(e,) if isinstance(e, str) else tuple(e or ()) for e in spec]
+    entries = [_as_tuple(entry) for entry in spec]
     entries += [()] * (len(shape) - len(entries))
     if math.prod(shape) < _SMALL or mesh.shape[axis] == 1 or any(axis in e for e in entries):
         return spec
@@ -80,6 +97,23 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:
     """The number of pieces that a batch is split into."""
     return _count([axis for axis in BATCH_AXES if axis in mesh.axis_names], mesh)
+
+
+def _mesh_axes(logical: str | Sequence[str] | None, mesh: Mesh | AbstractMesh) -> tuple[str, ...]:
+    own = _OWN_RULES.get()
+    rules = {axis: axis for axis in (*AXES, *mesh.axis_names)} | dict(_RULES) | dict(own or {})
+    names = _as_tuple(logical)
+    if own is not None and (unknown := [name for name in names if name not in rules]):
+        raise UserError(
+            f"unknown logical axis {unknown[0]!r}; use {', '.join(rules)} or None, or map it onto "
+            f"the mesh with mesh.rules.{unknown[0]}=fsdp in a config or axis_rules in Python."
+            + suggestion(str(unknown[0]), rules)
+        )
+    return tuple(dict.fromkeys(axis for name in names for axis in _as_tuple(rules.get(name))))
+
+
+def _as_tuple(entry: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def _count(axes: Sequence[str], mesh: Mesh | AbstractMesh) -> int:

@@ -68,6 +68,7 @@ def describe_step(config: RunConfig, mesh: Mesh) -> tuple[Step, TrainProgram, An
         config.memory_settings,
         config.train.microbatches,
         config.seed,
+        config.mesh.rules,
     )
     batch = jax.tree.map(
         lambda x: x.update(sharding=x.sharding or batch_sharding(mesh)), inputs.batch

@@ -1,7 +1,9 @@
 """Optimizers and learning-rate schedules from an `OptimizerConfig`."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -17,34 +19,80 @@ from tpuframe.config import (
     Problem,
     Section,
 )
+from tpuframe.config.imports import import_named, is_import_path
+from tpuframe.errors import ConfigError, suggestion
+from tpuframe.training.stacking import layer_by_layer
 
+_BUILT_IN = ("adafactor", "adamw")
 _SMALLEST_WEIGHT_SIZE = 1e-3  # Adafactor's second epsilon, which lets a weight leave zero.
 
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Section):
-    name: Literal["adafactor", "adamw"] = "adafactor"
+    name: str = "adafactor"
+    """`adafactor`, `adamw`, or a factory such as `optax:lion`."""
     learning_rate: PositiveFloat = 0.01
     """The peak."""
-    schedule: Literal["constant", "rsqrt", "cosine", "linear"] = "rsqrt"
+    schedule: Literal["constant", "rsqrt", "cosine", "linear", "wsd"] = "rsqrt"
     warmup_steps: NonNegativeInt = 10_000
     warmup: Literal["linear", "constant"] = "linear"
     """Climb to the peak, or stay at it as T5's pretraining does."""
     decay_steps: PositiveInt | None = None
-    """The step at which `cosine` and `linear` reach zero."""
+    """The step at which `cosine`, `linear` and `wsd` reach zero."""
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = None
     beta1: Fraction = 0.9
     beta2: Fraction = 0.999
+    decay_fraction: PositiveFloat = 0.1
+    """The share of `decay_steps`, at their end, over which `wsd` falls."""
+    args: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Keyword arguments for a factory."""
 
     @property
     def decays_to_zero(self) -> bool:
-        return self.schedule in ("cosine", "linear")
+        return self.schedule in ("cosine", "linear", "wsd")
+
+    def named_modules(self) -> Iterator[tuple[str, str]]:
+        if is_import_path(self.name):
+            yield "optimizer.name", self.name.partition(":")[0]
+
+    def checks(self) -> list[Iterator[Problem]]:
+        return [self.problems(), self._schedule_problems()]
 
     def problems(self) -> Iterator[Problem]:
+        if self.name.lower() in _BUILT_IN:  # Like any other choice, it may be written `AdamW`.
+            object.__setattr__(self, "name", self.name.lower())
+            if self.args:
+                yield "args", "only a factory takes them, such as optimizer.name=optax:adamw."
+        elif not is_import_path(self.name):
+            hint = suggestion(self.name.lower(), _BUILT_IN)
+            if callable(getattr(optax, self.name.lower(), None)):
+                hint += f" For optax's, write 'optax:{self.name.lower()}'."
+            expected = "one of adafactor, adamw, or package.module:factory"
+            yield "name", f"expected {expected}, got {self.name!r}.{hint}"
+        elif self.weight_decay:
+            yield "weight_decay", "a factory does its own; set optimizer.args.weight_decay instead."
+        if "learning_rate" in self.args:
+            yield (
+                "args.learning_rate",
+                "the factory gets the schedule; set optimizer.learning_rate.",
+            )
         for key in ("beta1", "beta2"):
             if self.name != "adamw" and getattr(self, key) != getattr(OptimizerConfig, key):
                 yield key, "only adamw uses it; remove it, or set optimizer.name=adamw."
+
+    def _schedule_problems(self) -> Iterator[Problem]:
+        if self.decay_fraction > 1:
+            yield "decay_fraction", f"expected a share up to 1, got {self.decay_fraction}."
+        elif self.schedule != "wsd" and self.decay_fraction != OptimizerConfig.decay_fraction:
+            yield "decay_fraction", "only wsd uses it; remove it, or set optimizer.schedule=wsd."
+
+
+class StackingOptimizer(optax.GradientTransformationExtraArgs):
+    """One that can also update a stack of layers as it would each of them."""
+
+    for_stacks: Callable[[Mapping[str, int]], optax.GradientTransformation]
+    """Takes the number of layers under each name that is a stack."""
 
 
 def make_schedule(config: OptimizerConfig) -> optax.Schedule:
@@ -59,9 +107,13 @@ def make_schedule(config: OptimizerConfig) -> optax.Schedule:
         if config.schedule == "rsqrt":
             factor *= jnp.sqrt(warmup / jnp.maximum(step, warmup))
         elif config.decays_to_zero and config.decay_steps:
-            span = float(max(config.decay_steps - config.warmup_steps, 1))
-            done = jnp.clip((step - 1 - float(config.warmup_steps)) / span, 0.0, 1.0)
-            factor *= 1 - done if config.schedule == "linear" else (1 + jnp.cos(jnp.pi * done)) / 2
+            start = config.warmup_steps
+            if config.schedule == "wsd":
+                falling = max(round(config.decay_fraction * config.decay_steps), 1)
+                start = max(start, config.decay_steps - falling)
+            span = float(max(config.decay_steps - start, 1))
+            done = jnp.clip((step - 1 - float(start)) / span, 0.0, 1.0)
+            factor *= (1 + jnp.cos(jnp.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
         return config.learning_rate * factor
 
     return schedule
@@ -69,6 +121,14 @@ def make_schedule(config: OptimizerConfig) -> optax.Schedule:
 
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     """The state's structure depends on the name alone, so other settings may change on resume."""
+    if config.name not in _BUILT_IN:
+        return optax.named_chain(("clip", _clip(config)), ("factory", _from_factory(config)))
+    optimizer = StackingOptimizer(*_built_in(config, {}))
+    optimizer.for_stacks = functools.partial(_built_in, config)
+    return optimizer
+
+
+def _built_in(config: OptimizerConfig, depths: Mapping[str, int]) -> Any:
     if config.name == "adamw":
         direction = optax.scale_by_adam(config.beta1, config.beta2)
     else:
@@ -78,15 +138,37 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
             optax.clip_by_block_rms(1.0),
             optax.stateless_with_tree_map(_scale_by_weight_size),
         )
+    decay = optax.stateless(lambda updates, params: _decay(updates, params, config))
     return optax.named_chain(
-        (
-            "clip",
-            optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
-        ),
-        (config.name, direction),
-        ("decay", optax.stateless(lambda updates, params: _decay(updates, params, config))),
+        ("clip", _clip(config)),
+        (config.name, layer_by_layer(direction, depths)),
+        ("decay", layer_by_layer(decay, depths)),
         ("rate", optax.scale_by_learning_rate(make_schedule(config))),
     )
+
+
+def _clip(config: OptimizerConfig) -> optax.GradientTransformation:
+    return optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+
+
+def _from_factory(config: OptimizerConfig) -> optax.GradientTransformation:
+    factory = import_named("optimizer.name", config.name)
+    arguments = {"learning_rate": make_schedule(config), **config.args}
+    try:
+        inspect.signature(factory).bind(**arguments)
+    except TypeError as error:
+        call = ", ".join(f"{name}=..." for name in arguments)
+        message = f"{config.name} cannot be called with ({call}): {error}."
+        raise ConfigError(
+            [("optimizer.args" if config.args else "optimizer.name", message)]
+        ) from None
+    optimizer = factory(**arguments)
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    if not isinstance(optimizer, optax.GradientTransformation):
+        message = f"must return an optax optimizer, not a {type(optimizer).__name__}."
+        raise ConfigError([("optimizer.name", f"{config.name} {message}")])
+    return optimizer
 
 
 def _scale_by_weight_size(update: Any, weight: Any) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -15,8 +15,10 @@ from tpuframe.errors import ConfigError, UserError
 from tpuframe.func import global_norm
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.memory import MemoryConfig
-from tpuframe.parallel.sharding import spread
+from tpuframe.parallel.sharding import AxisRules, logical_axis_rules, spread
+from tpuframe.parallel.stacks import remembering_stacks
 from tpuframe.parallel.tpu_config import TPUConfig
+from tpuframe.training.creation import Creation
 from tpuframe.training.gradients import (
     SumFunction,
     Sums,
@@ -24,15 +26,22 @@ from tpuframe.training.gradients import (
     compressed,
     in_microbatches,
 )
+from tpuframe.training.optimizer import StackingOptimizer
+from tpuframe.training.stacking import Stacks
 from tpuframe.training.task import Loss, Task
-from tpuframe.training.update import averaged, choose, guarded_update
-from tpuframe.training.weights import Arrays, ModelLayout
+from tpuframe.training.update import averaged, choose, given_loss, guarded_update
+from tpuframe.training.weights import Arrays, ModelLayout, adopted
 
 State = dict[str, Any]
-"""`model` (arrays by name), `optimizer` (optax's state) and `counters`."""
+"""`model` (arrays by name), `optimizer` (optax's state) and `counters`.
+
+Between steps, the weights of scanned layers are stacked; `TrainProgram.per_layer` undoes that.
+"""
 
 # Steps taken, those among them that were not finite, and how many such have come in a row.
 _COUNTERS = ("step", "skipped", "streak")
+# What a model writes for itself. A filter such as `nnx.Not(...)` selects these without meaning to.
+_NEVER_TRAINED = (nnx.RngState, nnx.BatchStat, nnx.Cache, nnx.Intermediate)
 
 
 class TrainProgram:
@@ -47,6 +56,7 @@ class TrainProgram:
         memory: MemoryConfig,
         microbatches: int = 1,
         seed: int = 0,
+        axis_rules: AxisRules | None = None,
     ) -> None:
         self.task, self.optimizer, self.mesh, self.tpu = task, optimizer, mesh, tpu
         self._microbatches, self._seed = microbatches, seed
@@ -58,55 +68,64 @@ class TrainProgram:
         if self._is_sparse and (microbatches > 1 or tpu.gradient_compression):
             key = "train.microbatches" if microbatches > 1 else "tpu.gradient_compression"
             raise ConfigError([(key, "cannot be used with sparse embedding updates; remove it.")])
-        self.layout = ModelLayout(task.build, mesh)
+        self._axis_rules = {**getattr(task, "axis_rules", {}), **(axis_rules or {})}
+        with self.context():
+            self.layout = ModelLayout(task.build, mesh)
         self.trainable = self._find_trainable()
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.abstract_state = self._describe_state(memory.shard_optimizer_state)
-        self.shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
+        """By layer, as a checkpoint holds it."""
+        self._stack_scanned_layers()
         platform = mesh.devices.flat[0].platform
         self._is_on_cpu = platform == "cpu"
         self.compiler_options = compiler_options(tpu.xla_optimization_level, platform)
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
-        outputs = self.shardings, self.replicated
+        outputs = self._shardings, self.replicated
         self._step = jit(self._train_step, donate_argnums=0, out_shardings=outputs)
         self._evaluate = jit(self._eval_step, out_shardings=self.replicated)
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        """The mesh and precision under which the model is traced."""
+        """The mesh, axis rules and precision under which the model is traced."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(jax.set_mesh(self.mesh))
+            stack.enter_context(logical_axis_rules(self._axis_rules, self.mesh))
             if not self.tpu.mixed_precision:
                 stack.enter_context(jax.default_matmul_precision("highest"))
             yield
 
     def initial_state(self) -> State:
         """Step 0, created in place on the mesh, with any weights that the task brings."""
+        targets = self.abstract_state["model"]
         load = getattr(self.task, "initial_weights", None)
-        given = load(self.abstract_state["model"]) if load else {}
-
-        def create(given: Arrays) -> State:
-            model = self.layout.create(jax.random.fold_in(jax.random.key(self._seed), 0)) | given
-            return self._with_optimizer_state(model)
-
+        model = adopted(load(dict(targets)), targets) if load else {}
         with self.context():
-            return jax.jit(create, donate_argnums=0, out_shardings=self.shardings)(given)
+            key = jax.random.fold_in(jax.random.key(self._seed), 0)
+            model |= self.layout.create(key, {n: x for n, x in targets.items() if n not in model})
+            jaxpr, (targets, structure) = self._rest.jaxpr, jax.tree.flatten(self._abstract_rest)
+            weights = jax.tree.leaves({name: model[name] for name in self.trainable})
+            creation = Creation(self._rest, dict(zip(jaxpr.invars, weights, strict=True)))
+            rest = jax.tree.unflatten(structure, creation.make(jaxpr.outvars, targets))
+        return {"model": model, **rest}
 
     def step(self, state: State, batch: Any) -> tuple[State, Arrays]:
         """One update. It returns before the device has finished, and uses `state` up."""
+        self._stacks.stack_in_place(state)
         return self._run(self._step, state, batch)
 
     def evaluate(self, state: State, batch: Any) -> Loss:
+        self._stacks.stack_in_place(state["model"])
         return self._run(self._evaluate, state["model"], batch)
 
     def per_layer(self, state: State) -> State:
-        """`state` in the form of `abstract_state`, as a user and a checkpoint see it."""
+        """Puts `state` in the form of `abstract_state`, in place. All hosts must call it."""
+        self._stacks.unstack_in_place(state)
         return state
 
     def lower(self, batch: Any) -> jax.stages.Lowered:
         """The step, ready to compile, for a batch of sharded `ShapeDtypeStruct`s."""
         with self.context():
-            return self._step.lower(self.abstract_state, batch)
+            return self._step.lower(self._stacked_state, batch)
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.context(), contextlib.nullcontext() if self.tpu.enable_xla else jax.disable_jit():
@@ -119,15 +138,20 @@ class TrainProgram:
             for name, variable in self.layout.variables.items()
             if is_chosen(self.layout.paths[name], variable)
             and not (self._is_sparse and getattr(variable, "sparse", False))
+            and not isinstance(variable, _NEVER_TRAINED)
+            and jnp.issubdtype(self.layout.shapes[name].dtype, jnp.inexact)
         ]
         if not names and not self._is_sparse:
-            raise UserError("the model has nothing to train: Task.build made no nnx.Param.")
+            has_filter = hasattr(self.task, "trainable")
+            cause = (
+                "`trainable` selects no weight" if has_filter else "Task.build made no nnx.Param"
+            )
+            raise UserError(f"the model has nothing to train: {cause}.")
         return names
 
-    def _with_optimizer_state(self, model: Arrays) -> State:
-        optimizer = self.optimizer.init({name: model[name] for name in self.trainable})
+    def _initial_rest(self, weights: Arrays) -> State:
         counters = {name: jnp.zeros((), jnp.int32) for name in _COUNTERS}
-        return {"model": model, "optimizer": optimizer, "counters": counters}
+        return {"optimizer": self.optimizer.init(weights), "counters": counters}
 
     def _describe_state(self, shard_over_data: bool) -> State:
         model = dict(self.layout.shapes)
@@ -143,15 +167,48 @@ class TrainProgram:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         with self.context():
-            return jax.tree.map_with_path(place, jax.eval_shape(self._with_optimizer_state, model))
+            weights = {name: model[name] for name in self.trainable}
+            self._rest, shapes = jax.make_jaxpr(self._initial_rest, return_shape=True)(weights)
+        self._abstract_rest = jax.tree.map_with_path(place, shapes)
+        return {"model": dict(sorted(model.items())), **self._abstract_rest}
+
+    def _stack_scanned_layers(self) -> None:
+        """Sets up the form in which the step takes the state."""
+        optimizer, trainable = self.optimizer, set(self.trainable)
+
+        def kind(name: str) -> Hashable | None:
+            variable, used = self.layout.variables[name], self.layout.shapes[name]
+            # Another optimizer may go by a weight's name, shape or norm, so it gets each layer's.
+            is_foreign = name in trainable and not isinstance(optimizer, StackingOptimizer)
+            if is_foreign or getattr(variable, "sparse", False):
+                return None
+            compute_dtype = getattr(variable, "compute_dtype", None)
+            return name in trainable, used.shape, used.dtype, used.sharding, compute_dtype
+
+        self._stacks = stacks = Stacks(self.layout, kind)
+        self._trained = stacks.names(self.trainable)
+        self._stacked_state = stacks.described(self.abstract_state)
+        self._shardings = jax.tree.map(lambda x: x.sharding, self._stacked_state)
+        self._computed_on = stacks.described(self.layout.shapes)
+        self._update = optimizer
+        if isinstance(optimizer, StackingOptimizer):
+            depths = {name: len(members) for name, members in stacks.members.items()}
+            self._update = optimizer.for_stacks(depths)
+
+    def _merge(self, arrays: Arrays) -> Any:
+        return self.layout.merge(self._stacks.sliced(arrays))
+
+    def _arrays(self, model: nnx.Module) -> Arrays:
+        return self._stacks.joined(self.layout.arrays(model))
 
     def _for_compute(self, name: str, stored: jax.Array) -> jax.Array:
         """Gathers a weight from the replicas that share it, in the type that it is used in."""
-        sharding = self.layout.shapes[name].sharding
-        if sharding == self.shardings["model"][name]:
+        sharding, home = self._computed_on[name].sharding, self._shardings["model"][name]
+        if sharding == home:
             return stored
-        rounded = stored.astype(getattr(self.layout.variables[name], "compute_dtype", stored.dtype))
-        rounded = jax.lax.with_sharding_constraint(rounded, self.shardings["model"][name])
+        variable = self.layout.variables[self._stacks.first(name)]
+        rounded = stored.astype(getattr(variable, "compute_dtype", stored.dtype))
+        rounded = jax.lax.with_sharding_constraint(rounded, home)
         return jax.lax.with_sharding_constraint(rounded, sharding).astype(stored.dtype)
 
     def _loss(self, model: Any, batch: Any, activations: Any, key: jax.Array | None) -> Loss:
@@ -161,19 +218,21 @@ class TrainProgram:
     def _lookup(self, arrays: Arrays, batch: Any) -> Any:
         task: Any = self.task
         with jax.named_scope("embedding"):
-            return task.lookup(self.layout.merge(arrays), batch) if self._is_sparse else None
+            return task.lookup(self._merge(arrays), batch) if self._is_sparse else None
 
+    @remembering_stacks()
     def _eval_step(self, stored: Arrays, batch: Any) -> Loss:
         arrays = {name: self._for_compute(name, array) for name, array in stored.items()}
-        model = self.layout.merge(arrays)
+        model = self._merge(arrays)
         model.eval()
         return self._loss(model, batch, self._lookup(arrays, batch), None)
 
     def _sum_function(self, params: Arrays, activations: Any) -> SumFunction:
+        @remembering_stacks()
         def objective(inputs: Any, buffers: Arrays, batch: Any, key: jax.Array) -> Any:
-            model = self.layout.merge(buffers | inputs[0])
+            model = self._merge(buffers | inputs[0])
             loss = self._loss(model, batch, inputs[1], key)
-            after = self.layout.arrays(model)
+            after = self._arrays(model) if buffers else {}
             return loss.total, (loss, {name: after[name] for name in buffers})
 
         def local_sums(buffers: Arrays, batch: Any, key: jax.Array) -> tuple[Sums, Arrays]:
@@ -187,16 +246,17 @@ class TrainProgram:
 
         def placed_sums(buffers: Arrays, batch: Any, key: jax.Array) -> tuple[Sums, Arrays]:
             (loss, (dense, sparse)), buffers = global_sums(buffers, batch, key)
-            homes = {name: self.shardings["model"][name] for name in dense}
+            homes = {name: self._shardings["model"][name] for name in dense}
             return Sums(loss, (jax.lax.with_sharding_constraint(dense, homes), sparse)), buffers
 
         count = self._microbatches
         return in_microbatches(placed_sums, count) if count > 1 else placed_sums
 
+    @remembering_stacks()
     def _train_step(self, state: State, batch: Any) -> tuple[State, Arrays]:
         stored, counters = state["model"], state["counters"]
         with jax.named_scope("optimizer"):
-            params = {name: self._for_compute(name, stored[name]) for name in self.trainable}
+            params = {name: self._for_compute(name, stored[name]) for name in self._trained}
         buffers = {name: array for name, array in stored.items() if name not in params}
         key = jax.random.fold_in(jax.random.key(self._seed), counters["step"] + 1)
         sums_of = self._sum_function(params, self._lookup(buffers | params, batch))
@@ -207,17 +267,18 @@ class TrainProgram:
             grad_norm = global_norm(gradients) / jnp.abs(weight)
             is_finite = jnp.isfinite(loss.total) & jnp.isfinite(grad_norm)
             dense, sparse = gradients
-            old = {name: stored[name] for name in self.trainable}
+            old = {name: stored[name] for name in self._trained}
+            update = given_loss(self._update, loss.total / weight)
             model, optimizer, overflowed = guarded_update(
-                self.optimizer, old, state["optimizer"], dense, weight, is_finite, self._is_on_cpu
+                update, old, state["optimizer"], dense, weight, is_finite, self._is_on_cpu
             )
             model |= choose(is_finite, new_buffers, buffers)
         if self._is_sparse:
             task: Any = self.task
-            module = self.layout.merge(model)
+            module = self._merge(model)
             with jax.named_scope("embedding"):
                 task.apply_gradients(module, batch, averaged(sparse, weight), is_finite)
-            model = self.layout.arrays(module)
+            model = self._arrays(module)
 
         counters = {
             "step": counters["step"] + 1,

@@ -1,5 +1,7 @@
 """An optimizer step that no NaN or infinity gets through."""
 
+import functools
+import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -44,6 +46,17 @@ def guarded_update(
     if branch:
         return jax.lax.cond(is_finite, lambda: update(True), lambda: update(False))
     return update(is_finite)
+
+
+def given_loss(
+    optimizer: optax.GradientTransformation, loss: jax.Array
+) -> optax.GradientTransformation:
+    """Passes the loss as `value` to an optimizer that takes it, as `reduce_on_plateau` does."""
+    parameters = inspect.signature(optimizer.update).parameters.values()
+    if not any(p.name == "value" or p.kind is p.VAR_KEYWORD for p in parameters):
+        return optimizer
+    update: Any = optimizer.update
+    return optax.GradientTransformation(optimizer.init, functools.partial(update, value=loss))
 
 
 def averaged(sums: Any, total_weight: jax.Array) -> Any:
