@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from tpuframe.errors import UserError
+from tpuframe.errors import RunError, UserError
 from tpuframe.storage import names_in, to_path
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -30,17 +30,32 @@ class ModelFiles:
         if self.folder is not None:
             return self.folder / file if (self.folder / file).exists() else None
         import huggingface_hub
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
         try:
             return epath.Path(huggingface_hub.hf_hub_download(self.name, file))
+        except errors.LocalEntryNotFoundError as error:
+            # The client says this of every time-out, 429 and 5xx, and not of a missing file.
+            is_known_absent = huggingface_hub.try_to_load_from_cache(self.name, file) is not None
+            if is_known_absent or constants.HF_HUB_OFFLINE:
+                return None
+            raise self._outage(file, error.__cause__ or error) from None
         except errors.EntryNotFoundError:
-            return None  # Offline, a file that was never cached looks the same.
+            return None
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            reason = str(error).strip().splitlines()[0]
+            status = getattr(getattr(error, "response", None), "status_code", 0)
+            if status in (408, 429) or status >= 500:
+                raise self._outage(file, error) from None
             raise UserError(
-                f"there is no folder {self.name}, and the hub answered: {reason}\n{_CHOICES}"
+                f"there is no folder {self.name}, and the hub answered: {_reason(error)}\n"
+                + _CHOICES
             ) from None
+
+    def _outage(self, file: str, error: BaseException) -> RunError:
+        return RunError(
+            f"there is no folder {self.name}, and the hub cannot be reached for its {file} "
+            f"({_reason(error)}). Try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
+        )
 
     def read(self, file: str) -> bytes | None:
         path = self.find(file)
@@ -68,3 +83,7 @@ class ModelFiles:
         if not isinstance(values, dict):
             raise UserError(f"{path} does not hold a JSON object; mend it or fetch it again.")
         return values
+
+
+def _reason(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -86,22 +86,30 @@ def test_hugging_face_folders_without_a_model_file(subwords, tmp_path):
     character_map = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
     description = {
         "normalizer": {"type": "Precompiled", "precompiled_charsmap": character_map},
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [
+                {"type": "WhitespaceSplit"},
+                {"type": "Metaspace", "replacement": "▁"},
+            ],
+        },
         "model": {"type": "Unigram", "unk_id": 2, "vocab": vocab},
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))
-    rebuilt = load_tokenizer(tmp_path)
+    converted = load_tokenizer(tmp_path)
     text = " The ﬁrst  ① object,\nand 中"
-    np.testing.assert_array_equal(rebuilt.encode(text), subwords.encode(text))
-    assert (rebuilt.fingerprint, rebuilt.vocab_size) == (subwords.fingerprint, 400)
+    np.testing.assert_array_equal(converted.encode(text), subwords.encode(text))
+    # A corpus that was prepared with the one must open with the other.
+    assert (converted.fingerprint, converted.vocab_size) == (subwords.fingerprint, 400)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("spiece.model", "not a model", "not a SentencePiece model"),
-        ("tokenizer.json", '{"model": {"type": "BPE"}}', "not a unigram model"),
+        ("tokenizer.json", '{"model": {"type": "BPE"}}', "corrupt"),
         ("tokenizer.json", "{", "corrupt"),
-        ("tpuframe_tokenizer.json", '{"format_version": 2}', "newer tpuframe"),
+        ("tpuframe_tokenizer.json", '{"format_version": 3}', "newer tpuframe"),
         ("notes.txt", "", "neither spiece.model nor tokenizer.json"),
     ],
 )
@@ -111,15 +119,14 @@ def test_a_bad_tokenizer_is_refused_by_name(tmp_path, name, content, message):
         load_tokenizer(tmp_path)
 
 
-def test_other_control_ids_than_those_of_t5_are_refused(tmp_path):
+def test_a_model_with_no_padding_piece_pads_with_its_unknown_one(tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(numbered_lines(50)),
         model_prefix=str(tmp_path / "default"),
         vocab_size=24,
         minloglevel=2,
     )
-    with pytest.raises(DataError, match="padding at id 0 and EOS at id 1"):
-        load_tokenizer(tmp_path / "default.model")
+    assert load_tokenizer(tmp_path / "default.model").controls == (0, 2, 0, (), (2,))
 
 
 def test_the_command_learns_from_long_lines_and_from_pairs(tmp_path, capsys):
@@ -133,7 +140,7 @@ def test_the_command_learns_from_long_lines_and_from_pairs(tmp_path, capsys):
     trained = load_tokenizer(out)
     assert trained.decode(trained.encode("{word} Größe Qual")) == "{word} Größe Qual"
 
-    assert cli.main(["tokenizer", text, "--vocab-size", "9000", "--out", str(out)]) == 2
+    assert cli.main(["tokenizer", text, "--vocab-size", "9000", "--out", f"{out}2"]) == 2
     assert "Lower --vocab-size" in capsys.readouterr().err
 
 
@@ -144,3 +151,23 @@ def test_the_command_takes_data_settings(tmp_path, capsys):
     assert cli.main(words) == 2
     assert "data.text_field" in capsys.readouterr().err
     assert cli.main([*words, "data.text_field=body"]) == 0
+
+
+@pytest.mark.parametrize("out", ["c.txt", "other.txt"])
+def test_the_command_overwrites_nothing(tmp_path, capsys, out):
+    for name in ("c.txt", "other.txt"):
+        write_lines(tmp_path / name, numbered_lines(50))
+    before = (tmp_path / out).read_bytes()
+    words = [str(tmp_path / "c.txt"), "--vocab-size", "24", "--out", str(tmp_path / out)]
+    assert cli.main(["tokenizer", *words]) == 2
+    assert "exists already" in capsys.readouterr().err
+    assert (tmp_path / out).read_bytes() == before
+
+
+def test_the_command_can_be_run_again_but_replaces_no_other_vocabulary(tmp_path):
+    text, out = write_lines(tmp_path / "c.txt", numbered_lines(50)), tmp_path / "v.model"
+    words = ["tokenizer", text, "--out", str(out), "--vocab-size"]
+    assert (cli.main([*words, "24"]), cli.main([*words, "24"])) == (0, 0)
+    before = out.read_bytes()
+    assert cli.main([*words, "23"]) == 2
+    assert out.read_bytes() == before

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tpuframe.errors import ConfigError, UserError
+from tpuframe.errors import ConfigError, DataError, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     from tpuframe import storage
     from tpuframe.config.sources import parse_overrides
     from tpuframe.data import DataConfig
+    from tpuframe.data.tokenizers import SentencePieceTokenizer
     from tpuframe.data.tokenizers.training import read_texts, train_tokenizer
 
     if not 3 < args.vocab_size < 1 << 31:
@@ -54,6 +55,12 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(
             f"--out {args.out} is a folder; name a file, such as {out / 'spiece.model'}"
         )
+    in_use = UserError(f"--out {args.out} exists already; name a new file, or remove that one.")
+    try:
+        # The same command may be run again, but a trained model may depend on another vocabulary.
+        earlier = SentencePieceTokenizer(out.read_bytes()) if out.exists() else None
+    except DataError:
+        raise in_use from None
     overrides = [word for word in args.files if word.startswith("data.") and "=" in word]
     try:
         config = DataConfig.from_mapping(parse_overrides(overrides).get("data", {}))
@@ -66,8 +73,11 @@ def run(args: argparse.Namespace) -> None:
         max_sentences=args.max_sentences,
         character_coverage=args.character_coverage,
     )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    storage.write_atomically(out, tokenizer.model_bytes)
+    if earlier is None:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_atomically(out, tokenizer.model_bytes)
+    elif earlier.fingerprint != tokenizer.fingerprint:
+        raise in_use
     rows = -(-tokenizer.vocab_size // 128) * 128  # A TPU works in tiles of 128.
     print(
         f"Wrote {args.vocab_size:,} pieces, which make {tokenizer.vocab_size:,} ids with the "

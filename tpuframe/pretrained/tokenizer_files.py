@@ -1,92 +1,130 @@
 """A tokenizer as transformers reads it."""
 
-import base64
+import itertools
 import json
 import logging
+import random
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+import numpy as np
 
-from tpuframe.data.tokenizers import SentencePieceTokenizer, Tokenizer
-from tpuframe.data.tokenizers.subword import MODEL_FILE
+from tpuframe.data.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from tpuframe.data.tokenizers.base import any_of
+from tpuframe.data.tokenizers.byte import CONTROL_TOKENS
+from tpuframe.data.tokenizers.conversion import from_sentencepiece, is_like_t5, template
+from tpuframe.data.tokenizers.pipeline import (
+    PIPELINE_FILE,
+    Pipeline,
+    added_token,
+    dump_pipeline,
+    framing,
+    load_pipeline,
+    parse_pipeline,
+    token_ids,
+)
+from tpuframe.data.tokenizers.published import CONFIG_FILE, read_published
+from tpuframe.errors import RunError
 
 logger = logging.getLogger(__name__)
 
+_SAMPLES = (
+    "The house is wonderful.",
+    "if river:\n    small\tstone  42",
+    '{"name": "Größe", "n": [1, 2]}',
+    " ﬁrst ① naïve Привет 中文 🙂 ",
+)
+_DRAWN_SAMPLES = 64
+
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """The content of each file, by name."""
-    if not isinstance(tokenizer, SentencePieceTokenizer):
-        controls = ["<pad>", "</s>", "<unk>"]
-        return _settings("ByT5Tokenizer", controls, tokenizer.num_sentinels)
-    model = ModelProto.FromString(tokenizer.model_bytes)
-    controls = [model.pieces[i].piece for i in (0, 1, tokenizer.unk_id)]
-    # T5Tokenizer rebuilds the model with T5's own settings; the generic class takes the file's.
-    is_like_t5 = tokenizer.unk_id == 2 and not model.trainer_spec.byte_fallback
-    kind = "T5Tokenizer" if is_like_t5 else "PreTrainedTokenizerFast"
-    if model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
-        logger.warning(
-            "the vocabulary is not a unigram model, so transformers will split text differently; "
-            "encode with the sentencepiece package and %s instead",
-            MODEL_FILE,
-        )
-    return _settings(kind, controls, tokenizer.added_sentinels) | {
-        MODEL_FILE: tokenizer.model_bytes,
-        "tokenizer.json": json.dumps(_pipeline(tokenizer, model), ensure_ascii=False).encode(),
-    }
+    """The content of each file, by name: the originals, or ones that are checked on samples."""
+    files = dict(tokenizer.files)
+    if isinstance(tokenizer, ByteTokenizer):
+        files[CONFIG_FILE] = _byte_settings(tokenizer)
+    elif PIPELINE_FILE not in files or CONFIG_FILE not in files:
+        files |= _written(tokenizer)
+    found = read_published(files.get)
+    for text in _samples(tokenizer):
+        if found is None or not _agrees(tokenizer, text, found.encode(text, sentinels=True)):
+            raise RunError(
+                f"the exported tokenizer would give other ids for {text!r}; report this."
+            )
+    return files
 
 
-def _settings(kind: str, controls: list[str], sentinels: int) -> dict[str, bytes]:
-    settings = {
-        "tokenizer_class": kind,
-        **dict(zip(("pad_token", "eos_token", "unk_token"), controls, strict=True)),
-        "extra_ids": sentinels,
-        "additional_special_tokens": [f"<extra_id_{n}>" for n in range(sentinels)],
+def _written(tokenizer: Tokenizer) -> dict[str, bytes]:
+    # T5Tokenizer rebuilds the pipeline with T5's own settings; the generic class takes the file's.
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        pipeline = from_sentencepiece(tokenizer)
+        if is_like_t5(tokenizer) and tokenizer.added_sentinels:
+            names = [f"<extra_id_{n}>" for n in range(tokenizer.added_sentinels)]
+            settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": len(names)}
+            settings["additional_special_tokens"] = names
+    else:
+        pipeline = parse_pipeline(tokenizer.files[PIPELINE_FILE])
+    tokens = {i: token for token, i in token_ids(pipeline).items()}
+    if framing(pipeline) != (tokenizer.input_start, tokenizer.input_end):
+        pipeline["post_processor"] = template(tokenizer.controls, tokens)
+    roles = {"pad": tokenizer.pad_id, "eos": tokenizer.eos_id, "unk": tokenizer.unk_id}
+    roles |= {"bos": tokenizer.input_start[0]} if tokenizer.input_start else {}
+    settings |= {f"{role}_token": tokens[i] for role, i in roles.items() if i in tokens}
+    _compare_with_library(tokenizer, pipeline)
+    return {PIPELINE_FILE: dump_pipeline(pipeline), CONFIG_FILE: _settings_file(settings)}
+
+
+def _compare_with_library(tokenizer: Tokenizer, pipeline: Pipeline) -> None:
+    library = load_pipeline(pipeline)
+    typed_control = any_of(map(library.id_to_token, tokenizer.controls.ids))
+    for text in itertools.filterfalse(typed_control.search, _samples(tokenizer)):
+        if not _agrees(tokenizer, text, library.encode(text, add_special_tokens=False).ids):
+            logger.warning(
+                "transformers cannot split text quite as this vocabulary does: it gives other ids "
+                "for %r. Encode with tpuframe.data.load_tokenizer(FOLDER) instead",
+                text,
+            )
+            return
+
+
+def _byte_settings(tokenizer: ByteTokenizer) -> bytes:
+    names = [f"<extra_id_{n}>" for n in range(tokenizer.num_sentinels)]
+    listed = [added_token(name, tokenizer.token_id(name) or 0, special=True) for name in names]
+    listed += [added_token(token, i) for token, i in tokenizer.added.items()]
+    return _settings_file(
+        {
+            "tokenizer_class": "ByT5Tokenizer",
+            **dict(zip(("pad_token", "eos_token", "unk_token"), CONTROL_TOKENS, strict=True)),
+            "extra_ids": len(names),
+            "additional_special_tokens": names,
+            **(
+                {"added_tokens_decoder": {t.pop("id"): t for t in listed}}
+                if tokenizer.added
+                else {}
+            ),
+        }
+    )
+
+
+def _settings_file(settings: dict[str, Any]) -> bytes:
+    shared = {
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    return {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+    return json.dumps(settings | shared, indent=2).encode()
 
 
-def _pipeline(tokenizer: SentencePieceTokenizer, model: ModelProto) -> dict[str, Any]:
-    """tokenizer.json, which transformers reads without the sentencepiece package."""
-    vocabulary = [(piece.piece, piece.score) for piece in model.pieces]
-    vocabulary += [(f"<extra_id_{n}>", 0.0) for n in reversed(range(tokenizer.added_sentinels))]
-    special = [0, 1, tokenizer.unk_id, *range(len(model.pieces), len(vocabulary))]
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    character_map = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
-    normalizer = {"type": "Precompiled", "precompiled_charsmap": character_map}
-    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
-    has_bytes = model.trainer_spec.byte_fallback
-    from_bytes = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spaces]}
-    eos = vocabulary[tokenizer.eos_id][0]
+def _samples(tokenizer: Tokenizer) -> list[str]:
+    """Fixed texts, and seeded ones made of the vocabulary's own entries, the last among them."""
+    rng, size = random.Random(0), tokenizer.vocab_size
+    drawn = [[rng.randrange(size) for _ in range(8)] for _ in range(_DRAWN_SAMPLES)]
+    drawn.append(list(range(max(size - 16, 0), size)))
+    texts = [tokenizer.decode(i for i in ids if i != tokenizer.unk_id) for ids in drawn]
+    if tokenizer.num_sentinels:
+        name = tokenizer.decode([tokenizer.sentinel_id(0)])
+        texts += [f"river {name} stone", f"river{name}stone"]
+    return [*_SAMPLES, *texts]
 
-    def ended(text: str) -> list[dict[str, Any]]:
-        return [
-            {"Sequence": {"id": text, "type_id": 0}},
-            {"SpecialToken": {"id": eos, "type_id": 0}},
-        ]
 
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": i, "content": vocabulary[i][0], "special": True, **flags} for i in special
-        ],
-        "normalizer": normalizer if character_map else None,
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
-        },
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": ended("A"),
-            "pair": ended("A") + ended("B"),
-            "special_tokens": {eos: {"id": eos, "ids": [tokenizer.eos_id], "tokens": [eos]}},
-        },
-        "decoder": from_bytes if has_bytes else spaces,
-        "model": {
-            "type": "Unigram",
-            "unk_id": tokenizer.unk_id,
-            "vocab": vocabulary,
-            "byte_fallback": has_bytes,
-        },
-    }
+def _agrees(tokenizer: Tokenizer, text: str, ids: Any) -> bool:
+    """In any order, since the libraries break a tie such as 1+11 against 11+1 differently."""
+    return np.array_equal(np.sort(tokenizer.encode(text, sentinels=True)), np.sort(ids))

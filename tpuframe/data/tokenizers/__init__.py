@@ -1,5 +1,6 @@
-"""Text to token ids and back, with T5's conventions."""
+"""Text to token ids and back, as a model's own tokenizer does it."""
 
+from tpuframe.data.tokenizers.added import with_added_tokens
 from tpuframe.data.tokenizers.base import Tokenizer
 from tpuframe.data.tokenizers.byte import ByteTokenizer
 from tpuframe.data.tokenizers.loading import load_tokenizer
@@ -12,4 +13,5 @@ __all__ = [
     "Tokenizer",
     "load_tokenizer",
     "lost_characters",
+    "with_added_tokens",
 ]

@@ -1,12 +1,14 @@
 """What every tokenizer shares: control ids, sentinels and the saved form."""
 
 import abc
+import copy
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,11 +16,32 @@ from tpuframe import storage
 from tpuframe.data.ragged import Ragged
 
 DESCRIPTION_FILE = "tpuframe_tokenizer.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SENTINEL_PIECE = re.compile(r"▁?<extra_id_(\d+)>")
+
+
+class Controls(NamedTuple):
+    """The ids that frame a text. The defaults are T5's."""
+
+    pad_id: int = 0
+    eos_id: int = 1
+    start_id: int = 0
+    input_start: tuple[int, ...] = ()
+    input_end: tuple[int, ...] = (1,)
+
+    @property
+    def ids(self) -> set[int]:
+        return {self.pad_id, self.eos_id, self.start_id, *self.input_start, *self.input_end}
+
+    @property
+    def fingerprint(self) -> str:
+        """Empty for T5's. The decoder's start is the model's affair, so it is left out."""
+        framing = self._replace(start_id=0)
+        return "" if framing == Controls() else "-" + ".".join(re.findall(r"\d+", str([*framing])))
 
 
 class Tokenizer(abc.ABC):
-    """A vocabulary with T5's control ids. No text ever encodes to padding or EOS."""
+    """A vocabulary and its control ids. No text ever encodes to padding, BOS or EOS."""
 
     pad_id = 0
     eos_id = 1
@@ -26,10 +49,9 @@ class Tokenizer(abc.ABC):
     unk_id = 2
     #: The decoder's first input.
     start_id = 0
-    #: The ids that go before and after an input, and before a target, which always ends in EOS.
+    #: The ids that go before and after an input.
     input_start: tuple[int, ...] = ()
     input_end: tuple[int, ...] = (1,)
-    target_start: tuple[int, ...] = ()
     #: How EOS is spelled. Typed in a text, it is plain characters.
     eos_token = "</s>"
     kind: str
@@ -38,10 +60,27 @@ class Tokenizer(abc.ABC):
     num_sentinels: int
     #: Equal for two tokenizers that give the same ids.
     fingerprint: str
+    #: The files that it came in, by name, which a run keeps and an export carries.
+    files: Mapping[str, bytes] = {}
 
     def __init__(self, sentinel_ids: Sequence[int]) -> None:
         self._sentinel_ids = list(sentinel_ids)
         self.num_sentinels = len(sentinel_ids)
+
+    @property
+    def controls(self) -> Controls:
+        return Controls(*(getattr(self, name) for name in Controls._fields))
+
+    @property
+    def target_start(self) -> tuple[int, ...]:
+        """The ids before a target, which ends in EOS. A BOS that starts the decoder is not one."""
+        return tuple(i for i in self.input_start if i != self.start_id)
+
+    def starting_at(self, start_id: int) -> Self:
+        """This tokenizer, for a model whose decoder starts with that id."""
+        other = copy.copy(self)
+        other.start_id = start_id
+        return other
 
     def sentinel_id(self, n: int) -> int:
         """The id of `<extra_id_N>`."""
@@ -49,57 +88,66 @@ class Tokenizer(abc.ABC):
             raise ValueError(f"there is no sentinel {n}; the tokenizer has {self.num_sentinels}")
         return self._sentinel_ids[n]
 
+    @abc.abstractmethod
+    def token_id(self, token: str) -> int | None:
+        """The id of an entry of the vocabulary, or None if there is no such entry."""
+
     def encode(self, text: str, *, sentinels: bool = False) -> np.ndarray:
         """The int32 ids of a text, without EOS. `sentinels` reads `<extra_id_N>` as its id."""
-        if not sentinels:
-            return self._encode([text], 1).values
-        parts = self._sentinel_pattern.split(text)
-        between = self._encode(parts[::2], 1)
-        ids = [self._sentinel_ids[int(number)] for number in parts[1::2]]
-        return np.insert(between.values, between.offsets[1:-1], ids)
+        return self.encode_many([text], sentinels=sentinels).values
 
     def encode_many(
         self, texts: Sequence[str], *, sentinels: bool = False, threads: int = 1
     ) -> Ragged:
         """`encode` for many texts at once, which is much faster for short ones."""
-        if not (sentinels and any("<extra_id_" in text for text in texts)):
-            return self._encode(texts, threads)
-        each = [self.encode(text, sentinels=True) for text in texts]
-        return Ragged.from_lengths(np.concatenate(each), [len(ids) for ids in each])
+        if sentinels and any(map(self._marker_pattern.search, texts)):
+            return self._encode_marked(texts, threads)
+        return self._encode(texts, threads)
 
     def decode(self, ids: Iterable[int] | np.ndarray, *, sentinels: bool = True) -> str:
-        """The text of some ids, less padding, EOS and a model's spare rows.
+        """The text of some ids, less control ids and a model's spare rows.
 
         Sentinels are written as `<extra_id_N>`, or dropped if `sentinels` is false.
         """
-        names = self._sentinel_names
+        hidden = self.controls.ids.union(() if sentinels else self._sentinel_ids)
         ids = ids.tolist() if isinstance(ids, np.ndarray) else map(int, ids)
-        shown = (
-            i for i in ids if self.eos_id < i < self.vocab_size and (sentinels or i not in names)
-        )
-        parts: list[str] = []
-        for is_sentinel, group in itertools.groupby(shown, names.__contains__):
-            run = list(group)
-            parts += [names[i] for i in run] if is_sentinel else [self._decode(run)]
-        return self._join(parts)
+        return self._decode([i for i in ids if 0 <= i < self.vocab_size and i not in hidden])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files from which `load_tokenizer(folder)` makes this tokenizer again."""
         path = storage.to_path(os.fspath(folder))
         path.mkdir(parents=True, exist_ok=True)
-        description = json.dumps({"format_version": FORMAT_VERSION, "kind": self.kind})
-        for name, content in (self._files() | {DESCRIPTION_FILE: description.encode()}).items():
+        description = {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            "files": sorted(self.files),
+            "controls": self.controls._asdict(),
+            **self._settings(),
+        }
+        for name, content in self.files.items():
             storage.write_atomically(path / name, content)
+        storage.write_atomically(path / DESCRIPTION_FILE, json.dumps(description))
 
     @cached_property
-    def _sentinel_names(self) -> dict[int, str]:
-        return {i: f"<extra_id_{n}>" for n, i in enumerate(self._sentinel_ids)}
+    def _markers(self) -> dict[str, int]:
+        """The tokens that a pair may spell out, and pretraining text may not."""
+        return {f"<extra_id_{n}>": i for n, i in enumerate(self._sentinel_ids)}
 
     @cached_property
-    def _sentinel_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"<extra_id_({'|'.join(map(str, range(self.num_sentinels)))})>")
+    def _marker_pattern(self) -> re.Pattern[str]:
+        return any_of(self._markers)
 
-    def _files(self) -> dict[str, bytes]:
+    def _encode_marked(self, texts: Sequence[str], threads: int) -> Ragged:
+        each = []
+        for text in texts:
+            parts = self._marker_pattern.split(text)
+            between = self._encode(parts[::2], 1)
+            ids = [self._markers[name] for name in parts[1::2]]
+            each.append(np.insert(between.values, between.offsets[1:-1], ids))
+        return Ragged.from_lengths(np.concatenate(each), [len(ids) for ids in each])
+
+    def _settings(self) -> dict[str, Any]:
+        """What the saved description holds for this kind."""
         return {}
 
     @abc.abstractmethod
@@ -108,8 +156,15 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def _decode(self, ids: list[int]) -> str:
-        """Decodes ids among which there is no padding, EOS or sentinel."""
+        """Decodes ids among which there is no control id."""
 
-    @abc.abstractmethod
-    def _join(self, parts: list[str]) -> str:
-        """Joins decoded text and the names of sentinels."""
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the tokens, as its one group."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def as_ragged(each: Sequence[Sequence[int]]) -> Ragged:
+    values = np.fromiter(itertools.chain.from_iterable(each), np.int32)
+    return Ragged.from_lengths(values, [len(ids) for ids in each])

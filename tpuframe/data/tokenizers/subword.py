@@ -2,89 +2,122 @@
 
 import hashlib
 import itertools
-import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from tpuframe.data.config import SENTENCEPIECE_SENTINELS
 from tpuframe.data.ragged import Ragged
-from tpuframe.data.tokenizers.base import Tokenizer
+from tpuframe.data.tokenizers.base import SENTINEL_PIECE, Controls, Tokenizer, as_ragged
 from tpuframe.errors import DataError
 
 MODEL_FILE = "spiece.model"
-SENTINEL_PIECE = re.compile(r"▁?<extra_id_(\d+)>")
+T5_SENTINELS = 100
+Piece = ModelProto.SentencePiece
 
 
 class SentencePieceTokenizer(Tokenizer):
     """A SentencePiece model, given as the bytes of its file.
 
-    T5's 100 sentinels follow the pieces, numbered downwards from the last id. A model that already
-    holds `<extra_id_N>` pieces, as mT5's does, gets none added.
+    `extra_ids` sentinels follow the pieces, numbered downwards from the last id. A model that holds
+    `<extra_id_N>` pieces, as mT5's does, gets none added. `controls` replaces the file's own ids.
     """
 
     kind = "sentencepiece"
 
-    def __init__(self, model_bytes: bytes) -> None:
+    def __init__(
+        self, model_bytes: bytes, *, extra_ids: int = T5_SENTINELS, controls: Controls | None = None
+    ) -> None:
         self.model_bytes = model_bytes
+        self.files = {MODEL_FILE: model_bytes}
+        model = parse_model(model_bytes)
+        controls = controls or _own_controls(model)
+        vars(self).update(controls._asdict())
+        own_sentinels = _reserve(model, controls.ids)
+        self._processor = sentencepiece.SentencePieceProcessor()
         try:
-            model = ModelProto.FromString(model_bytes)
-            own_sentinels = _reserve_sentinels(model)
-            self._processor = sentencepiece.SentencePieceProcessor()
             self._processor.LoadFromSerializedProto(model.SerializeToString())
-        except (DecodeError, RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError) as error:
             raise DataError("this is not a SentencePiece model") from error
-        self._check_control_ids(model)
         self.unk_id = self._processor.unk_id()
+        self.eos_token = model.pieces[self.eos_id].piece
+        self._folds_spaces = model.normalizer_spec.remove_extra_whitespaces
         #: How many sentinels follow the model's own pieces: `extra_ids` in transformers.
-        self.added_sentinels = 0 if own_sentinels else SENTENCEPIECE_SENTINELS
+        self.added_sentinels = 0 if own_sentinels else extra_ids
         self.vocab_size = len(model.pieces) + self.added_sentinels
         super().__init__(own_sentinels or range(self.vocab_size - 1, len(model.pieces) - 1, -1))
-        self.fingerprint = f"sentencepiece-{_digest(model)}"
+        pieces = [(piece.piece, piece.score) for piece in model.pieces]
+        self.fingerprint = fingerprint_of(model.normalizer_spec.precompiled_charsmap, pieces)
+        if not own_sentinels and extra_ids != T5_SENTINELS:
+            self.fingerprint += f"+{extra_ids}"
+        self.fingerprint += controls.fingerprint
 
-    def _check_control_ids(self, model: ModelProto) -> None:
-        kinds = [piece.type for piece in model.pieces[:2]]
-        if kinds != [ModelProto.SentencePiece.CONTROL] * 2 or self._processor.eos_id() != 1:
-            raise DataError(
-                "T5 needs padding at id 0 and EOS at id 1, but this SentencePiece model has them "
-                f"at {self._processor.pad_id()} and {self._processor.eos_id()}. Train one with "
-                "`tpuframe tokenizer`, or with pad_id=0, eos_id=1, unk_id=2 and bos_id=-1"
-            )
+    def token_id(self, token: str) -> int | None:
+        found = self._processor.piece_to_id(token)
+        return found if self._processor.id_to_piece(found) == token else self._markers.get(token)
 
-    def _files(self) -> dict[str, bytes]:
-        return {MODEL_FILE: self.model_bytes}
+    def normalize(self, text: str) -> str:
+        return self._processor.normalize(text)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"sentinels": self.added_sentinels}
 
     def _encode(self, texts: Sequence[str], threads: int) -> Ragged:
         if threads > 1:
-            each = self._processor.encode(list(texts), num_threads=threads)
-        else:
-            each = [self._processor.encode(text) for text in texts]
-        values = np.fromiter(itertools.chain.from_iterable(each), np.int32)
-        return Ragged.from_lengths(values, [len(ids) for ids in each])
+            return as_ragged(self._processor.encode(list(texts), num_threads=threads))
+        return as_ragged([self._processor.encode(text) for text in texts])
 
     def _decode(self, ids: list[int]) -> str:
-        return self._processor.decode(ids)
+        names = {i: name for name, i in self._markers.items()}
+        parts: list[str] = []
+        for is_sentinel, group in itertools.groupby(ids, names.__contains__):
+            run = list(group)
+            parts += [names[i] for i in run] if is_sentinel else [self._processor.decode(run)]
+        if self._folds_spaces:
+            return " ".join(filter(None, (part.strip(" ") for part in parts)))
+        return "".join(parts)
 
-    def _join(self, parts: list[str]) -> str:
-        return " ".join(filter(None, map(str.strip, parts)))
+
+def parse_model(content: bytes) -> Any:
+    try:
+        model = ModelProto.FromString(content)
+    except DecodeError as error:
+        raise DataError("this is not a SentencePiece model") from error
+    if not model.pieces:
+        raise DataError("this is not a SentencePiece model")
+    return model
 
 
-def _reserve_sentinels(model: ModelProto) -> list[int]:
-    """Makes the model's own sentinels control pieces, which no text matches, and lists them."""
+def fingerprint_of(character_map: bytes, pieces: Sequence[Sequence[Any]]) -> str:
+    """Covers each piece and its score, and leaves out a file's notes on how it was trained."""
+    digest = hashlib.sha256(character_map)
+    digest.update("\0".join(piece for piece, _ in pieces).encode())
+    digest.update(np.array([score for _, score in pieces], "<f4").tobytes())
+    return f"sentencepiece-{digest.hexdigest()[:16]}"
+
+
+def _own_controls(model: Any) -> Controls:
+    """A model with no padding piece pads with its unknown one."""
+    ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
+    names = model.trainer_spec
+    if (eos := ids.get(names.eos_piece)) is None:
+        raise DataError(
+            "this SentencePiece model has no EOS piece. Train one with `tpuframe tokenizer`, or "
+            "without eos_id=-1"
+        )
+    pad = ids.get(names.pad_piece, ids.get(names.unk_piece, eos))
+    return Controls(pad, eos, pad, (), (eos,))
+
+
+def _reserve(model: Any, control_ids: set[int]) -> list[int]:
+    """Makes control ids and sentinels pieces that no text matches, and lists the sentinels."""
     found = {}
     for index, piece in enumerate(model.pieces):
         if match := SENTINEL_PIECE.fullmatch(piece.piece):
-            piece.type = ModelProto.SentencePiece.CONTROL
             found[int(match[1])] = index
+        if (match or index in control_ids) and piece.type != Piece.UNKNOWN:
+            piece.type = Piece.CONTROL
     return [found[number] for number in sorted(found)]
-
-
-def _digest(model: ModelProto) -> str:
-    """Covers what decides the ids, and leaves out the file's notes on how it was trained."""
-    digest = hashlib.sha256(model.normalizer_spec.precompiled_charsmap)
-    digest.update("\0".join(piece.piece for piece in model.pieces).encode())
-    digest.update(np.array([piece.score for piece in model.pieces], "<f4").tobytes())
-    return digest.hexdigest()[:16]

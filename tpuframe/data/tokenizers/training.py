@@ -11,7 +11,8 @@ import sentencepiece
 
 from tpuframe.data.config import DataConfig
 from tpuframe.data.records import BadRecords, read_records
-from tpuframe.data.tokenizers.subword import SENTINEL_PIECE, SentencePieceTokenizer
+from tpuframe.data.tokenizers.base import SENTINEL_PIECE
+from tpuframe.data.tokenizers.subword import SentencePieceTokenizer
 from tpuframe.errors import DataError
 
 logger = logging.getLogger(__name__)
