@@ -36,14 +36,13 @@ def test_lengths_need_no_data(settings, lengths):
 
 
 def test_more_spans_than_sentinels_is_refused_with_a_remedy_that_works():
-    with pytest.raises(ConfigError, match=r"114 sentinels.* has 100.*input_length to (\d+)") as e:
-        DataConfig(input_length=2048, tokenizer="spiece.model")
+    with pytest.raises(ConfigError, match=r"227 sentinels.* has 125.*input_length to (\d+)") as e:
+        DataConfig(input_length=4096, tokenizer="bytes")
     longest = int(str(e.value).split("input_length to ")[1].split()[0])
-    DataConfig(input_length=longest, tokenizer="spiece.model")
-    with pytest.raises(ConfigError, match="101 sentinels"):
-        DataConfig(input_length=longest + 1, tokenizer="spiece.model")
-    with pytest.raises(ConfigError, match="has 125"):
-        DataConfig(input_length=4096)
+    DataConfig(input_length=longest, tokenizer="bytes")
+    with pytest.raises(ConfigError, match="126 sentinels"):
+        DataConfig(input_length=longest + 1, tokenizer="bytes")
+    assert DataConfig(input_length=4096, tokenizer="any_number_of_sentinels.model")
 
 
 def test_the_loader_checks_sentinels_when_the_config_could_not(subwords):

@@ -300,15 +300,6 @@ def test_folders_globs_and_lists(tmp_path):
         names("aa.txt")
 
 
-def test_a_folder_of_archives_is_read_unless_it_has_other_data(tmp_path, caplog):
-    (tmp_path / "a.jsonl.xz").write_bytes(lzma.compress(b'{"text": "a"}'))
-    (tmp_path / "b.csv.bz2").write_bytes(bz2.compress(b"text\nb"))
-    assert [record["text"] for record in read_records(tmp_path, ["text"])] == ["a", "b"]
-    (tmp_path / "c.txt").write_text("c")
-    assert [record["text"] for record in read_records(tmp_path, ["text"])] == ["c"]
-    assert "leaving out its .xz and .bz2 files" in caplog.text
-
-
 def test_installed_tensorflow_does_not_take_over_cloud_paths(tmp_path, monkeypatch):
     (tmp_path / "tensorflow.py").write_text("raise AssertionError('TensorFlow was imported')")
     monkeypatch.syspath_prepend(tmp_path)

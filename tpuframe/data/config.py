@@ -1,19 +1,22 @@
 """The `data` section of a run's config."""
 
 import codecs
-import os
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tpuframe.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Section
 from tpuframe.data.denoisers import Denoiser, Objective, denoisers_for
+from tpuframe.data.templates import Template
 
-FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record"]
+FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record", "arrow", "tfrecord"]
 
 BYTE_SENTINELS = 125
 SENTENCEPIECE_SENTINELS = 100
+
+_TEMPLATE_KEYS = ("input_template", "target_template")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class SourceConfig(Section):
     text_field: str | None = None
     input_field: str | None = None
     target_field: str | None = None
+    input_template: str | None = None
+    target_template: str | None = None
+    name: str | None = None
+    split: str | None = None
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        yield from _template_problems(self)
+        if self.name is not None and not re.fullmatch(r"[\w.-]+", self.name):
+            yield "name", "becomes part of a metric's name, so use letters, digits, _, - and ."
 
 
 DataSpec = str | tuple[str | SourceConfig, ...]
@@ -40,8 +52,12 @@ class Source:
     weight: float
     objective: Objective
     prefix: str
-    fields: tuple[str, ...]
+    #: One for a document, or one each for an input and a target.
+    templates: tuple[Template, ...]
     denoisers: tuple[Denoiser, ...]
+    #: What to take from a folder that holds several splits.
+    split: str = "train"
+    set_name: str | None = None
 
     @property
     def name(self) -> str:
@@ -74,39 +90,67 @@ class DataConfig(Section):
     delimiter: str | None = None
     quoted: bool | None = None
     columns: tuple[str, ...] | None = None
+    input_template: str | None = None
+    target_template: str | None = None
+    holdout: Fraction | None = None
+    documents: Literal["line", "paragraph", "file"] = "line"
+    added_tokens: tuple[str, ...] = ()
+    repack: bool = True
+    reader_version: Literal[1, 2] = 2
+
+    @property
+    def has_eval(self) -> bool:
+        return self.eval is not None or self.holdout is not None
+
+    @property
+    def eval_names(self) -> list[str]:
+        spec = self.train if self.holdout and self.eval is None else self.eval
+        return [entry.name for entry in source_entries(spec or "") if entry.name]
 
     def lengths(self) -> tuple[int, int]:
         """The input and target length of a row. Reads neither the data nor the tokenizer."""
         derived = (denoiser.target_length(self.input_length) for denoiser in self._denoisers())
         return self.input_length, self.target_length or max(derived)
 
-    def sources(self, spec: DataSpec) -> list[Source]:
+    def sources(self, spec: DataSpec, split: str = "train") -> list[Source]:
         """The sources that a value of `train` or `eval` stands for."""
-        return [self._source(entry) for entry in source_entries(spec)]
+        return [self._source(entry, split) for entry in source_entries(spec)]
 
     def problems(self) -> Iterator[tuple[str, str]]:
         yield from self._file_problems()
-        problems = list(self._value_problems())
+        problems = [*self._value_problems(), *_template_problems(self)]
         yield from problems
         if not problems:
+            yield from self._unused_templates()
             limits = *self.lengths(), self._most_sentinels()
             misfits = (denoiser.misfit(*limits) for denoiser in self._denoisers())
             yield from dict(sorted(filter(None, misfits))).items()
 
-    def _source(self, entry: SourceConfig) -> Source:
+    def _source(self, entry: SourceConfig, split: str) -> Source:
         def setting(key: str) -> Any:
             own = getattr(entry, key)
             return getattr(self, key) if own is None else own
 
+        def template(side: str) -> Template:
+            """An entry's own field comes before the section's template."""
+            for section in (entry, self):
+                if (text := getattr(section, f"{side}_template", None)) is not None:
+                    return Template.parse(text)
+                if getattr(section, f"{side}_field") is not None:
+                    break
+            return Template.of_field(setting(f"{side}_field"))
+
         objective = setting("objective")
-        keys = ("input_field", "target_field") if objective == "seq2seq" else ("text_field",)
+        sides = ("input", "target") if objective == "seq2seq" else ("text",)
         return Source(
             paths=(entry.path,) if isinstance(entry.path, str) else entry.path,
             weight=entry.weight,
             objective=objective,
             prefix=setting("prefix"),
-            fields=tuple(setting(key) for key in keys),
+            templates=tuple(map(template, sides)),
             denoisers=denoisers_for(objective, self.noise_density, self.mean_span_length),
+            split=entry.split or split,
+            set_name=entry.name,
         )
 
     def _denoisers(self) -> list[Denoiser]:
@@ -114,11 +158,14 @@ class DataConfig(Section):
         return [denoiser for source in sources for denoiser in source.denoisers]
 
     def _most_sentinels(self) -> int:
-        """An upper bound from the tokenizer's name; the loader checks the real count."""
-        name = self.tokenizer or "bytes"
-        is_folder = os.path.isdir(name) or ("://" in name and not name.endswith(".model"))
-        may_be_bytes = name == "bytes" or "byt5" in name.lower() or is_folder
-        return BYTE_SENTINELS if may_be_bytes else SENTENCEPIECE_SENTINELS
+        """Only the name `bytes` tells; for any other tokenizer, the loader checks the count."""
+        return BYTE_SENTINELS if self.tokenizer == "bytes" else sys.maxsize
+
+    def _unused_templates(self) -> Iterator[tuple[str, str]]:
+        has_pairs = any(denoiser.kind == "pairs" for denoiser in self._denoisers())
+        for key in _TEMPLATE_KEYS:
+            if getattr(self, key) is not None and not has_pairs:
+                yield key, "makes pairs; set data.objective=seq2seq"
 
     def _value_problems(self) -> Iterator[tuple[str, str]]:
         for key, spec in (("train", self.train), ("eval", self.eval)):
@@ -127,6 +174,10 @@ class DataConfig(Section):
         for key, length in (("input", self.input_length), ("target", self.target_length)):
             if length == 1:
                 yield f"{key}_length", "must be at least 2, for a token and the EOS after it"
+        if len(set(self.eval_names)) < len(self.eval_names):
+            yield "eval", "has two sets of one name; rename one"
+        if self.holdout is not None and not 0 < self.holdout < 1:
+            yield "holdout", "must lie between 0 and 1, both excluded"
         if not 0 < self.noise_density < 1:
             yield "noise_density", "must lie between 0 and 1, both excluded"
         if self.mean_span_length < 1:
@@ -139,6 +190,15 @@ class DataConfig(Section):
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
             yield "encoding", f"{self.encoding!r} is not a text encoding; try utf-8 or cp1252"
+
+
+def _template_problems(section: DataConfig | SourceConfig) -> Iterator[tuple[str, str]]:
+    for key in _TEMPLATE_KEYS:
+        if (text := getattr(section, key)) is not None:
+            try:
+                Template.parse(text)
+            except ValueError as error:
+                yield key, str(error)
 
 
 def source_entries(spec: DataSpec) -> list[SourceConfig]:

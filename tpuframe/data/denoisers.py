@@ -54,6 +54,11 @@ class Denoiser:
         """The config key and the remedy, if this denoiser cannot run at these lengths."""
         if self.kind != "spans":
             return None
+        if not num_sentinels:
+            return "objective", (
+                "span corruption needs sentinels such as <extra_id_0>, and this tokenizer has "
+                "none. Set data.objective to prefix_lm or seq2seq"
+            )
         needed = self._spans(input_length)
         if needed > num_sentinels:
             longest = 1 + bisect.bisect_right(

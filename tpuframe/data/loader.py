@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuframe.data.config import DataConfig
 from tpuframe.data.packing import Batch, BatchBuffer, Rows, host_rows
-from tpuframe.data.streams import Window, WindowTask, open_streams
+from tpuframe.data.streams import Stream, Window, WindowTask, open_streams
 from tpuframe.data.summary import summarize
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.data.workers import WindowMaker
@@ -27,6 +27,7 @@ _ROWS_PER_SHARD_OF_LARGE_BATCHES = 16
 # Without workers, a batch makes one window ahead for this many rows: twice what it uses up.
 _ROWS_PER_WINDOW_AHEAD = 16
 _SPARE_EMPTY_WINDOWS = 100
+_FEWEST_SAMPLED = 4096
 
 
 @dataclass(eq=False)
@@ -63,11 +64,14 @@ class TrainingBatches:
         process_index: int = 0,
         process_count: int = 1,
     ) -> None:
-        own = host_rows(global_batch_size, process_index, process_count)
+        #: This host's rows of a global batch.
+        self.rows = own = host_rows(global_batch_size, process_index, process_count)
+        self.process_count = process_count
+        self.pad_id = tokenizer.pad_id
         self._config = config
         self._tokenizer = tokenizer
         self._seed = seed
-        self._lengths = config.lengths()
+        self.lengths = config.lengths()
         self._batch_size = global_batch_size
         self._num_shards = _count_shards(global_batch_size)
         self._shard_rows = size = global_batch_size // self._num_shards
@@ -93,7 +97,7 @@ class TrainingBatches:
     def __next__(self) -> Batch:
         cursors = self._cursors_of_rows()
         self._start_windows(cursors)
-        buffer = BatchBuffer(len(cursors), self._lengths)
+        buffer = BatchBuffer(len(cursors), self.lengths, self.pad_id)
         for row, cursor in enumerate(cursors):
             self._rows_at(cursor).write(cursor.row, buffer, row)
             cursor.row += 1
@@ -138,8 +142,8 @@ class TrainingBatches:
             "seed": self._seed,
             "train.global_batch_size": self._batch_size,
             "data.tokenizer": self._tokenizer.fingerprint,
-            "data.input_length": self._lengths[0],
-            "data.target_length": self._lengths[1],
+            "data.input_length": self.lengths[0],
+            "data.target_length": self.lengths[1],
             "data.pack": self._config.pack,
         }
         corpora = {id(stream.corpus): stream for stream in self._streams}.values()
@@ -149,6 +153,8 @@ class TrainingBatches:
             facts[f"data.train{of}"] = stream.corpus.fingerprint()
             facts[f"data.objective{of}"] = stream.source.objective
             facts[f"data.prefix{of}"] = stream.source.prefix
+            if not stream.corpus.totals:  # Where no hash of all tokens covers these.
+                facts |= {f"data.{key}{of}": x for key, x in self._renderings(stream).items()}
             if of:
                 facts[f"weight{of}"] = round(stream.source.weight / total, 12)
         if any(stream.maker.denoiser.kind == "spans" for stream in self._streams):
@@ -156,15 +162,42 @@ class TrainingBatches:
             facts["data.mean_span_length"] = self._config.mean_span_length
         return facts
 
-    def summary(self) -> str:
+    def steps_per_epoch(self) -> float:
+        """The batches that hold as many rows as all the sources make in one pass."""
+        rows = sum(x.rows_per_epoch() * x.maker.denoiser.share for x in self._streams)
+        return rows / self._batch_size
+
+    def sample_lengths(self) -> np.ndarray:
+        """The [examples, 2] lengths of a sample of all streams, the same on every host."""
+        samples = [stream.sample().examples.lengths for stream in self._streams]
+        total = max(sum(map(len, samples)), _FEWEST_SAMPLED)
+        counts = np.ceil(self._shares * total).astype(int)
+        parts = [
+            lengths[np.arange(count) * len(lengths) // count]
+            for lengths, count in zip(samples, counts, strict=True)
+            if len(lengths)
+        ]
+        return np.concatenate(parts) if parts else np.array([self.lengths])
+
+    def summary(self, *, packing: bool = True) -> str:
         """Describes the data for a person about to train on it. The position does not move."""
-        return summarize(self._streams, self._tokenizer)
+        return summarize(self._streams, self._tokenizer, self._config, packing)
 
     def close(self) -> None:
         """Stops the workers."""
         self._maker.close()
         if skipped := self._tally.pop("skipped", 0):
             logger.warning("this host skipped %s bad records while training", f"{skipped:,}")
+
+    def _renderings(self, stream: Stream) -> dict[str, Any]:
+        """The settings that are in use, of those that decide which texts the records give."""
+        sides = zip(("input", "target"), stream.source.templates, strict=False)
+        facts: dict[str, Any] = {
+            f"{side}_template": repr(template)
+            for side, template in sides
+            if template.literals != ("", "")
+        }
+        return facts | ({"holdout": self._config.holdout} if self._config.holdout else {})
 
     def _state_header(self) -> State:
         return {
@@ -180,12 +213,16 @@ class TrainingBatches:
         return [self._cursors[row // self._shard_rows][s] for row, s in enumerate(streams.tolist())]
 
     def _start_windows(self, cursors: list[_Cursor]) -> None:
-        """Keeps the workers busy or, with none, spreads the work evenly over the batches."""
+        """Keeps workers and threads busy or, with neither, spreads the work over the batches."""
         idle = [cursor for cursor in dict.fromkeys(cursors) if cursor.upcoming is None]
-        if not self._config.workers:
-            idle = sorted((c for c in idle if c.rows_left <= c.row), key=lambda c: c.rows_left)
-            del idle[-(-len(cursors) // _ROWS_PER_WINDOW_AHEAD) :]
-        for cursor in idle:
+        ahead = [cursor for cursor in idle if self._maker.is_in_background(cursor.stream)]
+        due = (
+            c for c in idle if c.rows_left <= c.row and not self._maker.is_in_background(c.stream)
+        )
+        ahead += sorted(due, key=lambda c: c.rows_left)[
+            : -(-len(cursors) // _ROWS_PER_WINDOW_AHEAD)
+        ]
+        for cursor in ahead:
             cursor.upcoming = self._start(cursor, cursor.window + (cursor.rows is not None))
 
     def _start(self, cursor: _Cursor, number: int) -> Callable[[], Window]:
@@ -213,7 +250,7 @@ class TrainingBatches:
             logger.warning(
                 "some training examples are cut to fit data.input_length=%d and "
                 "data.target_length=%d",
-                *self._lengths,
+                *self.lengths,
             )
         if tally["skipped"] and not self._tally["skipped"]:
             logger.warning("skipping bad records; their number is given when the run ends")

@@ -1,10 +1,12 @@
 """Turns tokenised documents into input and target sequences."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tpuframe.data.denoisers import Denoiser
+from tpuframe.data.pairs import input_head
 from tpuframe.data.ragged import Ragged, positions_in
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError
@@ -12,7 +14,7 @@ from tpuframe.errors import ConfigError
 
 @dataclass(frozen=True)
 class Examples:
-    """Inputs and targets that fit their rows, each ending in EOS."""
+    """Inputs and targets that fit their rows, each in its tokenizer's frame."""
 
     inputs: Ragged
     targets: Ragged
@@ -20,6 +22,19 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Examples"]) -> "Examples":
+        return cls(
+            Ragged.concatenate([part.inputs for part in parts]),
+            Ragged.concatenate([part.targets for part in parts]),
+            sum(part.truncated for part in parts),
+        )
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """[examples, 2]"""
+        return np.stack([self.inputs.lengths, self.targets.lengths], axis=1)
 
     def take(self, indices: np.ndarray) -> "Examples":
         return Examples(self.inputs.take(indices), self.targets.take(indices), self.truncated)
@@ -34,18 +49,26 @@ class ExampleMaker:
         self.denoiser = denoiser
         self.lengths = input_length, target_length = lengths
         self.prefix = denoiser.tag + prefix
-        self._prefix_ids = tokenizer.encode(self.prefix, sentinels=True)
-        self._eos_id = tokenizer.eos_id
-        room = input_length - len(self._prefix_ids)
+        self.start_id = tokenizer.start_id
+        head = input_head(tokenizer, self.prefix)
+        self._input_frame = head, tokenizer.input_end
+        self._target_frame = tokenizer.target_start, (tokenizer.eos_id,)
+        # Both rooms include one position for EOS, as a denoiser counts.
+        room = input_length - len(head) - len(tokenizer.input_end) + 1
+        target_room = target_length - len(tokenizer.target_start)
         if room < 2:
             raise ConfigError(
-                f"data.prefix: {self.prefix!r} takes {len(self._prefix_ids)} tokens and leaves no "
+                f"data.prefix: {self.prefix!r} takes {len(head)} tokens and leaves no "
                 f"room in {input_length}. Shorten it or raise data.input_length"
             )
         if misfit := denoiser.misfit(room, target_length, tokenizer.num_sentinels):
             raise ConfigError("data.{}: {}".format(*misfit))
+        while denoiser.kind == "spans" and room > 2 and denoiser.target_length(room) > target_room:
+            room -= 1
+        if target_room < (denoiser.target_length(room) if denoiser.kind == "spans" else 2):
+            raise ConfigError(f"data.target_length: {target_length} leaves no room; raise it")
         #: The longest input and target of a pair that stay whole.
-        self.limits = room - 1, target_length - 1
+        self.limits = room - 1, target_room - 1
         #: Documents are split into pieces of this many tokens.
         self.text_length = denoiser.text_length(room)
         if denoiser.kind == "spans":
@@ -66,7 +89,7 @@ class ExampleMaker:
             noise, spans = self._noise[texts.lengths].T
             inputs, targets = corrupt_spans(texts, noise, spans, self._sentinels, rng)
         return Examples(
-            inputs.wrap(self._prefix_ids, self._eos_id), targets.wrap((), self._eos_id), truncated
+            inputs.wrap(*self._input_frame), targets.wrap(*self._target_frame), truncated
         )
 
 

@@ -1,6 +1,7 @@
 """Lays examples out in the rows of a batch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,23 +11,36 @@ from tpuframe.errors import ConfigError
 
 Batch = dict[str, np.ndarray]
 
-_ENCODER_KEYS = ("input_ids", "input_segment_ids")
-_DECODER_KEYS = ("decoder_input_ids", "target_ids", "decoder_segment_ids")
-_DECODER_START_ID = 0
+# The last of each is its segment ids.
+ENCODER_KEYS = ("input_ids", "input_segment_ids")
+DECODER_KEYS = ("decoder_input_ids", "target_ids", "decoder_segment_ids")
 # First fit looks at this many of the newest rows, which keeps its cost linear.
 _OPEN_ROWS = 32
+
+
+class Tiling(NamedTuple):
+    """What the rows of a global batch, and their lengths, must be multiples of."""
+
+    rows: int = 1
+    length: int = 8
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
 class BatchBuffer:
     """A batch being filled. A row that is never written stays padding."""
 
-    def __init__(self, rows: int, lengths: tuple[int, int]) -> None:
-        self.encoder = np.zeros((len(_ENCODER_KEYS), rows, lengths[0]), np.int32)
-        self.decoder = np.zeros((len(_DECODER_KEYS), rows, lengths[1]), np.int32)
+    def __init__(self, rows: int, lengths: tuple[int, int], pad_id: int = 0) -> None:
+        self.encoder = np.zeros((len(ENCODER_KEYS), rows, lengths[0]), np.int32)
+        self.decoder = np.zeros((len(DECODER_KEYS), rows, lengths[1]), np.int32)
+        if pad_id:
+            self.encoder[:-1] = self.decoder[:-1] = pad_id
 
     def batch(self, rows: slice = slice(None)) -> Batch:
         arrays = (*self.encoder[:, rows], *self.decoder[:, rows])
-        return dict(zip(_ENCODER_KEYS + _DECODER_KEYS, arrays, strict=True))
+        return dict(zip(ENCODER_KEYS + DECODER_KEYS, arrays, strict=True))
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,9 @@ class Rows:
         buffer.decoder[:, into, : stop - start] = self.decoder[:, start:stop]
 
 
-def make_rows(examples: Examples, lengths: tuple[int, int], *, pack: bool) -> Rows:
+def make_rows(
+    examples: Examples, lengths: tuple[int, int], *, pack: bool, start_id: int = 0
+) -> Rows:
     """Gives each example a row of its own or, with `pack`, a segment of the first it fits in."""
     per_row = np.ones(len(examples), np.int64)
     if pack:
@@ -58,7 +74,7 @@ def make_rows(examples: Examples, lengths: tuple[int, int], *, pack: bool) -> Ro
     inputs, targets = examples.inputs, examples.targets
     segments = positions_in(per_row) + 1
     shifted = np.roll(targets.values, 1)
-    shifted[targets.starts] = _DECODER_START_ID
+    shifted[targets.starts] = start_id
     row_offsets = offsets_of(per_row)
     return Rows(
         np.array([inputs.values, np.repeat(segments, inputs.lengths)], np.int32),

@@ -66,12 +66,14 @@ class Ragged:
         starts = np.repeat(self.starts, counts) + positions_in(counts) * limit
         return Ragged(self.values, np.append(starts, len(self.values)))
 
-    def wrap(self, prefix: np.ndarray | Sequence[int], last: int) -> "Ragged":
-        """Puts `prefix` before each sequence and the id `last` after it."""
-        lengths = self.lengths + len(prefix) + 1
+    def wrap(self, prefix: np.ndarray | Sequence[int], suffix: Sequence[int]) -> "Ragged":
+        """Puts `prefix` before each sequence and `suffix` after it."""
+        lengths = self.lengths + len(prefix) + len(suffix)
         positions = positions_in(lengths)
-        is_own = (positions >= len(prefix)) & (positions < np.repeat(lengths - 1, lengths))
+        is_own = (positions >= len(prefix)) & (
+            positions < np.repeat(lengths - len(suffix), lengths)
+        )
         values = np.empty(len(positions), np.int32)
         values[is_own] = self.values
-        values[~is_own] = np.tile(np.array([*prefix, last], np.int32), len(self))
+        values[~is_own] = np.tile(np.array([*prefix, *suffix], np.int32), len(self))
         return Ragged.from_lengths(values, lengths)

@@ -6,15 +6,16 @@ window, and a position in the data is just a window's number and a row within it
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tpuframe.data.config import DataConfig, Source
-from tpuframe.data.corpus.base import Corpus
+from tpuframe.data.corpus.base import Corpus, Documents
 from tpuframe.data.corpus.encoding import RecordEncoder
-from tpuframe.data.corpus.opening import find_sources, open_corpus
-from tpuframe.data.objectives import ExampleMaker
+from tpuframe.data.corpus.opening import find_holdout, find_sources, open_corpus
+from tpuframe.data.objectives import ExampleMaker, Examples
 from tpuframe.data.order import shuffled_blocks
 from tpuframe.data.packing import Rows, make_rows
 from tpuframe.data.tokenizers import Tokenizer
@@ -24,6 +25,8 @@ from tpuframe.errors import ConfigError, DataError
 _WINDOW_ROWS = 32
 _MOST_WINDOW_TOKENS = 1 << 17
 _FEWEST_WINDOW_BLOCKS = 4
+_SAMPLE_TOKENS = 1 << 17
+_SAMPLE_TOKENS_IN_MEMORY = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ class Window:
     rows: Rows
     #: Counts the examples, those truncated and the records skipped.
     tally: Counter[str]
+
+
+class Sample(NamedTuple):
+    documents: Documents
+    examples: Examples
+    #: How many times larger the corpus is.
+    scale: float
 
 
 class Stream:
@@ -80,7 +90,32 @@ class Stream:
         tally = Counter(
             examples=len(examples), truncated=examples.truncated, skipped=documents.tally["skipped"]
         )
-        return Window(make_rows(examples, self.maker.lengths, pack=self._pack), tally)
+        return Window(self._rows(examples), tally)
+
+    def sample(self) -> Sample:
+        """The same part of the corpus on every host and for every seed."""
+        # Text is never truncated, so only pairs are worth a full pass.
+        blocks = self.blocks.sample(
+            _SAMPLE_TOKENS_IN_MEMORY if self._is_shuffled else _SAMPLE_TOKENS
+        )
+        documents = self.blocks.read(blocks)
+        examples = self.maker(documents.fields, np.random.default_rng(0))
+        return Sample(documents, examples, self.blocks.count / len(blocks))
+
+    def rows_per_epoch(self) -> float:
+        """Exact for loaded pairs that are not packed, and otherwise from a sample."""
+        if self._is_shuffled and not self._pack:
+            return self.blocks.count
+        count = min(
+            1024, math.ceil(8 * _SAMPLE_TOKENS / self.blocks.tokens_each / self.window_blocks)
+        )
+        count = min(count, math.ceil(self.blocks.count / self.window_blocks))
+        rows = sum(len(self.window(0, n, self.blocks_of(0, 1, n)).rows) for n in range(count))
+        return rows * self.blocks.count / (count * self.window_blocks)
+
+    def _rows(self, examples: Examples) -> Rows:
+        lengths, start_id = self.maker.lengths, self.maker.start_id
+        return make_rows(examples, lengths, pack=self._pack, start_id=start_id)
 
 
 def open_streams(config: DataConfig, tokenizer: Tokenizer, seed: int) -> list[Stream]:
@@ -88,7 +123,7 @@ def open_streams(config: DataConfig, tokenizer: Tokenizer, seed: int) -> list[St
         raise ConfigError("data.train: is not set. Give a file, a folder, a glob or builtin:NAME")
     streams: list[Stream] = []
     for source in find_sources(config.train, config):
-        makers, encoder = source_tools(source, config, tokenizer)
+        makers, encoder = source_tools(source, config, tokenizer, "train")
         corpus = open_corpus(source, encoder, config)
         for maker in makers:
             own_seed = np.random.SeedSequence([seed, len(streams)]).generate_state(1).item()
@@ -97,9 +132,14 @@ def open_streams(config: DataConfig, tokenizer: Tokenizer, seed: int) -> list[St
 
 
 def source_tools(
-    source: Source, config: DataConfig, tokenizer: Tokenizer
+    source: Source, config: DataConfig, tokenizer: Tokenizer, side: Literal["train", "eval"] | None
 ) -> tuple[list[ExampleMaker], RecordEncoder]:
-    """What turns a source's records into tokens, and its tokens into examples."""
+    """What turns a source's records into tokens, and its tokens into examples.
+
+    `side` is the part of `data.holdout` that is wanted, if it applies to the source.
+    """
     makers = [ExampleMaker(r, source.prefix, tokenizer, config.lengths()) for r in source.denoisers]
     limits = makers[0].limits if config.overlong == "error" else None
-    return makers, RecordEncoder(tokenizer, source.fields, limits)
+    encoder = RecordEncoder(tokenizer, source.templates, limits)
+    holdout = find_holdout(source, encoder, config, is_eval=side == "eval") if side else None
+    return makers, replace(encoder, holdout=holdout)

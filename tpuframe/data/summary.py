@@ -3,37 +3,36 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
+from tpuframe.data.config import DataConfig, Source
+from tpuframe.data.findings import text_findings
 from tpuframe.data.objectives import Examples
 from tpuframe.data.streams import Stream
 from tpuframe.data.tokenizers import Tokenizer
 
-_SAMPLE_TOKENS = 1 << 17
-_SAMPLE_TOKENS_IN_MEMORY = 1 << 22
 _SAMPLE_WINDOWS = 4
 _SHOWN_CHARACTERS = 300
 
 
-def summarize(streams: Sequence[Stream], tokenizer: Tokenizer) -> str:
+def summarize(
+    streams: Sequence[Stream], tokenizer: Tokenizer, config: DataConfig, packing: bool
+) -> str:
     total = sum(stream.weight for stream in streams)
-    lines = []
+    lines: list[str] = []
+    inspected: list[Source] = []
     for stream in streams:
         source, (input_length, target_length) = stream.source, stream.maker.lengths
         share = f", {stream.weight / total:.0%} of the rows" if len(streams) > 1 else ""
         lines.append(f"{source.name}: {source.objective} at {input_length}/{target_length}{share}")
-        lines += [f"  {name:<10} {value}" for name, value in _facts(stream, tokenizer)]
+        facts = list(_facts(stream, tokenizer, packing))
+        if source not in inspected:
+            inspected.append(source)
+            facts += text_findings(source, tokenizer, config)
+        lines += [f"  {name:<10} {value}" for name, value in facts]
     return "\n".join(lines)
 
 
-def _facts(stream: Stream, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    is_pairs = stream.maker.denoiser.kind == "pairs"
-    # Text is never truncated, so only pairs are worth a full pass.
-    is_cheap = is_pairs and stream.corpus.in_memory
-    sample = stream.blocks.sample(_SAMPLE_TOKENS_IN_MEMORY if is_cheap else _SAMPLE_TOKENS)
-    documents = stream.blocks.read(sample)
-    examples = stream.maker(documents.fields, np.random.default_rng(0))
-    scale = stream.blocks.count / len(sample)
+def _facts(stream: Stream, tokenizer: Tokenizer, packing: bool) -> Iterator[tuple[str, str]]:
+    documents, examples, scale = stream.sample()
 
     def estimate(count: int) -> str:
         return f"{count:,}" if scale == 1 else f"about {round(count * scale):,}"
@@ -49,7 +48,8 @@ def _facts(stream: Stream, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
     yield "examples", f"{estimate(len(examples))} an epoch"
     truncated = _rate(examples.truncated, len(examples))
     yield "truncated", f"{estimate(examples.truncated) if examples.truncated else 0} ({truncated})"
-    yield "packing", _packing(stream)
+    if packing:
+        yield "packing", _packing(stream)
     yield from _first_example(examples, tokenizer)
     if scale > 1:
         yield "note", f"estimates are from a sample of {1 / scale:.2%} of the data"

@@ -1,15 +1,18 @@
-"""Makes windows, in this process or in a pool of others."""
+"""Makes windows, in this thread, in others or in a pool of processes."""
 
 import contextlib
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from tpuframe.data.streams import Stream, Window, WindowTask
 from tpuframe.errors import RunError
+
+# They only wait for the network. Each has a window's requests in flight.
+_THREADS = 16
 
 _worker_streams: list[Stream] = []
 
@@ -17,14 +20,21 @@ _worker_streams: list[Stream] = []
 class WindowMaker:
     def __init__(self, streams: Sequence[Stream], workers: int) -> None:
         self._streams = streams
-        self._pool = None
+        self._pool = self._threads = None
+        if not workers and any(stream.corpus.is_remote for stream in streams):
+            self._threads = ThreadPoolExecutor(_THREADS, "tpuframe-reader")
         if workers:
             # Forking a process in which JAX has started its threads can deadlock.
             context = multiprocessing.get_context("spawn")
             self._pool = ProcessPoolExecutor(workers, context, _start_worker, (streams,))
 
+    def is_in_background(self, stream: int) -> bool:
+        return self._pool is not None or self._streams[stream].corpus.is_remote
+
     def start(self, task: WindowTask) -> Callable[[], Window]:
         """Starts on a window, and returns the function that waits for it."""
+        if self._threads and self.is_in_background(task.stream):
+            return self._threads.submit(_make, self._streams, task).result
         if self._pool is None:
             window = _make(self._streams, task)
             return lambda: window
@@ -33,8 +43,8 @@ class WindowMaker:
         return _reporting_death()(future.result)
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+        if executor := self._pool or self._threads:
+            executor.shutdown(cancel_futures=True)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,10 @@ class Corpus(Protocol):
     def in_memory(self) -> bool:
         """Whether reading is free, so that a block can be a single example."""
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether reading waits on the network."""
+
     def fingerprint(self) -> str:
         """Describes the content, and nothing about where it is kept."""
 

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.base import Documents
+from tpuframe.data.holdout import Holdout
 from tpuframe.data.objectives import overlong
-from tpuframe.data.records import Record
+from tpuframe.data.pairs import fields_of
+from tpuframe.data.records.reader import read_fields
+from tpuframe.data.records.record import BadRecords, Fields, Record
+from tpuframe.data.templates import Template
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import DataError
 
@@ -24,17 +29,36 @@ class RecordEncoder:
     """`limits`, if given, are the most input and target tokens that a pair may have."""
 
     tokenizer: Tokenizer
-    fields: tuple[str, ...]
+    templates: tuple[Template, ...]
     limits: tuple[int, int] | None = None
+    holdout: Holdout | None = None
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.templates) == 2
+
+    @property
+    def fields(self) -> Fields:
+        return fields_of(self.templates)
+
+    def read(
+        self, source: Source, config: DataConfig, bad: BadRecords | None = None
+    ) -> Iterator[Record]:
+        return self.kept(read_fields(source.paths, self.fields, config, bad, source.split))
+
+    def kept(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Those on this side of the holdout."""
+        side, first = self.holdout, self.templates[0]
+        return (record for record in records if side is None or side.keeps(first.render(record)))
 
     def encode(self, records: Sequence[Record], threads: int = 1) -> Documents:
         # A pair may spell out sentinels; pretraining text must not be able to.
-        is_pair = len(self.fields) == 2
+        is_pair = self.is_pair
         fields = tuple(
             self.tokenizer.encode_many(
-                [record[name] for record in records], sentinels=is_pair, threads=threads
+                list(map(template.render, records)), sentinels=is_pair, threads=threads
             )
-            for name in self.fields
+            for template in self.templates
         )
         if is_pair and self.limits and (too_long := overlong(fields, self.limits)).any():
             index = int(too_long.argmax())

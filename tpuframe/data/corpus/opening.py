@@ -9,13 +9,14 @@ import numpy as np
 from tpuframe.data.config import DataConfig, DataSpec, Source
 from tpuframe.data.corpus.base import Corpus
 from tpuframe.data.corpus.encoding import OVERLONG_REMEDY, RecordEncoder
-from tpuframe.data.corpus.prepared import expand_mixture, is_prepared, open_prepared
+from tpuframe.data.corpus.prepared import NO_HOLDOUT, expand_mixture, is_prepared, open_prepared
 from tpuframe.data.corpus.streamed import IndexedCorpus, LineCorpus
 from tpuframe.data.corpus.tokens import OFFSET_TYPE, TokenCorpus, write_tokens
-from tpuframe.data.records import BadRecords, Record, read_records
+from tpuframe.data.holdout import Holdout
+from tpuframe.data.records import BadRecords, Record
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.indexed import GRAIN, IndexedRecords
-from tpuframe.data.records.reader import find_parts
+from tpuframe.data.records.reader import class_names_of, find_parts
 from tpuframe.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -28,28 +29,48 @@ MOST_BYTES_LOADED = 256 << 20
 _PREPARE = "Run `tpuframe prepare CONFIG OUT_DIR` once, then train with data.train=OUT_DIR"
 
 
-def find_sources(spec: DataSpec, config: DataConfig) -> list[Source]:
-    return config.sources(expand_mixture(spec))
+def find_sources(spec: DataSpec, config: DataConfig, split: str = "train") -> list[Source]:
+    return config.sources(expand_mixture(spec), split)
+
+
+def find_holdout(
+    source: Source, encoder: RecordEncoder, config: DataConfig, *, is_eval: bool
+) -> Holdout | None:
+    """Small files give up just their share. Large ones cannot be counted first."""
+    if config.holdout is None:
+        return None
+    if any(map(is_prepared, source.paths)):
+        raise DataError(f"data.holdout: {source.name} is prepared. {NO_HOLDOUT}")
+    parts = find_parts(source.paths, config, source.split)
+    size = sum(part.size for part in parts if isinstance(part, DataFile))
+    if size > SMALL_BYTES or any(path.startswith(GRAIN) for path in source.paths):
+        return Holdout.by_chance(config.holdout, is_eval=is_eval)
+    records = encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True))
+    return Holdout.exactly(
+        config.holdout, map(source.templates[0].render, records), is_eval=is_eval
+    )
 
 
 def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> Corpus:
     if prepared := find_prepared(source, encoder):
         return prepared
-    parts = find_parts(source.paths, config)
+    parts = find_parts(source.paths, config, source.split)
     files = [part for part in parts if isinstance(part, DataFile)]
     if len(parts) == 1 and source.paths[0].startswith(GRAIN):
         return IndexedCorpus(IndexedRecords(source.paths), encoder, config)
     size = sum(file.size for file in files)
     if len(files) == len(parts):
         if all(file.format == "array_record" for file in files):
-            return IndexedCorpus(IndexedRecords(tuple(f.path for f in files)), encoder, config)
-        if size > SMALL_BYTES and LineCorpus.can_read(files):
+            names = class_names_of(files[0], encoder.fields, config)
+            indexed = IndexedRecords(tuple(file.path for file in files), names)
+            return IndexedCorpus(indexed, encoder, config, files)
+        if size > SMALL_BYTES and LineCorpus.can_read(files, config):
             return LineCorpus(files, encoder, config)
     if size > MOST_BYTES_LOADED:
-        raise _too_large(source)
+        raise _too_large(source.name, _PREPARE)
     bad = BadRecords(config.skip_bad_records)
-    records = read_records(source.paths, source.fields, config, bad=bad)
-    corpus = load_corpus(_within_limit(records, source), encoder)
+    records = within_limit(encoder.read(source, config, bad), source.name, _PREPARE)
+    corpus = load_corpus(records, encoder)
     corpus.totals.update(skipped=bad.count)
     return corpus
 
@@ -63,7 +84,7 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
             f"{source.name}: a prepared corpus is a source of its own. List each as "
             "{path: FOLDER, weight: W}"
         )
-    corpus = open_prepared(source.paths[0], encoder.tokenizer, len(source.fields))
+    corpus = open_prepared(source.paths[0], encoder.tokenizer, len(source.templates))
     longest, limits = corpus.facts.longest, encoder.limits
     if len(longest) == 2 and limits and (longest[0] > limits[0] or longest[1] > limits[1]):
         raise DataError(
@@ -76,28 +97,26 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
 def load_corpus(records: Iterable[Record], encoder: RecordEncoder) -> TokenCorpus:
     tokens, offsets = io.BytesIO(), io.BytesIO()
     facts = write_tokens(encoder.encode_chunks(records), encoder.tokenizer, tokens, offsets)
-    index = np.frombuffer(offsets.getvalue(), OFFSET_TYPE) if len(encoder.fields) == 2 else None
-    return TokenCorpus(np.frombuffer(tokens.getvalue(), facts.dtype), index, facts)
+    index = np.frombuffer(offsets.getvalue(), OFFSET_TYPE) if encoder.is_pair else None
+    return TokenCorpus(
+        np.frombuffer(tokens.getvalue(), facts.dtype), index, facts, encoder.tokenizer.eos_id
+    )
 
 
-def _within_limit(records: Iterable[Record], source: Source) -> Iterator[Record]:
+def within_limit(records: Iterable[Record], name: str, remedy: str) -> Iterator[Record]:
     """Counts the text itself, as a file's size says little once it is compressed."""
     size = 0
     for record in records:
         before, size = size, size + sum(map(len, record.values()))
         if before <= SMALL_BYTES < size:
-            logger.warning(
-                "%s is large, and every start reads all of it into memory. %s",
-                source.name,
-                _PREPARE,
-            )
+            logger.warning("%s is large, and every start reads it into memory. %s", name, remedy)
         if size > MOST_BYTES_LOADED:
-            raise _too_large(source)
+            raise _too_large(name, remedy)
         yield record
 
 
-def _too_large(source: Source) -> DataError:
+def _too_large(name: str, remedy: str) -> DataError:
     return DataError(
-        f"{source.name} holds over {MOST_BYTES_LOADED >> 20} MiB, and only uncompressed text and "
-        f"JSONL can be read in place. {_PREPARE}"
+        f"{name} holds over {MOST_BYTES_LOADED >> 20} MiB, and only uncompressed lines of text or "
+        f"JSON, for training, can be read in place. {remedy}"
     )

@@ -1,9 +1,9 @@
 """The folder that `tpuframe prepare` writes: token files, and last of all a manifest."""
 
 import hashlib
-import itertools
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -22,18 +22,23 @@ from tpuframe.data.corpus.tokens import (
     TokenFacts,
     write_tokens,
 )
-from tpuframe.data.records import BadRecords, read_records
+from tpuframe.data.records import BadRecords
 from tpuframe.data.records.builtin import BUILTIN
+from tpuframe.data.records.files import HUB, stat_file
 from tpuframe.data.records.indexed import GRAIN
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError
 
 FORMAT_VERSION = 1
+NO_HOLDOUT = "A prepared corpus is trained on whole; set data.holdout=null, and give data.eval"
 
 _MANIFEST = "tpuframe_corpus.json"
+# Says that the files beside it are an unfinished corpus, and no user's own.
+_UNFINISHED = "tpuframe_corpus.unfinished"
 _TOKENS = "tokens.bin"
 _OFFSETS = "offsets.bin"
 _PART = "source-{}"
+_ENTRY_KEYS = ("path", "weight", "objective", "prefix", "text_field", "input_field", "target_field")
 _MOST_TOKENS_LOADED = 1 << 23
 
 
@@ -49,29 +54,41 @@ def prepare(
     """
     if config.train is None:
         raise ConfigError("data.train: is not set, so there is nothing to prepare")
+    if config.holdout is not None:
+        raise ConfigError(f"data.holdout: {NO_HOLDOUT}")
     root = storage.to_path(folder)
     _check_unused(root)
     sources = config.sources(config.train)
     if prepared := next((path for s in sources for path in s.paths if is_prepared(path)), None):
         raise DataError(f"data.train: {prepared} is already prepared")
     entries = source_entries(config.train)
+    encoders = [RecordEncoder(tokenizer, source.templates) for source in sources]
+    for source, encoder in zip(sources, encoders, strict=True):
+        # A mistyped path should fail here, before anything is written.
+        next(encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True)))
+    root.mkdir(parents=True, exist_ok=True)
+    (root / _UNFINISHED).write_bytes(b"")
     if entries == [SourceConfig(entries[0].path)]:
-        return _prepare_source(sources[0], config, tokenizer, root, progress)
+        totals = _prepare_source(sources[0], config, encoders[0], root, progress)
+        (root / _UNFINISHED).unlink()
+        return totals
     totals, parts = Counter[str](), []
     for index, (entry, source) in enumerate(zip(entries, sources, strict=True)):
         name = _PART.format(index)
-        totals += _prepare_source(source, config, tokenizer, root / name, progress)
-        parts.append(entry.to_mapping() | {"path": name})
+        totals += _prepare_source(source, config, encoders[index], root / name, progress)
+        settings = entry.to_mapping().items()
+        parts.append({key: x for key, x in settings if key in _ENTRY_KEYS} | {"path": name})
     _write_manifest(root, {"sources": parts})
+    (root / _UNFINISHED).unlink()
     return totals
 
 
 def is_prepared(path: str) -> bool:
     """Whether `prepare` has written, or has begun to write, to this path."""
-    if path.startswith((BUILTIN, GRAIN)):
+    if path.startswith((BUILTIN, GRAIN, HUB)):
         return False
     folder = storage.to_path(path)
-    names = (_MANIFEST, _TOKENS, _PART.format(0) + "/" + _TOKENS)
+    names = (_MANIFEST, _UNFINISHED, _TOKENS, _PART.format(0) + "/" + _TOKENS)
     return folder.is_dir() and any((folder / name).exists() for name in names)
 
 
@@ -114,15 +131,15 @@ def open_prepared(path: str, tokenizer: Tokenizer, num_fields: int) -> TokenCorp
     if isinstance(tokens, np.ndarray) and hashlib.sha256(tokens.data).hexdigest() != facts.digest:
         raise _corrupt(root / _TOKENS)
     if num_fields == 1:
-        return TokenCorpus(tokens, None, facts)
+        return TokenCorpus(tokens, None, facts, tokenizer.eos_id)
     offsets = _array(root / _OFFSETS, OFFSET_TYPE, facts.totals["records"] + 1, load=is_small)
-    return TokenCorpus(tokens, offsets, facts)
+    return TokenCorpus(tokens, offsets, facts, tokenizer.eos_id)
 
 
 def _prepare_source(
     source: Source,
     config: DataConfig,
-    tokenizer: Tokenizer,
+    encoder: RecordEncoder,
     folder: epath.Path,
     progress: Callable[[Counter[str]], None],
 ) -> Counter[str]:
@@ -131,11 +148,8 @@ def _prepare_source(
             progress(documents.tally)
             yield documents
 
-    bad = BadRecords(config.skip_bad_records)
-    records = read_records(source.paths, source.fields, config, bad=bad)
-    # A mistyped path should fail here, before anything is written.
-    records = itertools.chain([next(records)], records)
-    chunks = RecordEncoder(tokenizer, source.fields).encode_chunks(records)
+    bad, tokenizer = BadRecords(config.skip_bad_records), encoder.tokenizer
+    chunks = encoder.encode_chunks(encoder.read(source, config, bad))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MANIFEST).unlink(missing_ok=True)
     with (folder / _TOKENS).open("wb") as tokens, (folder / _OFFSETS).open("wb") as offsets:
@@ -155,9 +169,10 @@ def _check_unused(root: epath.Path) -> None:
     if not root.exists():
         return
     # What an interrupted run left may be overwritten, and nothing else.
-    names = {entry.name for entry in root.iterdir()} if root.is_dir() else {root.name}
-    names = {name for name in names if not name.startswith(f".{_MANIFEST}")}
-    if names != {_TOKENS, _OFFSETS} and names != set(map(_PART.format, range(len(names)))):
+    names = storage.names_in(root)
+    own = re.compile(rf"{_UNFINISHED}|{_TOKENS}|{_OFFSETS}|source-\d+|\.{_MANIFEST}.*")
+    is_own = _UNFINISHED in names and all(map(own.fullmatch, names))
+    if not root.is_dir() or (names and not is_own):
         raise DataError(f"{root} is in use. Choose a new or an empty folder")
 
 
@@ -180,9 +195,9 @@ def _read_manifest(root: epath.Path) -> dict[str, Any]:
 
 
 def _array(path: epath.Path, dtype: str, size: int, *, load: bool) -> np.ndarray | FileArray:
-    if not path.exists() or path.stat().length != size * np.dtype(dtype).itemsize:
+    if not path.exists() or (file := stat_file(str(path))).size != size * np.dtype(dtype).itemsize:
         raise _corrupt(path)
-    array = FileArray(str(path), dtype, size)
+    array = FileArray(file, dtype, size)
     return array.read([(0, size)])[0] if load else array
 
 

@@ -9,15 +9,15 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from tpuframe import storage
 from tpuframe.data.config import DataConfig
 from tpuframe.data.corpus.base import Blocks, Documents, spread
 from tpuframe.data.corpus.encoding import RecordEncoder
-from tpuframe.data.records.files import DataFile, compression_of, read_ranges
+from tpuframe.data.records.files import HUB, DataFile, compression_of, read_ranges
 from tpuframe.data.records.indexed import IndexedRecords
 from tpuframe.data.records.line_formats import is_json_document, read_lines
 from tpuframe.data.records.lines import decode_lines, detect_encoding
-from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Fields, Record
-from tpuframe.errors import DataError
+from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Record
 
 _BLOCK_BYTES = 16 << 10
 _LOOK_AHEAD = 2 << 10
@@ -28,15 +28,16 @@ _SAMPLES = 64
 class _StreamedCorpus(abc.ABC):
     totals = None
     in_memory = False
+    is_remote = False
 
     def __init__(self, encoder: RecordEncoder, config: DataConfig) -> None:
         self._encoder = encoder
         self._config = config
-        self._fields = Fields(encoder.fields)
+        self._fields = encoder.fields
 
     def _read(self, blocks: Sequence[int]) -> Documents:
         bad = BadRecords(self._config.skip_bad_records, quiet=True)
-        documents = self._encoder.encode(list(self._records(blocks, bad)))
+        documents = self._encoder.encode(list(self._encoder.kept(self._records(blocks, bad))))
         documents.tally.update(skipped=bad.count)
         return documents
 
@@ -48,9 +49,16 @@ class _StreamedCorpus(abc.ABC):
 class IndexedCorpus(_StreamedCorpus):
     """ArrayRecord files or a Grain source. A block is one record."""
 
-    def __init__(self, indexed: IndexedRecords, encoder: RecordEncoder, config: DataConfig) -> None:
+    def __init__(
+        self,
+        indexed: IndexedRecords,
+        encoder: RecordEncoder,
+        config: DataConfig,
+        files: Sequence[DataFile] = (),
+    ) -> None:
         super().__init__(encoder, config)
         self._indexed = indexed
+        self._files = [file for file in files if not storage.is_remote(file.path)]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -66,6 +74,9 @@ class IndexedCorpus(_StreamedCorpus):
         return self._read(spread(len(self._indexed), _SAMPLES))
 
     def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
+        # Of many files, each read looks at some.
+        stride = 1 + len(self._files) // _SAMPLES
+        read_ranges([(file, 0, 0) for file in self._files[sum(blocks) % stride :: stride]])
         return self._indexed.read(blocks, self._fields, bad)
 
 
@@ -81,9 +92,12 @@ class LineCorpus(_StreamedCorpus):
         counts = (-(-file.size // _BLOCK_BYTES) for file in files)
         self._first_blocks = [0, *itertools.accumulate(counts)]
         self._encodings: dict[str, str] = {}
+        self.is_remote = any(storage.is_remote(file.path) for file in files)
 
     @staticmethod
-    def can_read(files: Sequence[DataFile]) -> bool:
+    def can_read(files: Sequence[DataFile], config: DataConfig) -> bool:
+        if config.documents != "line" and any(file.format == "text" for file in files):
+            return False
         # Threads hide the delay of asking Cloud Storage about a thousand files.
         with ThreadPoolExecutor(16) as threads:
             return all(threads.map(_is_line_based, files))
@@ -91,9 +105,8 @@ class LineCorpus(_StreamedCorpus):
     def fingerprint(self) -> str:
         sizes = [file.size for file in self._files]
         digest = hashlib.sha256(repr((sizes, self._fields.required)).encode())
-        for block in spread(self._first_blocks[-1], _SAMPLES):
-            file, start = self._locate(block)
-            digest.update(read_ranges(file.path, [(start, start + _BLOCK_BYTES)])[0])
+        places = map(self._locate, spread(self._first_blocks[-1], _SAMPLES))
+        digest.update(b"".join(read_ranges([(f, at, at + _BLOCK_BYTES) for f, at in places])))
         return f"{len(sizes)} files, {sum(sizes)} bytes, sampled sha256 {digest.hexdigest()[:16]}"
 
     def blocks(self, text_length: int) -> Blocks:
@@ -106,20 +119,24 @@ class LineCorpus(_StreamedCorpus):
         return self._files[index], (block - self._first_blocks[index]) * _BLOCK_BYTES
 
     def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
-        for file, start in map(self._locate, blocks):
+        places = list(map(self._locate, blocks))
+        # A line starts just after a newline, so each range begins one byte early.
+        ranges = [(f, max(0, at - 1), at + _BLOCK_BYTES + _LOOK_AHEAD) for f, at in places]
+        for (file, start), content in zip(places, read_ranges(ranges), strict=True):
             if file.path not in self._encodings:
                 self._encodings[file.path] = detect_encoding(file, self._config.encoding, search=0)
             encoding = self._encodings[file.path]
-            offset, content = _lines_starting_in(file, start, start + _BLOCK_BYTES)
+            offset, content = _lines_starting_in(file, start, start + _BLOCK_BYTES, content)
             lines = decode_lines(io.BytesIO(content), encoding)
             yield from read_lines(file, lines, encoding, self._fields, bad, offset)
 
 
 def _is_line_based(file: DataFile) -> bool:
     """Whether a newline byte, found anywhere in the file, is the end of a record."""
-    if file.format not in ("text", "jsonl"):
+    # The hub limits the rate of requests, so it cannot serve small blocks.
+    if file.format not in ("text", "jsonl") or file.path.startswith(HUB):
         return False
-    head = read_ranges(file.path, [(0, _BLOCK_BYTES)])[0]
+    head = file.read(0, _BLOCK_BYTES)
     is_wide = b"\0" in head[:256] or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
     if is_wide or compression_of(head):
         return False
@@ -128,11 +145,9 @@ def _is_line_based(file: DataFile) -> bool:
     return not is_document and (b"\n" in head or b"\r" not in head)
 
 
-def _lines_starting_in(file: DataFile, start: int, stop: int) -> tuple[int, bytes]:
+def _lines_starting_in(file: DataFile, start: int, stop: int, content: bytes) -> tuple[int, bytes]:
     """Where the first such line starts, and all of them up to the end of the last."""
-    # A line starts just after a newline, so the search runs one byte behind.
     first = max(0, start - 1)
-    content = read_ranges(file.path, [(first, stop + _LOOK_AHEAD)])[0]
     begin = content.find(b"\n", 0, stop - 1 - first) + 1 if start else 0
     if start and not begin:
         return start, b""
@@ -141,8 +156,7 @@ def _lines_starting_in(file: DataFile, start: int, stop: int) -> tuple[int, byte
         # A character takes at most four bytes, so past this the line will be refused as too long.
         if reached >= file.size or len(content) > 4 * MAX_RECORD_SIZE + _BLOCK_BYTES:
             return first + begin, content[begin:]
-        more = read_ranges(file.path, [(reached, reached + len(content))])[0]
-        if not more:
-            raise DataError(f"{file.path} has become shorter since the run started")
+        if not (more := file.read(reached, reached + len(content))):
+            raise file.changed()
         content += more
     return first + begin, content[begin:end]

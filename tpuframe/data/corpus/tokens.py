@@ -10,14 +10,14 @@ from typing import IO
 
 import numpy as np
 
+from tpuframe import storage
 from tpuframe.data.corpus.base import Blocks, Documents
 from tpuframe.data.ragged import Ragged, offsets_of
-from tpuframe.data.records.files import read_ranges
+from tpuframe.data.records.files import DataFile, read_ranges
 from tpuframe.data.tokenizers import Tokenizer
 
 OFFSET_TYPE = "<i8"
 
-_EOS = Tokenizer.eos_id
 # A block of a file is worth a request, and still small enough to shuffle well.
 _FILE_BLOCK_TOKENS = 4096
 
@@ -26,14 +26,14 @@ _FILE_BLOCK_TOKENS = 4096
 class FileArray:
     """An array that stays in its file. Unlike a memory map, it keeps nothing resident."""
 
-    path: str
+    file: DataFile
     dtype: str
     size: int
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[np.ndarray]:
         width = np.dtype(self.dtype).itemsize
-        spans = [(start * width, min(stop, self.size) * width) for start, stop in ranges]
-        return [np.frombuffer(content, self.dtype) for content in read_ranges(self.path, spans)]
+        spans = [(self.file, start * width, min(stop, self.size) * width) for start, stop in ranges]
+        return [np.frombuffer(content, self.dtype) for content in read_ranges(spans)]
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class TokenCorpus:
     tokens: np.ndarray | FileArray
     offsets: np.ndarray | FileArray | None
     facts: TokenFacts
+    eos_id: int
 
     @property
     def totals(self) -> Counter[str]:
@@ -64,6 +65,10 @@ class TokenCorpus:
     @property
     def in_memory(self) -> bool:
         return isinstance(self.tokens, np.ndarray)
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.tokens, FileArray) and storage.is_remote(self.tokens.file.path)
 
     def fingerprint(self) -> str:
         layout = "" if self.in_memory else ", read in blocks"
@@ -82,28 +87,36 @@ class TokenCorpus:
 
     def everything(self) -> Documents:
         tokens = _read(self.tokens, [(0, self.tokens.size)])[0]
-        return Documents(_split_fields(tokens, len(self.facts.longest)), self.totals)
+        return Documents(self._split(tokens), self.totals)
+
+    def _split(self, tokens: np.ndarray) -> tuple[Ragged, ...]:
+        is_end = tokens == self.eos_id
+        lengths = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
+        every = Ragged.from_lengths(tokens[~is_end], lengths)
+        if self.offsets is None:
+            return (every,)
+        return tuple(every.take(slice(side, None, 2)) for side in (0, 1))
 
     def _read_text(self, blocks: Sequence[int], size: int, reach: int) -> Documents:
         """Each edge of a block moves back to the start of a document, if one is within `reach`,
         so that no document is cut unless it is too long for an example."""
         ranges = [(max(0, block * size - reach), (block + 1) * size) for block in blocks]
         pieces = []
-        end = np.array([_EOS], self.facts.dtype)
+        end = np.array([self.eos_id], self.facts.dtype)
         for block, (first, _), tokens in zip(
             blocks, ranges, _read(self.tokens, ranges), strict=True
         ):
-            starts = np.flatnonzero(tokens == _EOS) + 1
+            starts = np.flatnonzero(tokens == self.eos_id) + 1
             edges = (block * size - first, len(tokens))
             start, stop = (_moved_back(edge, starts, reach) for edge in edges)
             pieces += [tokens[start:stop], end]
-        return Documents(_split_fields(np.concatenate(pieces), 1))
+        return Documents(self._split(np.concatenate(pieces)))
 
     def _read_pairs(self, blocks: Sequence[int], size: int) -> Documents:
         assert self.offsets is not None
         indexes = _read(self.offsets, [(block * size, (block + 1) * size + 1) for block in blocks])
         pieces = _read(self.tokens, [(index.item(0), index.item(-1)) for index in indexes])
-        return Documents(_split_fields(np.concatenate(pieces), 2))
+        return Documents(self._split(np.concatenate(pieces)))
 
 
 def write_tokens(
@@ -115,7 +128,7 @@ def write_tokens(
     longest: tuple[int, ...] = ()
     for documents in chunks:
         lengths = np.stack([field.lengths for field in documents.fields], axis=1)
-        content = _interleave(documents.fields, lengths).astype(dtype)
+        content = _interleave(documents.fields, lengths, tokenizer.eos_id).astype(dtype)
         tokens.write(content.tobytes())
         digest.update(content.data)
         if len(documents.fields) == 2:
@@ -129,18 +142,12 @@ def write_tokens(
     return TokenFacts(dtype, written, digest.hexdigest(), totals, longest)
 
 
-def _interleave(fields: tuple[Ragged, ...], lengths: np.ndarray) -> np.ndarray:
+def _interleave(fields: tuple[Ragged, ...], lengths: np.ndarray, eos_id: int) -> np.ndarray:
     values = fields[0].values
     if len(fields) == 2:
         order = np.arange(lengths.size).reshape(2, -1).T.ravel()
         values = Ragged.concatenate(fields).take(order).values
-    return np.insert(values, np.cumsum(lengths), _EOS)
-
-
-def _split_fields(tokens: np.ndarray, num_fields: int) -> tuple[Ragged, ...]:
-    is_end = tokens == _EOS
-    every = Ragged.from_lengths(tokens[~is_end], np.diff(np.flatnonzero(is_end), prepend=-1) - 1)
-    return (every,) if num_fields == 1 else tuple(every.take(slice(i, None, 2)) for i in (0, 1))
+    return np.insert(values, np.cumsum(lengths), eos_id)
 
 
 def _moved_back(edge: int, starts: np.ndarray, reach: int) -> int:

@@ -15,7 +15,7 @@ _HOLD_OUT_ONE_IN = 20
 def read_builtin(name: str, fields: Fields) -> Iterator[Record]:
     if name not in _IS_HELD_OUT:
         raise DataError(f"there is no {name}; choose {' or '.join(_IS_HELD_OUT)}")
-    if len(fields.required) > 1:
+    if not fields.fit_a_line:
         raise DataError(f"{name} is plain text, but seq2seq needs a file of inputs and targets")
     from pydoc_data.topics import topics
 
@@ -29,4 +29,4 @@ def read_builtin(name: str, fields: Fields) -> Iterator[Record]:
                 seen.add(paragraph)
                 paragraphs.append(paragraph)
         if paragraphs:
-            yield Record([(fields.required[0], " ".join(paragraphs))], f"{name}, topic {topic}")
+            yield fields.of_line(" ".join(paragraphs), f"{name}, topic {topic}")

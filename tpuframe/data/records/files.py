@@ -1,44 +1,31 @@
-"""Finds data files, local or on Cloud Storage, and opens them."""
+"""Opens a data file, and reads parts of it."""
 
+import asyncio
 import contextlib
-import glob
 import io
-import logging
+import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
+import fsspec.asyn
 import fsspec.compression
 import zstandard
 
 from tpuframe import storage
 from tpuframe.data.config import FileFormat
-from tpuframe.errors import DataError, suggestion
+from tpuframe.errors import DataError
 
 try:
     from lzma import LZMAError
 except ImportError:  # Python can be built without it.
     LZMAError = EOFError  # type: ignore[assignment, misc]
 
-logger = logging.getLogger(__name__)
+HUB = "hf://"
 
-_FORMATS: dict[str, FileFormat] = {
-    "txt": "text",
-    "text": "text",
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "json": "jsonl",
-    "csv": "csv",
-    "tsv": "tsv",
-    "tab": "tsv",
-    "parquet": "parquet",
-    "arrayrecord": "array_record",
-    "array_record": "array_record",
-}
-_EXTENSION = re.compile(r"\.(\w+?)(-\d+-of-\d+)?(\.(gz|gzip|zstd?|xz|bz2))?$", re.IGNORECASE)
 _CHUNK = 16 << 20
 # fsspec goes by the extension, which a download often loses or outlives.
 _COMPRESSIONS = {
@@ -54,15 +41,25 @@ class DataFile:
     path: str
     size: int
     format: FileFormat
+    version: str | None = None
+
+    def read(self, start: int, stop: int) -> bytes:
+        return _read_range(self, start, stop)
+
+    def changed(self) -> DataError:
+        return DataError(
+            f"{self.path} has been changed or replaced since the run started. Put it back as it "
+            "was and run the same command, or start a new run"
+        )
 
     def lines_before(self, offset: int) -> int:
         ranges = ((start, min(start + _CHUNK, offset)) for start in range(0, offset, _CHUNK))
-        return sum(read_ranges(self.path, [span])[0].count(b"\n") for span in ranges)
+        return sum(self.read(*span).count(b"\n") for span in ranges)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The content, decompressed if its first bytes say so."""
-        with _reading(self.path), storage.filesystem(self.path).open(self.path, "rb") as raw:
+        with _reading(self.path), filesystem(self.path).open(self.path, "rb") as raw:
             compression = compression_of(raw.read(10))
             raw.seek(0)
             if compression is None:
@@ -124,68 +121,55 @@ def _reading(path: str) -> Iterator[None]:
         raise DataError(f"cannot read {path}: {error.strerror or 'it is missing'}") from error
 
 
-def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-    """The bytes from each start to each stop, or to the file's end, and nothing around them."""
+def filesystem(path: str) -> Any:
+    return fsspec.filesystem("hf") if path.startswith(HUB) else storage.filesystem(path)
+
+
+def version_of(facts: os.stat_result | Mapping[str, Any]) -> str | None:
+    """What changes when a file is written again, from its `stat` or its fsspec details."""
+    if isinstance(facts, Mapping):
+        return facts.get("generation") and str(facts["generation"])
+    return f"{facts.st_size}/{facts.st_mtime_ns}"
+
+
+def stat_file(path: str, file_format: FileFormat = "text") -> DataFile:
     with _reading(path):
-        if storage.is_remote(path):
-            starts, stops = map(list, zip(*ranges, strict=True))
-            return storage.cloud().cat_ranges([path] * len(ranges), starts, stops, on_error="raise")
-        with open(path, "rb", buffering=0) as file:
-            return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
+        facts = filesystem(path).info(path) if "://" in path else os.stat(path)
+    size = facts["size"] if isinstance(facts, Mapping) else facts.st_size
+    return DataFile(path, size, file_format, version_of(facts))
 
 
-def find_files(patterns: Sequence[str], file_format: FileFormat | None) -> list[DataFile]:
-    """The files that paths, folders and globs stand for, in an order that every host shares."""
-    sizes: dict[str, int] = {}
-    for pattern in patterns:
-        sizes |= sorted(_expand(pattern, any_extension=file_format is not None).items())
-    return [DataFile(p, size, file_format or _format_of(p) or "text") for p, size in sizes.items()]
+def read_ranges(ranges: Sequence[tuple[DataFile, int, int]]) -> list[bytes]:
+    """The bytes from each start to each stop, or to the file's end, and nothing around them.
+
+    Requests to Cloud Storage go out together. A file that has been written again is an error.
+    """
+    if ranges and all(storage.is_remote(file.path) for file, _, _ in ranges):
+        cloud = storage.cloud()
+        return fsspec.asyn.sync(cloud.loop, _download, cloud, ranges)
+    return [_read_range(*span) for span in ranges]
 
 
-def _expand(pattern: str, *, any_extension: bool) -> dict[str, int]:
-    path = storage.to_path(pattern)
-    if path.is_dir():
-        found = {
-            name: size
-            for name, size in _matches(f"{glob.escape(str(path))}/**").items()
-            if not re.search("/[._]", name.removeprefix(str(path)))
-            and (any_extension or _format_of(name))
-        }
-        if not found:
-            raise DataError(
-                f"the folder {pattern} holds no data file (.txt, .jsonl, .csv, .tsv, .parquet or "
-                ".array_record). For other extensions, set data.format"
-            )
-        # Reading these beside the others would change the data of runs that began without them.
-        archives = {n for n in found if not any_extension and n.lower().endswith((".xz", ".bz2"))}
-        if archives and len(archives) < len(found):
-            logger.warning(
-                "%s: leaving out its .xz and .bz2 files, such as %s; list them to read them too",
-                pattern,
-                min(archives),
-            )
-            return {name: size for name, size in found.items() if name not in archives}
-        return found
-    if path.exists():
-        if not storage.is_remote(path) and not os.path.isfile(path):
-            raise DataError(f"{pattern} is a pipe or a device; save its content to a file")
-        return {str(path): path.stat().length}
-    if found := _matches(str(path)):
-        return found
-    nearby = storage.names_in(path.parent)
-    raise DataError(f"no file matches {path}.{suggestion(path.name, nearby)}")
+async def _download(cloud: Any, ranges: Sequence[tuple[DataFile, int, int]]) -> list[bytes]:
+    async def one(file: DataFile, start: int, stop: int) -> bytes:
+        if start >= min(stop, file.size):
+            return b""
+        url, wanted = cloud.url(file.path), {"Range": f"bytes={start}-{min(stop, file.size) - 1}"}
+        try:
+            # Only the newest of gcsfs's `cat_file`s pass a generation on.
+            pinned = url + f"&generation={file.version}" * bool(file.version)
+            return (await cloud._call("GET", pinned, headers=wanted))[1]
+        except FileNotFoundError:
+            raise file.changed() from None
+
+    return list(await asyncio.gather(*itertools.starmap(one, ranges)))
 
 
-def _matches(pattern: str) -> dict[str, int]:
-    if storage.is_remote(pattern):
-        found = storage.cloud().glob(pattern, detail=True).items()
-        files = ((name, facts) for name, facts in found if facts["type"] == "file")
-        return {f"gs://{name}": facts["size"] for name, facts in files if not name.endswith("/")}
-    # Unlike fsspec's, this follows links to folders, and `*` passes over hidden files.
-    names = glob.glob(pattern, recursive=True)
-    return {name: os.path.getsize(name) for name in names if os.path.isfile(name)}
-
-
-def _format_of(path: str) -> FileFormat | None:
-    match = _EXTENSION.search(path)
-    return _FORMATS.get(match[1].lower()) if match else None
+def _read_range(file: DataFile, start: int, stop: int) -> bytes:
+    if storage.is_remote(file.path):
+        return read_ranges([(file, start, stop)])[0]
+    with _reading(file.path), open(file.path, "rb", buffering=0) as stream:
+        content = os.pread(stream.fileno(), stop - start, start)
+        if file.version not in (None, version_of(os.fstat(stream.fileno()))):
+            raise file.changed()
+    return content

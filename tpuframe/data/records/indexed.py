@@ -4,10 +4,12 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tpuframe.data.records.files import HUB
+from tpuframe.data.records.labels import ClassNames, pick_labelled
 from tpuframe.data.records.line_formats import from_json
 from tpuframe.data.records.record import BadRecord, BadRecords, Fields, Record, has_surrogates
 from tpuframe.data.records.tf_example import parse_tf_example
@@ -21,12 +23,16 @@ class IndexedRecords:
     """One `grain:package.module:name`, or some ArrayRecord files. Each process opens its own."""
 
     names: tuple[str, ...]
+    class_names: ClassNames = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self._elements)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IndexedRecords, (self.names,)
+        return IndexedRecords, (self.names, self.class_names)
+
+    def read_all(self, fields: Fields, bad: BadRecords) -> Iterator[Record]:
+        return self.read(range(len(self)), fields, bad)
 
     def read(self, indices: Iterable[int], fields: Fields, bad: BadRecords) -> Iterator[Record]:
         name = self.names[0] + (" and the files after it" if len(self.names) > 1 else "")
@@ -35,7 +41,7 @@ class IndexedRecords:
             # A Grain dataset gives None for an element that it has filtered out.
             if (element := self._elements[index]) is not None:
                 try:
-                    yield _to_record(element, fields, where)
+                    yield to_record(element, fields, where, self.class_names)
                 except BadRecord as cause:
                     bad.add(where, cause)
 
@@ -43,6 +49,8 @@ class IndexedRecords:
     def _elements(self) -> Any:
         if self.names[0].startswith(GRAIN):
             return _import_elements(self.names[0])
+        if self.names[0].startswith(HUB):
+            raise DataError(f"{self.names[0]}: download ArrayRecord files, and give their folder")
         import grain
 
         try:
@@ -71,18 +79,18 @@ def _import_elements(spec: str) -> Any:
     return source
 
 
-def _to_record(element: Any, fields: Fields, where: str) -> Record:
+def to_record(element: Any, fields: Fields, where: str, class_names: ClassNames) -> Record:
     """An element is a mapping, a tf.train.Example, a JSON object or one document's text."""
     if isinstance(element, Mapping):
         return fields.pick(element, where)
     if isinstance(element, bytes):
         if features := parse_tf_example(element):
-            return fields.pick(features, where)
+            return pick_labelled(features, fields, where, class_names)
         element = element.decode(errors="surrogateescape")
     if not isinstance(element, str):
         raise BadRecord(f"it is a {type(element).__name__}, not a mapping, text or bytes")
     if has_surrogates(element):
         raise BadRecord("it is not UTF-8, JSON or a tf.train.Example; decode it in a Grain source")
-    if len(fields.required) > 1 or element.startswith('{"'):
+    if not fields.fit_a_line or element.startswith('{"'):
         return from_json(element, fields, where)
-    return Record([(fields.required[0], element)], where)
+    return fields.of_line(element, where)

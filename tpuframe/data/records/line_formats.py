@@ -1,5 +1,6 @@
 """Text and JSON Lines: the formats with one record a line."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,28 +20,58 @@ def read_lines(
     offset: int = 0,
 ) -> Iterator[Record]:
     """The records of the lines that start `offset` bytes into a file."""
-    if file.format == "text" and len(fields.required) > 1:
-        raise DataError(
-            f"{file.path} is read as plain text, one document a line, so it cannot hold "
-            f"{' and '.join(map(repr, fields.required))}. Use JSONL, CSV, TSV or Parquet, and set "
-            "data.format if the file's extension does not say which"
-        )
+    _check_fields(file, fields)
+    keeps_blanks = fields.whole and file.format == "text"
     # Counting the lines before the offset means reading them, so it waits for an error.
     origin = f" after byte {offset}" if offset else ""
     for number, line in enumerate(lines, start=1):
-        if not line or line.isspace():
+        if (not line or line.isspace()) and not keeps_blanks:
             continue
         where = f"{file.path}, line {number}{origin}"
         try:
             check_line(line, encoding)
             if file.format == "text":
-                yield Record([(fields.required[0], line.removesuffix("\n"))], where)
+                yield fields.of_line(line.removesuffix("\n"), where)
             else:
                 yield from_json(line, fields, where)
         except BadRecord as cause:
             if offset and not bad.skip:
                 where = f"{file.path}, line {file.lines_before(offset) + number}"
             bad.add(where, cause)
+
+
+def read_long_documents(
+    file: DataFile, lines: Iterable[str], encoding: str, fields: Fields, bad: BadRecords, unit: str
+) -> Iterator[Record]:
+    """A text file's paragraphs, which blank lines part, or the whole of it. Line breaks stay."""
+    _check_fields(file, fields)
+
+    def is_gap(numbered: tuple[int, str]) -> bool:
+        return unit == "paragraph" and not numbered[1].strip()
+
+    for _, group in itertools.groupby(enumerate(lines, start=1), is_gap):
+        first, text = next(group)
+        kept, size = [text], len(text)
+        for _, line in group:  # noqa: B031
+            kept.append(line)
+            if (size := size + len(line)) > MAX_RECORD_SIZE:
+                break
+        text, where = "".join(kept), f"{file.path}, line {first}"
+        try:
+            check_line(text, encoding)
+            if text.strip():
+                yield fields.of_line(text.removesuffix("\n"), where)
+        except BadRecord as cause:
+            bad.add(where, cause)
+
+
+def _check_fields(file: DataFile, fields: Fields) -> None:
+    if file.format == "text" and not fields.fit_a_line:
+        raise DataError(
+            f"{file.path} is read as plain text, one document a line, so it cannot hold "
+            f"{' and '.join(map(repr, fields.required))}. Use JSONL, CSV, TSV or Parquet, and set "
+            "data.format if the file's extension does not say which"
+        )
 
 
 def read_json_document(
@@ -86,13 +117,17 @@ def is_json_document(first_line: str) -> bool:
 def from_json(text: str, fields: Fields, where: str) -> Record:
     try:
         values = (_AS_WRITTEN if fields.as_text else _TYPED).decode(text)
+        own = _TYPED.decode(text) if fields.whole and fields.as_text else values
     except json.JSONDecodeError as error:
         raise BadRecord(f"not valid JSON ({error.msg}, column {error.pos + 1})") from None
     except (RecursionError, ValueError):
         raise BadRecord("the JSON is nested too deeply, or has a number too long") from None
     if not isinstance(values, dict):
         raise BadRecord(f"expected a JSON object with {' and '.join(map(repr, fields.required))}")
-    return fields.pick(values, where)
+    record = fields.pick(values, where)
+    if fields.whole:
+        record.own = own
+    return record
 
 
 def _next_value(text: str, position: int) -> int:

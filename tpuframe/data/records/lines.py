@@ -19,6 +19,8 @@ _OTHER_KINDS = {
     rb"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
     rb"%PDF-": "a PDF; extract its text",
     rb"PAR1\x15": "Parquet; name it .parquet or set data.format=parquet",
+    rb"ARROW1\0|\xff\xff\xff\xff": "Arrow; name it .arrow or set data.format=arrow",
+    rb"(?s).{4}\0{4}[^\0]{2}..\n": "TFRecord; name it .tfrecord or set data.format=tfrecord",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
 }
 _SAMPLE_SIZE = 1 << 18
@@ -53,10 +55,14 @@ def detect_encoding(file: DataFile, given: str | None, *, search: int = 64 << 20
     return _narrow_encoding(file, sample, is_whole)
 
 
+def _binary(file: DataFile) -> DataError:
+    return DataError(f"{file.path} is binary, not text. Check data.format and data.encoding")
+
+
 def _wide_encoding(file: DataFile, sample: bytes) -> str:
     even, odd = sample[::2].count(0), sample[1::2].count(0)
     if min(even, odd) * 10 > max(even, odd):
-        raise DataError(f"{file.path} is binary, not text. Check data.format and data.encoding")
+        raise _binary(file)
     return "utf-16-be" if even > odd else "utf-16-le"
 
 
@@ -67,6 +73,8 @@ def _narrow_encoding(file: DataFile, sample: bytes, is_whole: bool) -> str:
     # Legacy text is valid UTF-8 only by rare chance, so such a file is UTF-8 with bad records.
     if valid * 4 >= invalid:
         return "utf-8"
+    if len(re.findall(rb"[\0-\x08\x0e-\x19]", sample)) > len(sample) // 50 + 1:
+        raise _binary(file)
     foreign = re.findall(rb"[\xc0-\xff]{4,}", sample)  # Western words have few accents in a row.
     if sum(map(len, foreign)) * 4 > invalid:
         raise DataError(

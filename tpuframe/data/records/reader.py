@@ -7,15 +7,29 @@ from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig
 from tpuframe.data.records.builtin import BUILTIN, read_builtin
-from tpuframe.data.records.files import DataFile, find_files
+from tpuframe.data.records.files import DataFile
+from tpuframe.data.records.formats import refuse_archive
 from tpuframe.data.records.indexed import GRAIN, IndexedRecords
-from tpuframe.data.records.line_formats import is_json_document, read_json_document, read_lines
+from tpuframe.data.records.labels import ClassNames, names_beside
+from tpuframe.data.records.line_formats import (
+    is_json_document,
+    read_json_document,
+    read_lines,
+    read_long_documents,
+)
 from tpuframe.data.records.lines import decode_lines, detect_encoding
-from tpuframe.data.records.record import BadRecords, Fields, Record
+from tpuframe.data.records.listing import find_files
+from tpuframe.data.records.record import BadRecordError, BadRecords, Fields, Record
 from tpuframe.data.records.tables import read_table
+from tpuframe.data.records.tfrecord import read_tfrecord
 from tpuframe.errors import DataError
 
 logger = logging.getLogger(__name__)
+
+Paths = str | os.PathLike[str] | Sequence[str]
+
+# A file that opens with this many bad records is wrong as a whole.
+_MOST_BAD_AT_FIRST = 100
 
 
 def read_records(
@@ -26,65 +40,117 @@ def read_records(
     optional: Sequence[str] = (),
     as_text: bool = True,
     bad: BadRecords | None = None,
+    raw: bool = False,
+    whole: bool = False,
+    split: str | None = None,
 ) -> Iterator[Record]:
     """Yields the records of files, folders or globs, in order, as dicts of the named fields.
 
     Args:
-        paths: Local or gs:// paths, `builtin:NAME` or `grain:package.module:name`.
-        fields: What every record must have. A text file has one field: its line.
+        paths: Local, gs:// or hf:// paths, `builtin:NAME` or `grain:package.module:name`.
+        fields: What every record must have, as names or dotted paths. A text file has one field.
         config: Says how to read the files, and whether to skip bad records.
         optional: Fields that a record may lack.
         as_text: Whether values are strings. If not, they are numbers and lists where the file
             holds those, and where a CSV cell spells one in JSON.
         bad: Counts the skipped records, for a caller that wants the number.
+        raw: Values are exactly the file's: a CSV cell is text, and a null is no bad record.
+        whole: Each record also has all its fields as `own`, and blank lines of text count.
+        split: `train`, `eval` or another to take from a folder that has several. None takes all.
 
     Raises:
         DataError: For a bad record, naming its file and line, or if there is no record at all.
     """
-    config = config or DataConfig()
+    wanted = Fields(tuple(fields), tuple(optional), as_text and not raw, raw, whole)
+    return read_fields(paths, wanted, config or DataConfig(), bad, split)
+
+
+def read_fields(
+    paths: Paths, fields: Fields, config: DataConfig, bad: BadRecords | None, split: str | None
+) -> Iterator[Record]:
     names = [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else list(paths)
-    wanted = Fields(tuple(fields), tuple(optional), as_text)
     bad = bad or BadRecords(config.skip_bad_records)
     is_empty = True
-    for part in find_parts(names, config):
-        for record in _read_part(part, wanted, bad, config):
+    for part in find_parts(names, config, split):
+        for record in read_part(part, fields, bad, config):
             is_empty = False
             yield record
-    if bad.count:
+    if bad.count and not bad.quiet:
         logger.warning("skipped %s bad records of %s", f"{bad.count:,}", ", ".join(names))
     if is_empty:
         raise DataError(f"there is no usable record in {', '.join(names)}")
 
 
-def find_parts(names: Sequence[str], config: DataConfig) -> list[DataFile | str]:
+def find_parts(
+    names: Sequence[str], config: DataConfig, split: str | None = None
+) -> list[DataFile | str]:
     """The files behind some names, after the names that stand for no file."""
     named: list[DataFile | str] = [name for name in names if name.startswith((BUILTIN, GRAIN))]
-    return [*named, *find_files([name for name in names if name not in named], config.format)]
+    return [*named, *find_files([name for name in names if name not in named], config, split)]
 
 
-def _read_part(
+def read_part(
+    part: DataFile | str, fields: Fields, bad: BadRecords, config: DataConfig
+) -> Iterator[Record]:
+    try:
+        yield from _records(part, fields, bad, config)
+    except BadRecordError as error:
+        if _has_a_good_record(part, fields, config):
+            raise
+        message = str(error).removesuffix(error.ADVICE)
+        raise DataError(f"{message}. No record near the start of the file is usable") from None
+
+
+def class_names_of(file: DataFile, fields: Fields, config: DataConfig) -> ClassNames:
+    return names_beside(file.path, fields) if config.reader_version > 1 else {}
+
+
+class _FewBadRecords(BadRecords):
+    def add(self, where: str, cause: object) -> None:
+        self.skip = self.count < _MOST_BAD_AT_FIRST
+        super().add(where, cause)
+
+
+def _has_a_good_record(part: DataFile | str, fields: Fields, config: DataConfig) -> bool:
+    try:
+        return any(_records(part, fields, _FewBadRecords(True, quiet=True), config))
+    except DataError:
+        return False
+
+
+def _records(
     part: DataFile | str, fields: Fields, bad: BadRecords, config: DataConfig
 ) -> Iterator[Record]:
     if isinstance(part, str) and part.startswith(BUILTIN):
         return read_builtin(part, fields)
-    if isinstance(part, str) or part.format == "array_record":
-        indexed = IndexedRecords((part if isinstance(part, str) else part.path,))
-        return indexed.read(range(len(indexed)), fields, bad)
-    if part.format == "parquet":
-        from tpuframe.data.records.parquet import read_parquet
+    if isinstance(part, str):
+        return IndexedRecords((part,)).read_all(fields, bad)
+    if part.format == "array_record":
+        indexed = IndexedRecords((part.path,), class_names_of(part, fields, config))
+        return indexed.read_all(fields, bad)
+    if part.format == "tfrecord":
+        return read_tfrecord(part, fields, bad, class_names_of(part, fields, config))
+    if part.format in ("parquet", "arrow"):
+        from tpuframe.data.records.columnar import read_columnar
 
-        return read_parquet(part, fields, bad)
+        return read_columnar(part, fields, bad, names_classes=config.reader_version > 1)
     return _read_text(part, fields, bad, config)
 
 
 def _read_text(
     file: DataFile, fields: Fields, bad: BadRecords, config: DataConfig
 ) -> Iterator[Record]:
+    if config.format and config.reader_version > 1:
+        with file.open() as stream:
+            refuse_archive(file, stream.read(512))
     encoding = detect_encoding(file, config.encoding)
     with file.open() as stream:
         lines = decode_lines(stream, encoding)
         if file.format in ("csv", "tsv"):
             yield from read_table(file, lines, encoding, fields, bad, config)
+            return
+        if file.format == "text" and config.documents != "line":
+            yield from read_long_documents(file, lines, encoding, fields, bad, config.documents)
             return
         head = []
         for line in lines:

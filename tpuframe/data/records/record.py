@@ -1,5 +1,7 @@
 """A record, the fields asked of it, and what happens when it is bad."""
 
+import contextlib
+import functools
 import logging
 import math
 import re
@@ -22,7 +24,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Record(dict[str, Any]):
     """Field values by name. `where` says where they stand, such as "a.csv, line 7"."""
 
-    __slots__ = ("where",)
+    __slots__ = ("own", "where")
+    #: All of the record's fields as its file has them, if it was read whole.
+    own: dict[str, Any]
 
     def __init__(self, values: Iterable[tuple[str, Any]], where: str) -> None:
         super().__init__(values)
@@ -33,21 +37,25 @@ class BadRecord(Exception):
     """What is wrong with one record. Whoever catches it knows the file and the line."""
 
 
+class BadRecordError(DataError):
+    """A bad record that stops the reading, although it could be skipped."""
+
+    ADVICE = ". To pass over bad records, set data.skip_bad_records=true"
+
+
 class BadRecords:
     """Stops at a bad record or, when `skip` is set, counts it and names the first few."""
 
     def __init__(self, skip: bool, *, quiet: bool = False) -> None:
         self.count = 0
         self.skip = skip
-        self._quiet = quiet
+        self.quiet = quiet
 
     def add(self, where: str, cause: object) -> None:
         if not self.skip:
-            raise DataError(
-                f"{where}: {cause}. To pass over bad records, set data.skip_bad_records=true"
-            ) from None
+            raise BadRecordError(f"{where}: {cause}{BadRecordError.ADVICE}") from None
         self.count += 1
-        if self.count <= _NAMED_SKIPS and not self._quiet:
+        if self.count <= _NAMED_SKIPS and not self.quiet:
             logger.warning("skipping %s: %s", where, cause)
 
 
@@ -58,32 +66,70 @@ class Fields:
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     as_text: bool = True
+    #: Without `as_text`: a cell of a table stays text, and a null is a value.
+    raw: bool = False
+    #: Records keep all their own fields too, and a blank line of a text file is a record.
+    whole: bool = False
+    #: Those that may hold a list of texts.
+    listed: tuple[str, ...] = ()
+    #: The records are pairs, which no line of plain text is.
+    is_pair: bool = False
+    #: Where a line of plain text goes, if not into the one required field.
+    line_field: str | None = None
+
+    def of_line(self, text: str, where: str) -> Record:
+        record = Record([(self.line_field or self.required[0], text)], where)
+        if self.whole:
+            record.own = dict(record)
+        return record
+
+    @property
+    def fit_a_line(self) -> bool:
+        return self.line_field is not None or (len(self.required) == 1 and not self.is_pair)
 
     def locate(self, names: Sequence[str]) -> dict[str, int]:
         """Each field's position among a file's names, whatever their case and spacing."""
-        plain = [plain_name(name) for name in names]
         positions = {}
         for field in self.required + self.optional:
-            matches = [i for i, name in enumerate(names) if name == field]
-            matches = matches or [i for i, name in enumerate(plain) if name == plain_name(field)]
-            if len(matches) > 1:
-                raise BadRecord(f"{len(matches)} fields could be {field!r}; rename all but one")
-            if matches:
-                positions[field] = matches[0]
+            if (position := _position(field, names)) is not None:
+                positions[field] = position
             elif field in self.required:
                 raise BadRecord(missing_field(field, names))
         return positions
 
+    def columns(self, names: Sequence[str]) -> list[str]:
+        """Those of a table's columns that hold the fields, at any depth."""
+        found = []
+        for field in self.required + self.optional:
+            if start := _first_step(field, names):
+                found.append(names[start[0]])
+            elif field in self.required:
+                raise BadRecord(missing_field(field, names))
+        return list(dict.fromkeys(found))
+
     def pick(self, values: Mapping[str, Any], where: str) -> Record:
         """The record that a JSON object or a row of named values holds."""
-        if self.optional or not all(field in values for field in self.required):
-            names = list(values)
-            found = self.locate([str(name) for name in names])
-            values = {field: values[names[position]] for field, position in found.items()}
-        present = [*self.required, *(f for f in self.optional if values.get(f) is not None)]
-        return Record(((field, self._value(field, values[field])) for field in present), where)
+        record = Record((), where)
+        for field in self.required:
+            record[field] = self._value(field, _look_up(values, field))
+        for field in self.optional:
+            with contextlib.suppress(_Absent):
+                if (value := _look_up(values, field)) is not None:
+                    record[field] = self._value(field, value)
+        if self.whole:
+            record.own = dict(values)
+        return record
 
     def _value(self, field: str, value: Any) -> Any:
+        if self.raw:
+            return value
+        if field in self.listed and isinstance(value, list | tuple):
+            if not value:
+                raise BadRecord(f"{field!r} is an empty list")
+            return tuple(self._single(field, item) for item in value)
+        return self._single(field, value)
+
+    def _single(self, field: str, value: Any) -> Any:
         if value is None or (isinstance(value, float) and math.isnan(value)):
             raise BadRecord(f"{field!r} has no value")
         if not self.as_text:
@@ -94,9 +140,64 @@ class Fields:
             if has_surrogates(value):
                 raise BadRecord(f"{field!r} is not valid Unicode")
             return value
+        if isinstance(value, Unlabelled):
+            raise BadRecord(f"{field!r} is {value}, which names no class: the row has no label")
         if isinstance(value, list | tuple | Mapping):
-            raise BadRecord(f"{field!r} holds a {type(value).__name__}, where text is needed")
+            inner = next(iter(value), 0) if isinstance(value, Mapping) else 0
+            raise BadRecord(
+                f"{field!r} holds a {type(value).__name__}, where text is needed. Name a part of "
+                f"it, as in {field}.{inner}"
+            )
         return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+class Unlabelled(int):
+    """A label that is none of its column's classes, as -1 is in a published test set."""
+
+
+class _Absent(BadRecord):
+    pass
+
+
+def _position(field: str, names: Sequence[str]) -> int | None:
+    matches = [i for i, name in enumerate(names) if name == field]
+    matches = matches or [i for i, x in enumerate(names) if plain_name(x) == plain_name(field)]
+    if len(matches) > 1:
+        raise BadRecord(f"{len(matches)} fields could be {field!r}; rename all but one")
+    return matches[0] if matches else None
+
+
+def _first_step(path: str, names: Sequence[str]) -> tuple[int, str] | None:
+    """The name that is the longest beginning of a dotted path, and the rest of the path."""
+    head = path
+    while (position := _position(head, names)) is None:
+        head, dot, _ = head.rpartition(".")
+        if not dot:
+            return None
+    return position, path[len(head) + 1 :]
+
+
+def _look_up(value: Any, path: str, above: str = "") -> Any:
+    """Follows a dotted path. In a list, a number picks an item, and a name is taken from each."""
+    if isinstance(value, Mapping):
+        if path in value:
+            return value[path]
+        keys = list(value)
+        names = [str(key) for key in keys]
+        if (step := _first_step(path, names)) is None:
+            raise _Absent(missing_field(above + path, [above + name for name in names]))
+        head, inner, rest = names[step[0]], value[keys[step[0]]], step[1]
+    else:
+        head, _, rest = path.partition(".")
+        is_index = head.isdecimal() and len(head) < 10
+        if isinstance(value, list | tuple) and not is_index:
+            return [_look_up(item, path, above) for item in value]
+        # A tf.train.Example does not tell one value from a list of one.
+        items = value if isinstance(value, list | tuple) else [value]
+        if not is_index or int(head) >= len(items):
+            raise _Absent(f"there is no field {above + path!r}: {above[:-1]!r} has no such part")
+        inner = items[int(head)]
+    return _look_up(inner, rest, f"{above}{head}.") if rest and inner is not None else inner
 
 
 def has_surrogates(text: str) -> bool:
@@ -104,8 +205,10 @@ def has_surrogates(text: str) -> bool:
     return not text.isascii() and _SURROGATE.search(text) is not None
 
 
+@functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    # TensorFlow Datasets writes the nested field answers.text as answers/text.
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold()).replace("/", ".")
 
 
 def missing_field(field: str, names: Sequence[str]) -> str:

@@ -89,7 +89,11 @@ def read_table(
                     f"A cell that holds {layout.delimiter!r} must be in double quotes"
                 )
             values = ((field, cells[position]) for field, position in positions.items())
-            yield Record(values, where) if fields.as_text else fields.pick(_typed(values), where)
+            is_plain = fields.as_text or fields.raw
+            record = Record(values, where) if is_plain else fields.pick(_typed(values), where)
+            if fields.whole:
+                record.own = _by_name(layout.names, cells)
+            yield record
         except BadRecord as cause:
             bad.add(where, cause)
 
@@ -210,6 +214,15 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _is_blank(cells: Iterable[str]) -> bool:
     return not any(map(str.strip, cells))
+
+
+def _by_name(names: list[str], cells: list[str]) -> dict[str, Any]:
+    """A cell whose column has no name, or one already taken, is named by its place."""
+    values: dict[str, Any] = {}
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), start=1):
+        if name or cell:
+            values[name if name and name not in values else f"column_{number}"] = cell
+    return values
 
 
 def _typed(cells: Iterable[tuple[str, str]]) -> dict[str, Any]:

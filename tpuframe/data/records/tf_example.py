@@ -1,4 +1,4 @@
-"""Reads tf.train.Example, the form in which TensorFlow Datasets fills ArrayRecord files."""
+"""Reads tf.train.Example, the form in which TensorFlow Datasets fills its files."""
 
 import functools
 from typing import Any
@@ -28,7 +28,7 @@ def parse_tf_example(content: bytes) -> dict[str, Any]:
         example = _example_class().FromString(content)
     except DecodeError:
         return {}
-    found = {}
+    found: dict[str, Any] = {}
     for entry in (entry for features in example.features for entry in features.entries):
         lists = [part for f in entry.feature for part in (*f.strings, *f.floats, *f.integers)]
         values = [value for part in lists for value in part.values]

@@ -1,19 +1,19 @@
 """`task: t5`: the sections of its config, and the job that they describe."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tpuframe import data
 from tpuframe.checkpoint.reader import saved_steps
 from tpuframe.checkpoint.run_directory import is_run_directory
 from tpuframe.config import Problem
-from tpuframe.data import DataConfig, Tokenizer
+from tpuframe.data import DataConfig, EvalBatches, Tokenizer, TrainingBatches
 from tpuframe.data.corpus.prepared import prepare
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.decoding import GenerationConfig
@@ -31,6 +31,8 @@ from tpuframe.parallel.mesh_config import Workload
 from tpuframe.pretrained.saved_run import SavedRun
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
+from tpuframe.tasks.reader_version import saved_reader_version
+from tpuframe.tasks.text.batches import repacked, tiling_on
 from tpuframe.tasks.text.outputs import TextGenerator, TrainingEvaluation
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
 from tpuframe.tasks.text.task import INPUT_KEYS, TARGET_KEYS, TextTask
@@ -50,9 +52,12 @@ class TextRunConfig(RunConfig):
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
 
     def problems(self) -> Iterator[Problem]:
-        if self.train.keep_best and self.data.eval is None:
-            yield "train.keep_best", "needs evaluation; set data.eval."
-        metrics = ["loss", *self.eval.metric_names]
+        if self.train.keep_best and not self.data.has_eval:
+            yield "train.keep_best", "needs evaluation; set data.eval or data.holdout."
+        if self.data.holdout is not None and self.data.eval is not None:
+            yield "data.holdout", "takes the place of data.eval; set one of them to null."
+        pooled = ["loss", *self.eval.metric_names]
+        metrics = pooled + [f"{name}_{x}" for name in self.data.eval_names for x in pooled]
         if (self.train.keep_best or "loss").removeprefix("eval_") not in metrics:
             known = f"evaluation gives {', '.join(metrics)}; choose one, or add to eval.metrics."
             yield "train.keep_best", f"is {self.train.keep_best}, but {known}"
@@ -104,6 +109,13 @@ class TextRunConfig(RunConfig):
         source = from_run(run) if (run := self.resumed_run()) else self.open_pretrained()
         return dataclasses.replace(self, model=self.model.shaped_like(source.config)).resolved()
 
+    def placed_on(self, devices: Sequence[jax.Device]) -> tuple[Self, Mesh, int]:
+        config, mesh, batch_size = super().placed_on(devices)
+        if saved_reader_version(self.run_dir) == 1:
+            as_begun = dataclasses.replace(config.data, reader_version=1)
+            config = dataclasses.replace(config, data=as_begun)
+        return config, mesh, batch_size
+
     def resumed_run(self) -> SavedRun | None:
         """The fine-tuning that this config goes on with, which needs its source no longer."""
         run_dir = to_path(self.run_dir)
@@ -152,38 +164,60 @@ class TextRunConfig(RunConfig):
             (lambda targets: self.open_pretrained().read(targets)) if has_source else None,
         )
 
-    def job(self, context: JobContext) -> Job:
+    def steps_per_epoch(self, context: JobContext) -> float:
+        with contextlib.closing(self._training_batches(self.open_tokenizer(), context)) as batches:
+            return batches.steps_per_epoch()
+
+    def _training_batches(self, tokenizer: Tokenizer, context: JobContext) -> TrainingBatches:
         if self.data.train is None:
             raise ConfigError([("data.train", "is not set; give a file, a folder or a glob.")])
+        return TrainingBatches(
+            self.data,
+            tokenizer,
+            seed=self.seed,
+            global_batch_size=context.global_batch_size,
+            process_index=context.process_index,
+            process_count=context.process_count,
+        )
+
+    def job(self, context: JobContext) -> Job:
         tokenizer = self.open_tokenizer()
         inputs, architecture = self.step_inputs(context), self.model.architecture()
         check_vocabulary(tokenizer, self.model)
-        host = {"process_index": context.process_index, "process_count": context.process_count}
-        rows = context.global_batch_size
-        batches = data.TrainingBatches(
-            self.data, tokenizer, seed=self.seed, global_batch_size=rows, **host
-        )
-        held_out = self.data.eval and data.EvalBatches(
-            self.data, tokenizer, batch_size=rows // self.train.microbatches, **host
-        )
+        rows, microbatches = context.global_batch_size, self.train.microbatches
+        tiling = tiling_on(context.mesh, inputs.attention) if self.data.repack else None
+        batches, packed, held_out = self._training_batches(tokenizer, context), None, None
+        if tiling and not self.data.pack:
+            packed = repacked(batches, tiling, architecture.training_flops, microbatches)
+        if self.data.has_eval:
+            held_out = EvalBatches(
+                self.data,
+                tokenizer,
+                batch_size=rows // microbatches,
+                process_index=context.process_index,
+                process_count=context.process_count,
+                tiling=tiling,
+            )
         if pod.is_leader():
-            logger.info("%s", batches.summary())
+            logger.info("%s", batches.summary(packing=packed is None))
+        if packed:
+            logger.info("%s", packed.describe())
         parameters = f"{architecture.num_parameters:,} parameters"
         logger.info(
             "model: %s with %s, %s attention", self.model.family, parameters, inputs.attention
         )
         evaluation = None
-        if held_out:
-            text = self.text_generator(tokenizer, context.mesh, rows // self.train.microbatches)
+        if held_out is not None:
+            text = self.text_generator(tokenizer, context.mesh, rows // microbatches)
             evaluation = TrainingEvaluation(
                 text, held_out, self.eval, to_path(self.run_dir), self.train.steps
             )
         return Job(
             task=inputs.task,
-            batches=batches,
+            batches=packed or batches,
             evaluate=evaluation.evaluate if evaluation else None,
             identity=self._identity() | batches.fingerprint(),
-            flops_per_step=inputs.flops_per_step,
+            flops_per_step=packed.cost_per_step if packed else inputs.flops_per_step,
             save_assets=lambda run_dir: tokenizer.save(run_dir / "tokenizer"),
             finish=evaluation.show_samples if evaluation else None,
         )

@@ -1,0 +1,71 @@
+"""What the first records of a source show to be amiss, for its summary."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from tpuframe.data.config import DataConfig, Source
+from tpuframe.data.corpus.prepared import is_prepared
+from tpuframe.data.pairs import fields_of
+from tpuframe.data.records.reader import read_fields
+from tpuframe.data.records.record import BadRecords, Record
+from tpuframe.data.tokenizers import Tokenizer, lost_characters
+
+_CHARACTERS = 1 << 18
+_NAMED_CHARACTERS = 8
+_LONGEST_WRAPPED_LINE = 100
+
+
+def text_findings(
+    source: Source, tokenizer: Tokenizer, config: DataConfig
+) -> Iterator[tuple[str, str]]:
+    if field := re.search(r"\{[\w.]+\}", source.prefix):
+        remedy = "to put a field into the input, use data.input_template"
+        yield "hint", f"data.prefix is taken as it is, {field[0]} too; {remedy}"
+    if is_prepared(source.paths[0]):
+        return
+    records, is_all = _first_records(source, config)
+    among = f"{'' if is_all else 'the first '}{len(records):,} records"
+    rows = [[template.render(record) for template in source.templates] for record in records]
+
+    if lost := lost_characters(tokenizer, [text[:_CHARACTERS] for row in rows for text in row]):
+        common = lost.most_common(_NAMED_CHARACTERS)
+        counts = ", ".join(f"{character!r} {count:,}" for character, count in common)
+        tokens = json.dumps([x.replace(" ", "  ") for x, _ in common], ensure_ascii=False)
+        remedy = f"to keep them, set data.added_tokens={tokens}"
+        yield (
+            "lost",
+            f"{lost.total():,} characters of {among} to the tokenizer ({counts}); {remedy}",
+        )
+    ends = tokenizer.eos_token
+    if ends and (typed := sum(any(x.rstrip().endswith(ends) for x in row) for row in rows)):
+        remedy = "remove it, since EOS is added for you"
+        yield "typed EOS", f"{typed:,} of {among} end in {ends}, which is read as text; {remedy}"
+    if len(source.templates) == 2:
+        if several := sum(len(source.templates[1].render_each(x)) > 1 for x in records):
+            yield (
+                "references",
+                f"{several:,} of {among} list several targets; the first is trained on",
+            )
+    elif config.documents == "line" and _look_wrapped([row[0] for row in rows]):
+        remedy = "set data.documents to paragraph or file"
+        yield "hint", f"each line is a document, but the lines look hard-wrapped; {remedy}"
+
+
+def _first_records(source: Source, config: DataConfig) -> tuple[list[Record], bool]:
+    bad, records, size = BadRecords(skip=True, quiet=True), [], 0
+    for record in read_fields(source.paths, fields_of(source.templates), config, bad, source.split):
+        if size > _CHARACTERS:
+            return records, False
+        records.append(record)
+        size += 1 + sum(map(len, record.values()))
+    return records, True
+
+
+def _look_wrapped(lines: Sequence[str]) -> bool:
+    """Most lines stop near one margin, in the middle of a sentence."""
+    if len(lines) < 10:
+        return False
+    margin = sorted(map(len, lines))[len(lines) * 9 // 10]
+    broken = sum(len(x) > 0.8 * margin and x.rstrip()[-1:] not in '.!?"”。' for x in lines)
+    return 30 < margin <= _LONGEST_WRAPPED_LINE and broken > len(lines) / 2

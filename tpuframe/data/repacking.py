@@ -1,0 +1,114 @@
+"""Packs the examples of each step, one a row, into the cheapest of a few shapes that holds them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from tpuframe.data.loader import State, TrainingBatches
+from tpuframe.data.packing import DECODER_KEYS, ENCODER_KEYS, Batch, BatchBuffer, Tiling
+from tpuframe.data.ragged import offsets_of, positions_in
+from tpuframe.data.shapes import RowCost, Shape, balance, choose_ladder, slots
+
+#: Runs a function on every host, and gives each the results of all.
+OnAllHosts = Callable[[Callable[[], Any]], Sequence[Any]]
+
+# Dealing examples out takes time that grows with the square of a group's size.
+_LARGEST_GROUP = 128
+
+
+class RepackedBatches:
+    """The steps of unpacked `TrainingBatches`, with less padding and the same position.
+
+    An example stays on its host and in its microbatch, which is every `microbatches`-th row. Each
+    batch gains `example_ids`, [rows, slots]: the row that each segment had in the global batch.
+    """
+
+    def __init__(
+        self,
+        batches: TrainingBatches,
+        tiling: Tiling,
+        cost: RowCost,
+        microbatches: int = 1,
+        on_all_hosts: OnAllHosts = lambda function: [function()],
+    ) -> None:
+        self._batches, self._on_all_hosts = batches, on_all_hosts
+        self._microbatches = microbatches
+        hosts, count = batches.process_count, len(batches.rows) // microbatches
+        self._size = max(size for size in range(1, _LARGEST_GROUP + 1) if count % size == 0)
+        self._parts = count // self._size
+        self._groups = hosts * self._parts * microbatches
+        multiple = tiling.rows // math.gcd(tiling.rows, hosts * self._parts)
+        sample = batches.sample_lengths()
+        self._tokens = self._size * float(sample.sum(1).mean())
+        padded = Shape(self._size, *batches.lengths)
+        self.ladder = choose_ladder(
+            sample, padded, self._groups, tiling._replace(rows=multiple), cost
+        )
+        #: The mean `cost` of a global batch.
+        self.cost_per_step = self._groups * self.ladder.mean(cost)
+        self._batch: Batch = {}
+        self._rows_of: dict[int, np.ndarray] = {}
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        fits = np.all(self._on_all_hosts(self._read), axis=0)
+        shape = self.ladder.shapes[int(fits.argmax())]
+        return self._packed(self._batch, shape, self._rows_of[shape.rows])
+
+    def get_state(self) -> State:
+        return self._batches.get_state()
+
+    def set_state(self, state: State) -> None:
+        self._batches.set_state(state)
+
+    merge_states = staticmethod(TrainingBatches.merge_states)
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def describe(self) -> str:
+        shapes = [f"{self._groups * rows} x {a}/{b}" for rows, a, b in self.ladder.shapes]
+        fill = self._tokens / self.ladder.mean(lambda inputs, targets: inputs + targets)
+        return (
+            f"each step's {self._groups * self._size} examples are packed into the first that "
+            f"holds them of {', '.join(shapes)}; about {fill:.0%} of positions filled"
+        )
+
+    def _read(self) -> list[bool]:
+        """Takes the next batch, and says which shapes would hold it."""
+        self._batch = next(self._batches)
+        lengths = _lengths(self._batch).reshape(self._parts, self._size, self._microbatches, 2)
+        groups = lengths.swapaxes(1, 2).reshape(-1, self._size, 2)
+        dealt = {rows: balance(groups, rows) for rows in {x.rows for x in self.ladder.shapes}}
+        self._rows_of = {rows: row_of for rows, (row_of, _) in dealt.items()}
+        return [bool((dealt[shape.rows][1] <= shape[1:]).all()) for shape in self.ladder.shapes]
+
+    def _packed(self, batch: Batch, shape: Shape, row_in_group: np.ndarray) -> Batch:
+        part, _, microbatch = np.indices((self._parts, self._size, self._microbatches))
+        row = row_in_group.reshape(self._parts, self._microbatches, self._size).swapaxes(1, 2)
+        row_of = ((part * shape.rows + row) * self._microbatches + microbatch).ravel()
+        rows = self._parts * shape.rows * self._microbatches
+        order = np.argsort(row_of, kind="stable")
+        row_of, per_row = row_of[order], np.bincount(row_of, minlength=rows)
+        slot = positions_in(per_row)
+
+        packed = BatchBuffer(rows, shape[1:], self._batches.pad_id).batch()
+        for keys, sizes in zip((ENCODER_KEYS, DECODER_KEYS), _lengths(batch)[order].T, strict=True):
+            in_row = np.diff(offsets_of(sizes)[offsets_of(per_row)])
+            to = np.repeat(row_of, sizes), positions_in(in_row)
+            source = np.repeat(order, sizes), positions_in(sizes)
+            for key in keys[:-1]:
+                packed[key][to] = batch[key][source]
+            packed[keys[-1]][to] = np.repeat(slot + 1, sizes)
+        packed["example_ids"] = np.zeros((rows, slots(self._size, shape.rows)), np.int32)
+        packed["example_ids"][row_of, slot] = self._batches.rows.start + order
+        return packed
+
+
+def _lengths(batch: Batch) -> np.ndarray:
+    sides = [np.count_nonzero(batch[keys[-1]], axis=1) for keys in (ENCODER_KEYS, DECODER_KEYS)]
+    return np.stack(sides, axis=1)
