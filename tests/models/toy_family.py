@@ -33,7 +33,7 @@ class Toy(nnx.Module):
         same = segment_ids[:, :, None] == input_segment_ids[:, None, :]
         return same @ self.inputs(input_ids) / jnp.maximum(same.sum(-1, keepdims=True), 1)
 
-    def hidden_states(self, input_ids, ids, input_segment_ids, segment_ids, dropout_key):
+    def hidden_states(self, input_ids, ids, input_segment_ids, segment_ids, dropout_key, **_):
         return jnp.tanh(self.summary(input_ids, input_segment_ids, segment_ids) + self.outputs(ids))
 
     def logits(self, hidden):
@@ -46,6 +46,17 @@ class Toy(nnx.Module):
             return self.logits(jnp.tanh(summary + self.outputs(ids))), cache
 
         return step, ()
+
+    def encode(self, input_ids, segment_ids):
+        return self.inputs(input_ids)
+
+    def prefill(self, encoded, segment_ids, hypotheses, length):
+        real = (segment_ids != 0)[..., None]
+        total = jnp.where(real, encoded, 0).sum(1, keepdims=True)
+        return total / jnp.maximum(real.sum(1, keepdims=True), 1), ()
+
+    def decode_next(self, ids, memory, cache, cursor):
+        return self.logits(jnp.tanh(memory + self.outputs(ids))), cache
 
 
 FAMILY = Family(ToyConfig, Toy)

@@ -1,23 +1,22 @@
 """A stack of layers with its relative position bias and final norm."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from tpuframe.layers.attention import AttentionContext
+from tpuframe.layers import kv_cache, runs
+from tpuframe.layers.attention import bias_table
 from tpuframe.layers.config import LayerConfig
+from tpuframe.layers.context import AttentionContext
 from tpuframe.layers.dropout import dropout, split_key
-from tpuframe.layers.layer import LayerCache
+from tpuframe.layers.kv_cache import Cursor
+from tpuframe.layers.layer import LayerCache, has_stock_decode
 from tpuframe.layers.norm import RMSNorm
-from tpuframe.layers.spec import Buildable, build_module
-
-# The `checkpoint_name`s that each remat setting keeps for the backward pass.
-_KEPT = {"minimal": ("dense", "attention_core"), "attention": ("attention_core",), "full": ()}
+from tpuframe.layers.positions import segment_positions
+from tpuframe.layers.spec import Buildable, ModuleSpec, build_module
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +25,14 @@ class TransformerBlockSubmodules:
 
     layer_specs: Sequence[Buildable]
     layer_norm: Buildable = RMSNorm
+    shared_bias: bool = True
+    """Whether the stack has T5's table of relative position biases for its layers."""
+
+    def with_submodule(self, path: str, replacement: Buildable) -> "TransformerBlockSubmodules":
+        """A copy with one part replaced in every layer."""
+        layers = (s if isinstance(s, ModuleSpec) else ModuleSpec(s) for s in self.layer_specs)
+        replaced = [layer.with_submodule(path, replacement) for layer in layers]
+        return dataclasses.replace(self, layer_specs=replaced)
 
 
 class TransformerBlock(nnx.Module):
@@ -35,9 +42,7 @@ class TransformerBlock(nnx.Module):
         self, config: LayerConfig, *, submodules: TransformerBlockSubmodules, rngs: nnx.Rngs
     ) -> None:
         self.config = config
-        init = nnx.initializers.variance_scaling(1.0, "fan_avg", "uniform")
-        table = init(rngs.params(), (config.relative_buckets, config.num_heads), jnp.float32)
-        self.relative_bias = nnx.Param(table, logical_axes=(None, None))
+        self.relative_bias = bias_table(config, rngs) if submodules.shared_bias else None
         self.layers = nnx.List([build_module(s, config, rngs=rngs) for s in submodules.layer_specs])
         self.final_layernorm = build_module(submodules.layer_norm, config, rngs=rngs)
 
@@ -48,15 +53,34 @@ class TransformerBlock(nnx.Module):
         memory: jax.Array | None = None,
         memory_segment_ids: jax.Array | None = None,
         dropout_key: jax.Array | None = None,
-    ) -> jax.Array:
-        """[batch, length, d_model] to the same. Dropout is on when there is a key."""
+        *,
+        example_ids: jax.Array | None = None,
+        return_hidden_states: bool = False,
+    ) -> Any:
+        """[batch, length, d_model] to the same. Dropout is on when there is a key.
+
+        `return_hidden_states` adds a list: each layer's input, and then the output.
+        """
         execution, rate = self.config.execution, self.config.dropout_rate
-        context = AttentionContext(segment_ids, self.relative_bias[...], memory, memory_segment_ids)
+        context = self.context(x, segment_ids)._replace(
+            memory=memory, memory_segment_ids=memory_segment_ids, example_ids=example_ids
+        )
         first_key, last_key, *keys = split_key(dropout_key if rate else None, len(self.layers) + 2)
-        x = dropout(x.astype(execution.dtype), rate, first_key)
-        for _, run in itertools.groupby(zip(self.layers, keys, strict=True), _structure):
-            x = self._run_alike(list(run), x, context)
-        return dropout(self.final_layernorm(x), rate, last_key)
+        x = dropout(x.astype(execution.dtype), rate, first_key, context)
+        layers = list(self.layers)
+        *inputs, x = runs.run_layers(layers, execution, x, context, keys, return_hidden_states)
+        x = dropout(self.final_layernorm(x), rate, last_key, context)
+        return (x, [*inputs, x]) if return_hidden_states else x
+
+    def context(self, x: jax.Array, segment_ids: jax.Array | None) -> AttentionContext:
+        """What self attention over x needs."""
+        table = None if self.relative_bias is None else self.relative_bias[...]
+        positions = segment_positions(segment_ids, x.shape[1])
+        return AttentionContext(segment_ids, table, positions=positions)
+
+    def scanned_layers(self) -> list[list[nnx.Module]]:
+        """The groups of layers whose weights the trainer should keep stacked."""
+        return runs.scanned_layers(list(self.layers)) if self.config.execution.scan_layers else []
 
     def start_cache(self, memory: jax.Array, hypotheses: int, length: int) -> list[LayerCache]:
         """An empty cache for generating up to `length` tokens of `hypotheses` outputs an input."""
@@ -68,45 +92,33 @@ class TransformerBlock(nnx.Module):
         x: jax.Array,
         memory_segment_ids: jax.Array,
         cache: Sequence[LayerCache],
-        position: jax.Array,
+        position: jax.Array | Cursor,
     ) -> tuple[jax.Array, list[LayerCache]]:
         """The stack at one position; x is [batch, hypotheses, d_model]."""
-        context = AttentionContext(None, self.relative_bias[...], None, memory_segment_ids)
-        written = []
+        context = self.context(x, None)._replace(
+            memory_segment_ids=memory_segment_ids, positions=None
+        )
+        cursor, written = kv_cache.as_cursor(position, len(x)), []
+        x = x.astype(self.config.execution.dtype)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, layer_cache = layer.decode(x, context, layer_cache, position)
+            if has_stock_decode(layer):
+                x, layer_cache = layer.decode(x, context, layer_cache, cursor)
+            else:
+                x, layer_cache = _decode_by_input(layer, x, context, layer_cache, cursor)
             written.append(layer_cache)
         return self.final_layernorm(x), written
 
-    def _run_alike(
-        self, layers: list[tuple[Any, jax.Array | None]], x: jax.Array, context: AttentionContext
-    ) -> jax.Array:
-        """Runs consecutive layers of one structure, each with its dropout key."""
-        execution = self.config.execution
-        scan = execution.scan_layers and len(layers) > 1
-        if execution.remat == "none" and not scan:
-            for layer, key in layers:
-                x = layer(x, context, key)
-            return x
 
-        graph = nnx.graphdef(layers[0][0])
+def _decode_by_input(
+    layer: Any, x: jax.Array, context: AttentionContext, cache: LayerCache, cursor: Cursor
+) -> tuple[jax.Array, LayerCache]:
+    """A user's own `decode` takes a scalar position, so its layer sees one input at a time."""
 
-        def call(x: jax.Array, context: AttentionContext, state: nnx.State, key: Any) -> jax.Array:
-            return nnx.merge(graph, state)(x, context, key)
+    def one(x: jax.Array, fixed: Any, own: Any, position: jax.Array) -> tuple[jax.Array, Any]:
+        narrowed = context._replace(memory_segment_ids=fixed[0])
+        x, written = nnx.clone(layer).decode(x, narrowed, LayerCache(own, fixed[1]), position)
+        return x, written[0]
 
-        apply: Callable[..., jax.Array] = call
-        if execution.remat != "none":
-            policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[execution.remat])
-            apply = jax.checkpoint(call, policy=policy, prevent_cse=not scan)
-        inputs = [(nnx.state(layer), key) for layer, key in layers]
-        if not scan:
-            for state, key in inputs:
-                x = apply(x, context, state, key)
-            return x
-        stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *inputs)
-        return jax.lax.scan(lambda x, one: (apply(x, context, *one), None), x, stacked)[0]
-
-
-def _structure(layer_and_key: tuple[Any, jax.Array | None]) -> object:
-    graph, state = nnx.split(layer_and_key[0])
-    return graph, [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(state)]
+    fixed = context.memory_segment_ids, cache[1]
+    x, own = kv_cache.input_by_input(one, x, fixed, cache[0], cursor)
+    return x, LayerCache(own, cache[1])

@@ -36,3 +36,12 @@ class LayerConfig:
     relative_buckets: int = 32
     relative_max_distance: int = 128
     execution: Execution = dataclasses.field(default_factory=Execution)
+    num_kv_heads: int | None = None
+    """Fewer than `num_heads` for grouped-query attention."""
+    d_memory: int | None = None
+    """The width of what cross attention reads, if it is not `d_model`."""
+
+    def __post_init__(self) -> None:
+        kv_heads = self.num_kv_heads
+        if kv_heads is not None and (kv_heads < 1 or self.num_heads % kv_heads):
+            raise ValueError(f"num_kv_heads={kv_heads} must divide num_heads={self.num_heads}.")

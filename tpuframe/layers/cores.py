@@ -1,7 +1,7 @@
 """Attention cores: from queries, keys and values to the output. They have no parameters."""
 
 import importlib
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,14 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from tpuframe import kernels
+from tpuframe.errors import ConfigError
 from tpuframe.kernels import attention
+from tpuframe.kernels.dispatch import flash_is_preferred, target_chip
 from tpuframe.kernels.relative_bias import dense_bias
 from tpuframe.layers.config import LayerConfig
+from tpuframe.parallel.chips import Chip
 
-
-def import_pallas() -> None:
-    """Makes a broken Pallas fail where a fused spec is built, not in the middle of a step."""
-    importlib.import_module("jax.experimental.pallas.tpu")
+SpecName = Literal["auto", "local", "fused_softmax", "flash"]
 
 
 class AttentionCore(nnx.Module):
@@ -29,10 +29,17 @@ class AttentionCore(nnx.Module):
         self.config = config
 
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
-        return checkpoint_name(attention.xla_attention(q, k, v, **options), "attention_core")
+        results = attention.xla_attention(q, k, v, **options)
+        return jax.tree.map(lambda x: checkpoint_name(x, "attention_core"), results)
 
     def decode(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None, visible: jax.Array
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        bias: jax.Array | None,
+        visible: jax.Array,
+        soft_cap: float | None = None,
     ) -> jax.Array:
         """One step of generation, too small for a kernel to help.
 
@@ -43,12 +50,15 @@ class AttentionCore(nnx.Module):
         scores = jnp.einsum(
             "bqhd,bhkd->bhqk", q, k, precision=precision, preferred_element_type=jnp.float32
         )
-        weights = jax.nn.softmax(scores if bias is None else scores + bias, where=visible)
+        scores = _capped(scores if bias is None else scores + bias, soft_cap)
+        weights = jax.nn.softmax(scores, where=visible)
         return jnp.einsum("bhqk,bhkd->bqhd", weights.astype(v.dtype), v, precision=precision)
 
 
 class FlashCore(AttentionCore):
     """The Pallas flash kernel: compiled on a TPU, interpreted elsewhere."""
+
+    decode = AttentionCore.decode
 
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
         return kernels.flash_attention(q, k, v, implementation="pallas", **options)
@@ -56,6 +66,8 @@ class FlashCore(AttentionCore):
 
 class FusedSoftmaxCore(AttentionCore):
     """Two XLA matmuls around a Pallas softmax."""
+
+    decode = AttentionCore.decode
 
     def __call__(  # type: ignore[override]
         self,
@@ -70,7 +82,12 @@ class FusedSoftmaxCore(AttentionCore):
         dropout_key: jax.Array | None = None,
         q_segment_ids: jax.Array | None = None,
         kv_segment_ids: jax.Array | None = None,
+        **others: Any,
     ) -> jax.Array:
+        if others:
+            lacked = " or ".join(others)
+            raise ValueError(f"FusedSoftmaxCore takes no {lacked}; use the local or flash core.")
+        k, v = attention.repeat_heads(k, q.shape[2]), attention.repeat_heads(v, q.shape[2])
         precision = attention.matmul_precision(q.dtype)
         scores = jnp.einsum(
             "bqhd,bkhd->bhqk", q, k, precision=precision, preferred_element_type=jnp.float32
@@ -98,3 +115,24 @@ class FusedSoftmaxCore(AttentionCore):
         values = attention.drop_values(v, dropout_rate, dropout_key)
         output = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), values, precision=precision)
         return checkpoint_name(output, "attention_core")
+
+
+def fastest_spec(chip: Chip | None) -> SpecName:
+    """What `auto` means on a chip; None is a CPU or a GPU."""
+    return "flash" if flash_is_preferred(chip) else "local"
+
+
+def core_named(name: SpecName) -> type[AttentionCore]:
+    """The core for a `model.spec` word."""
+    name = fastest_spec(target_chip()) if name == "auto" else name
+    cores = {"local": AttentionCore, "flash": FlashCore, "fused_softmax": FusedSoftmaxCore}
+    if name not in cores:
+        message = f"expected auto, local, fused_softmax or flash, got {name!r}."
+        raise ConfigError([("spec", message)])
+    if name != "local":  # A broken Pallas should fail here, not in the middle of a step.
+        importlib.import_module("jax.experimental.pallas.tpu")
+    return cores[name]
+
+
+def _capped(scores: jax.Array, cap: float | None) -> jax.Array:
+    return scores if cap is None else cap * jnp.tanh(scores / cap)

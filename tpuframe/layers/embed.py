@@ -14,10 +14,12 @@ from tpuframe.parallel.sharding import batch_shards, constrain
 class Embed(nnx.Module):
     """Ids to rows of a table. An id outside the table gives NaN, never another token's row."""
 
-    def __init__(self, config: LayerConfig, vocab_size: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: LayerConfig, vocab_size: int, *, stddev: float = 1.0, rngs: nnx.Rngs
+    ) -> None:
         self.execution = config.execution
         values = jax.random.normal(rngs.params(), (vocab_size, config.d_model), jnp.float32)
-        self.table = weight_matrix(values, ("vocab", "embed"), config.execution)
+        self.table = weight_matrix(values * stddev, ("vocab", "embed"), config.execution)
 
     @jax.named_scope("embedding")
     def __call__(self, ids: jax.Array) -> jax.Array:
@@ -53,3 +55,15 @@ def _backward(
 
 
 _lookup.defvjp(_forward, _backward)
+
+
+def check_inputs(name: str, x: jax.Array, segment_ids: jax.Array | None, width: int) -> None:
+    """Inputs are ids, or the vectors that stand for them."""
+    are_ids = x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer)
+    if not are_ids and not (x.shape[2:] == (width,) and jnp.issubdtype(x.dtype, jnp.floating)):
+        raise ValueError(
+            f"{name} must be [batch, length] integers or [batch, length, {width}] floats, "
+            f"got {x.dtype}{x.shape}."
+        )
+    if segment_ids is not None and segment_ids.shape != x.shape[:2]:
+        raise ValueError(f"{name} is {x.shape}, but its segment ids are {segment_ids.shape}.")

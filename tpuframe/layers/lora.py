@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpuframe.config import PositiveFloat, PositiveInt, Problem, Section
+from tpuframe.errors import ConfigError
 from tpuframe.layers.block import TransformerBlockSubmodules
 from tpuframe.layers.config import LayerConfig
 from tpuframe.layers.dense import matmul, weight_matrix
@@ -84,6 +85,9 @@ def with_adapters(
             part = getattr(layer.submodules, module)
             for name in names if part else ():
                 linear = getattr(getattr(part, "submodules", None), name, None)
+                if linear is None:
+                    message = f"the spec's {module} has no {name} to adapt; choose other targets."
+                    raise ConfigError([("lora.targets", message)])
                 adapter = ModuleSpec(lora_linear, {"linear": linear, "lora": lora})
                 layer = layer.with_submodule(f"{module}.{name}", adapter)
         return layer

@@ -37,6 +37,11 @@ def loss_sums(
     return LossSums(jnp.sum(objective * weights), jnp.sum(cross_entropy * weights))
 
 
+def chunk_count(asked: int, vocab_size: int) -> int:
+    """By default a large vocabulary gets pieces whose logits are the size of T5's whole ones."""
+    return -(-vocab_size // 2**15) if asked == 1 and vocab_size > 2**16 else asked
+
+
 def in_chunks(sums_of: Callable[..., LossSums], chunks: int, *arrays: jax.Array) -> LossSums:
     """`sums_of(*arrays)` over pieces of the length axis, so that only one piece's logits exist.
 

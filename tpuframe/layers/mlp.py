@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 
 from tpuframe.layers.config import LayerConfig
+from tpuframe.layers.context import AttentionContext
 from tpuframe.layers.dense import Dense
 from tpuframe.layers.dropout import dropout
 from tpuframe.layers.spec import Buildable, build_module
@@ -53,9 +54,14 @@ class MLP(nnx.Module):
         )
 
     @jax.named_scope("mlp")
-    def __call__(self, x: jax.Array, dropout_key: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        dropout_key: jax.Array | None = None,
+        context: AttentionContext | None = None,
+    ) -> jax.Array:
         hidden = _ACTIVATIONS[self.config.feed_forward](self.linear_fc1(x))
         if self.linear_up is not None:
             hidden *= self.linear_up(x)
-        hidden = dropout(hidden, self.config.dropout_rate, dropout_key)
+        hidden = dropout(hidden, self.config.dropout_rate, dropout_key, context)
         return self.linear_fc2(constrain(hidden, "batch", None, "mlp"))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 from flax import nnx
@@ -14,20 +14,13 @@ from tpuframe.errors import ConfigError, suggestion
 from tpuframe.generation.decoding import TokenIds
 from tpuframe.generation.inference import Generative
 from tpuframe.hub import ModelFiles
-from tpuframe.kernels.dispatch import flash_is_preferred
 from tpuframe.layers import Execution
+from tpuframe.layers.cores import SpecName as SpecName
+from tpuframe.layers.cores import fastest_spec as fastest_spec
 from tpuframe.layers.lora import LoraConfig
-from tpuframe.parallel.chips import Chip
 from tpuframe.parallel.memory import Work
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.pretrained.writer import Exported
-
-SpecName = Literal["auto", "local", "fused_softmax", "flash"]
-
-
-def fastest_spec(chip: Chip | None) -> SpecName:
-    """What `auto` means on a chip; None is a CPU or a GPU."""
-    return "flash" if flash_is_preferred(chip) else "local"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +30,9 @@ class Architecture(Section, abc.ABC):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     vocab_size: PositiveInt
+    encoder_spec: str | None = None
+    """`package.module:function`, which makes the spec of a stack or of a layer to repeat."""
+    decoder_spec: str | None = None
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Self:
@@ -78,6 +74,8 @@ class TextModel(Generative, Protocol):
         input_segment_ids: jax.Array,
         decoder_segment_ids: jax.Array,
         dropout_key: jax.Array | None,
+        *,
+        example_ids: jax.Array | None = None,
     ) -> jax.Array: ...
 
     def logits(self, hidden: jax.Array) -> jax.Array: ...
@@ -100,3 +98,5 @@ class Family:
     """Those of a config.json that `from_transformers` reads."""
     from_transformers: Callable[[ModelFiles, Mapping[str, Any]], Pretrained] | None = None
     to_transformers: Callable[[Any, Arrays], Exported] | None = None
+    stock_specs: Callable[[Any, SpecName], tuple[Any, Any]] | None = None
+    """The two stacks' specs, if `build` lets a config replace them."""

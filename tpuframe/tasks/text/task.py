@@ -11,9 +11,9 @@ from flax import nnx
 
 from tpuframe.checkpoint.reader import Arrays
 from tpuframe.generation.batching import Ids, Runner, bucket, padded
-from tpuframe.layers import Execution
+from tpuframe.layers import AuxiliaryLoss, Execution, take_auxiliary_loss
 from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter
-from tpuframe.layers.loss import LossSums, in_chunks, loss_sums
+from tpuframe.layers.loss import LossSums, chunk_count, in_chunks, loss_sums
 from tpuframe.models.family import Architecture, SpecName, TextModel
 from tpuframe.models.registry import family_of
 from tpuframe.training.task import Loss
@@ -51,13 +51,14 @@ class TextTask:
             return {}
         return self.read_pretrained({n: x for n, x in targets.items() if not n.endswith(FACTORS)})
 
-    def loss(self, model: TextModel, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
+    def loss(self, model: Any, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
         hidden = model.hidden_states(
             batch["input_ids"],
             batch["decoder_input_ids"],
             batch["input_segment_ids"],
             batch["decoder_segment_ids"],
             dropout_key=key,
+            **({"example_ids": batch["example_ids"]} if "example_ids" in batch else {}),
         )
         weights = (batch["decoder_segment_ids"] != 0).astype(jnp.float32)
 
@@ -65,12 +66,16 @@ class TextTask:
             logits = model.logits(hidden)
             return loss_sums(logits, targets, weights, self.z_loss, self.label_smoothing)
 
+        chunks = chunk_count(self.loss_chunks, self.config.vocab_size)
         with jax.named_scope("logits_and_loss"):
-            sums = in_chunks(sums_of, self.loss_chunks, hidden, batch["target_ids"], weights)
-        metrics = {"loss": sums.cross_entropy}
+            sums = in_chunks(sums_of, chunks, hidden, batch["target_ids"], weights)
+        total, metrics = sums.objective, {"loss": sums.cross_entropy}
+        if nnx.state(model, AuxiliaryLoss):
+            metrics["auxiliary_loss"] = take_auxiliary_loss(model) * weights.sum()
+            total += metrics["auxiliary_loss"]
         if key is not None:
             metrics["tokens"] = weights.sum() + jnp.count_nonzero(batch["input_segment_ids"])
-        return Loss(sums.objective, weights.sum(), metrics)
+        return Loss(total, weights.sum(), metrics)
 
 
 def cross_entropy(
