@@ -7,9 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from tpuframe.config import PositiveInt, Problem, Section
+from tpuframe.config.imports import is_import_path
 from tpuframe.errors import ConfigError, suggestion
 from tpuframe.models.family import Architecture, SpecName
 from tpuframe.models.registry import DEFAULT_FAMILY, family_name, family_names, get_family
+
+_SPEC_KEYS = ("encoder_spec", "decoder_spec")
+_CHANGEABLE = ("dropout_rate", "attention_dropout_rate", *_SPEC_KEYS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,18 +68,35 @@ class ModelConfig(Section):
         return ModelConfig.from_mapping(own | architecture.to_mapping())
 
     def shaped_like(self, found: Architecture) -> "ModelConfig":
-        """With the pretrained model's architecture written out. Only dropout may differ from it."""
+        """With the pretrained model's architecture written out. Dropout and specs may differ."""
         model = dataclasses.replace(self.written_out(found), preset=None)
         given: dict[str, Any] = self.shape | ({"family": self.family} if self.family else {})
         had = {key: getattr(model, key, None) for key in given}
         conflicts = [
             (f"model.{key}", f"is {value}, but {self.pretrained} has {had[key]}; remove it.")
             for key, value in given.items()
-            if value != had[key] and (key != "dropout_rate" or had[key] is None)
+            if value != had[key] and not (key in _CHANGEABLE and hasattr(model, key))
         ]
         if conflicts:
             raise ConfigError(conflicts)
         return dataclasses.replace(model, **given)
+
+    def named_modules(self) -> Iterator[tuple[str, str]]:
+        """Each key that names a user's spec, and its module."""
+        for key in filter(self.shape.__contains__, _SPEC_KEYS):
+            yield f"model.{key}", self.shape[key].partition(":")[0]
+
+    def checks(self) -> list[Iterator[Problem]]:
+        return [self.problems(), self._spec_problems()]
+
+    def _spec_problems(self) -> Iterator[Problem]:
+        for key in _SPEC_KEYS:
+            if (path := getattr(self, key, None)) is None:
+                continue
+            if not is_import_path(path):
+                yield key, f"expected package.module:function, with no path or .py, got {path!r}."
+            elif self.family in family_names() and not get_family(self.family).stock_specs:
+                yield key, f"the {self.family} family is not built from specs; remove it."
 
     def problems(self) -> Iterator[Problem]:
         if self.checkpoint != "latest" and self.pretrained is None:

@@ -13,6 +13,7 @@ from tpuframe.layers import Execution, ModuleSpec, TransformerBlockSubmodules
 from tpuframe.layers.cores import AttentionCore, FlashCore, FusedSoftmaxCore, SpecName
 from tpuframe.layers.lora import LoraConfig, with_adapters
 from tpuframe.models.encoder_decoder import whole_stack
+from tpuframe.models.family import Architecture, Family
 
 _STACKS = ("encoder", "decoder")
 _PLAIN_CORES = (AttentionCore, FlashCore, FusedSoftmaxCore)
@@ -31,9 +32,11 @@ def builder(model: Any) -> Callable[[Any, SpecName, Execution, LoraConfig, nnx.R
     return build
 
 
-def check_stock(config: Any, stock: tuple[TransformerBlockSubmodules, ...]) -> None:
-    """Refuses to export what transformers would compute differently."""
-    for name, own in zip(_STACKS, stock, strict=True):
+def check_exportable(family: Family, config: Architecture) -> None:
+    """Refuses a user's spec that transformers would not compute."""
+    if family.stock_specs is None:
+        return
+    for name, own in zip(_STACKS, family.stock_specs(config, "local"), strict=True):
         if parts := list(_differences(_named(config, name, own), own, name)):
             more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
             raise UserError(
