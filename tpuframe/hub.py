@@ -35,26 +35,28 @@ class ModelFiles:
         try:
             return epath.Path(huggingface_hub.hf_hub_download(self.name, file))
         except errors.LocalEntryNotFoundError as error:
-            # The client says this of every time-out, 429 and 5xx, and not of a missing file.
+            # The client says this of every time-out, 429 and 5xx, and of a mirror's plain 404.
             is_known_absent = huggingface_hub.try_to_load_from_cache(self.name, file) is not None
-            if is_known_absent or constants.HF_HUB_OFFLINE:
+            if is_known_absent or constants.HF_HUB_OFFLINE or _status(error.__cause__) == 404:
                 return None
-            raise self._outage(file, error.__cause__ or error) from None
+            raise self._failure(file, error.__cause__ or error) from None
         except errors.EntryNotFoundError:
             return None
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            status = getattr(getattr(error, "response", None), "status_code", 0)
-            if status in (408, 429) or status >= 500:
-                raise self._outage(file, error) from None
-            raise UserError(
-                f"there is no folder {self.name}, and the hub answered: {_reason(error)}\n"
-                + _CHOICES
-            ) from None
+            raise self._failure(file, error) from None
 
-    def _outage(self, file: str, error: BaseException) -> RunError:
+    def _failure(self, file: str, error: BaseException) -> Exception:
+        """A refusal is the user's to mend. An outage may pass, so a restart should try again."""
+        from huggingface_hub.errors import HFValidationError
+
+        is_bad_name = isinstance(error, HFValidationError)
+        start, status = f"there is no folder {self.name}, and the hub", _status(error)
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        if is_bad_name or (400 <= status < 500 and status not in (408, 429)):
+            return UserError(f"{start} answered: {reason}\n{_CHOICES}")
         return RunError(
-            f"there is no folder {self.name}, and the hub cannot be reached for its {file} "
-            f"({_reason(error)}). Try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
+            f"{start} cannot be reached for its {file} ({reason}). Try again, or set "
+            "HF_HUB_OFFLINE=1 to use only what is cached."
         )
 
     def read(self, file: str) -> bytes | None:
@@ -85,5 +87,5 @@ class ModelFiles:
         return values
 
 
-def _reason(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+def _status(error: BaseException | None) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)

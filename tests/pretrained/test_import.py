@@ -82,11 +82,16 @@ def test_a_head_that_contradicts_its_config_is_reported(tmp_path, caplog):
     assert "scale_decoder_outputs" in caplog.text
 
 
-def test_added_tokens_are_reported(tmp_path, caplog):
-    added = {"<extra_id_0>": 259, "<sep>": 383}
-    (write_checkpoint(tmp_path, TENSORS) / "added_tokens.json").write_text(json.dumps(added))
-    load_pretrained(tmp_path)
-    assert "(added: <sep>)" in caplog.text
+@pytest.mark.parametrize(
+    ("changes", "ids"),
+    [
+        ({"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 0}, (1, 2, 0)),
+        ({"pad_token_id": 3, "eos_token_id": [2, 7]}, (3, 2, 3)),
+    ],
+)
+def test_control_ids_come_from_the_config(tmp_path, changes, ids):
+    config = open_pretrained(str(write_checkpoint(tmp_path, TENSORS, **changes))).config
+    assert config.token_ids[:3] == ids
 
 
 def test_omitted_keys_take_the_defaults_of_transformers():
@@ -169,10 +174,9 @@ def test_a_bad_tensor_is_named(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "umt5"}, "model_type 'umt5'"),
-        ({"architectures": ["T5EncoderModel"]}, "T5EncoderModel"),
+        ({"model_type": "longt5"}, "model_type 'longt5'"),
+        ({"architectures": ["T5ForQuestionAnswering"]}, "T5ForQuestionAnswering"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"eos_token_id": 2}, "eos_token_id=2"),
         ({"dense_act_fn": "gelu"}, "gated 'gelu'"),
         ({"num_layers": "six"}, "num_layers: expected a whole number"),
     ],
@@ -185,11 +189,10 @@ def test_another_architecture_is_refused_by_name(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("pytorch_model.bin", b"", "pytorch_model.bin is a PyTorch pickle.*save_pretrained"),
+        ("pytorch_model.bin", b"", "pytorch_model.bin is corrupt"),
         ("tf_model.h5", b"", "from_tf=True"),
         ("t5.gguf", b"", "gguf_file='t5.gguf'"),
-        ("adapter_model.safetensors", b"", "merge_and_unload"),
-        ("notes.txt", b"", "neither model.safetensors nor flax_model.msgpack"),
+        ("notes.txt", b"", "none of model.safetensors, flax_model.msgpack, pytorch_model.bin"),
         ("config.json", b"{", "config.json is not JSON"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("model.safetensors", b"", "corrupt"),

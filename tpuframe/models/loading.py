@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from typing import Any
 
 import jax
@@ -18,8 +19,9 @@ from tpuframe.models.family import Pretrained, SpecName
 from tpuframe.models.registry import DEFAULT_FAMILY, family_names, family_of, get_family
 from tpuframe.parallel.mesh import one_device_mesh, with_standard_axes
 from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, find_run
-from tpuframe.pretrained.tensors import refusal
-from tpuframe.training.weights import ModelLayout
+from tpuframe.pretrained.sources import open_files
+from tpuframe.pretrained.tensors import read_config, refusal
+from tpuframe.training.weights import ModelLayout, part_of_build
 
 
 def load_pretrained(
@@ -30,14 +32,17 @@ def load_pretrained(
     mesh: Mesh | None = None,
     checkpoint: Checkpoint = "latest",
 ) -> Any:
-    """The model of a hub name, a Hugging Face folder or a run directory, in float32.
+    """The model of a hub name, a run, a T5X checkpoint or a Hugging Face folder, in float32.
 
     With a `mesh`, each weight goes straight to its shards. `checkpoint` chooses among a run's.
     """
     source = open_pretrained(os.fspath(name_or_folder), checkpoint)
-    home = one_device_mesh(jax.local_devices()[0]) if mesh is None else with_standard_axes(mesh)
     options = source.config, spec, execution or Execution(), LoraConfig()
-    layout = ModelLayout(functools.partial(family_of(source.config).build, *options), home)
+    build = functools.partial(family_of(source.config).build, *options)
+    if (model := part_of_build(build, source.read)) is not None:
+        return model
+    home = one_device_mesh(jax.local_devices()[0]) if mesh is None else with_standard_axes(mesh)
+    layout = ModelLayout(build, home)
     with jax.set_mesh(home):
         weights = source.read(layout.shapes)
     if mesh is None:  # Tied to no device, so that the model works under any mesh.
@@ -53,7 +58,7 @@ def open_pretrained(name: str, checkpoint: Checkpoint = "latest") -> Pretrained:
     if checkpoint != "latest" and (run_dir is None or step is not None):
         raise UserError(f"only a run directory has checkpoints to choose from, and {name} is none.")
     if run_dir is None:
-        return _from_transformers(ModelFiles(name))
+        return _from_transformers(open_files(name))
     return from_run(SavedRun(run_dir, checkpoint if step is None else step))
 
 
@@ -68,19 +73,25 @@ def from_run(run: SavedRun) -> Pretrained:
 
 
 def _from_transformers(files: ModelFiles) -> Pretrained:
-    values = files.read_json("config.json")
+    values = read_config(files)
     if values is None and files.folder is not None:
         raise refusal(files, "it holds neither a run's run.json nor a config.json.")
     if values is None:
-        cause = "there is no such folder, and the hub is out of reach or has no such model."
-        raise refusal(files, cause)
-    kind = values.get("model_type", DEFAULT_FAMILY if "d_kv" in values else None)
+        raise refusal(files, "there is no such folder, and no config.json on the hub or cached.")
+    kind = values.get("model_type") or _implied_type(values)
     known: list[str] = []
     for family in map(get_family, family_names()):
         if kind in family.model_types and family.from_transformers:
-            return family.from_transformers(files, values)
+            return family.from_transformers(files, values | {"model_type": kind})
         known += family.model_types
     raise UserError(
         f"{files.name} has model_type {kind!r}, which is another architecture and cannot be "
         f"converted. Use a model of type {', '.join(known)}."
     )
+
+
+def _implied_type(values: dict[str, Any]) -> str | None:
+    """Some published configs name only a class, such as UMT5ForConditionalGeneration."""
+    if match := re.search(r"(\w+?)(For|Encoder|Model|With)", str(values.get("architectures"))):
+        return match[1].lower()
+    return DEFAULT_FAMILY if "d_kv" in values else None

@@ -8,7 +8,8 @@ import numpy as np
 
 from tpuframe.checkpoint.reader import Arrays, Targets
 from tpuframe.errors import UserError
-from tpuframe.pretrained.tensors import Tensors
+from tpuframe.parallel import pod
+from tpuframe.pretrained.tensor import Box, Tensors, as_tensor
 
 
 class Stored(NamedTuple):
@@ -22,7 +23,7 @@ class Stored(NamedTuple):
 def read_weights(
     source: str, tensors: Tensors, names: Mapping[str, Stored], targets: Targets
 ) -> Arrays:
-    """Every weight in float32, placed as its target is. The host holds one at a time."""
+    """Every weight in float32, placed as its target is. A host reads only its part of each."""
 
     def mismatch(fault: str) -> UserError:
         return UserError(
@@ -31,23 +32,45 @@ def read_weights(
         )
 
     def place(name: str, is_transposed: bool, target: jax.ShapeDtypeStruct) -> jax.Array:
-        tensor = tensors[name]()
+        tensor = as_tensor(tensors[name])
         expected = target.shape[::-1] if is_transposed else target.shape
         if tensor.shape != expected:
             raise mismatch(f"{name} has shape {tensor.shape}, not {expected}")
-        if not np.isfinite(tensor).all():
+        box = _local_box(target)
+        values = tensor.read(box[::-1]).T if is_transposed else tensor.read(box)
+        if not np.isfinite(values).all():
             raise UserError(f"{source}: {name} holds NaN or infinity; use another checkpoint.")
-        values = tensor.T if is_transposed else tensor
-        array = jax.make_array_from_callback(
-            target.shape, target.sharding, lambda index: values[index].astype(np.float32, order="C")
-        )
+
+        def shard(index: Box | None) -> np.ndarray:
+            parts = zip(_bounds(index, target), box, strict=True)
+            within = tuple(slice(a - part.start, b - part.start) for (a, b), part in parts)
+            return values[within].astype(np.float32, order="C")
+
+        array = jax.make_array_from_callback(target.shape, target.sharding, shard)
         return array.block_until_ready()  # Or the host would run ahead, holding every copy.
 
     wanted = {stored.name for stored in names.values()}
     faults = [listed("missing", wanted - tensors.keys()), listed("unused", tensors.keys() - wanted)]
     if any(faults):
         raise mismatch("; ".join(filter(None, faults)))
-    return {name: place(*stored, targets[name]) for name, stored in names.items()}
+
+    def place_all() -> Arrays:
+        return {name: place(*stored, targets[name]) for name, stored in names.items()}
+
+    if all(targets[name].sharding.is_fully_addressable for name in names):
+        return place_all()
+    return pod.on_each(place_all)  # Only one host may meet a fault in its part.
+
+
+def _bounds(index: Box | None, target: jax.ShapeDtypeStruct) -> list[tuple[int, int]]:
+    return [part.indices(size)[:2] for part, size in zip(index or (), target.shape, strict=True)]
+
+
+def _local_box(target: jax.ShapeDtypeStruct) -> Box:
+    """The least box that holds this host's shards."""
+    indices = target.sharding.addressable_devices_indices_map(target.shape).values()
+    axes = zip(*(_bounds(index, target) for index in indices), strict=True)
+    return tuple(slice(min(a for a, _ in axis), max(b for _, b in axis)) for axis in axes)
 
 
 def listed(kind: str, names: Collection[str]) -> str:

@@ -1,10 +1,13 @@
 """The model in a run directory."""
 
+import functools
 import logging
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -12,12 +15,25 @@ from tpuframe.checkpoint import reader
 from tpuframe.checkpoint.reader import Arrays, Manifest, Targets
 from tpuframe.checkpoint.run_directory import CONFIG_FILE, is_run_directory
 from tpuframe.config.sources import read_values
+from tpuframe.data.tokenizers import load_tokenizer
+from tpuframe.data.tokenizers.added import ids_of
 from tpuframe.errors import UserError
 from tpuframe.storage import to_path
 
 logger = logging.getLogger(__name__)
 
 Checkpoint = int | Literal["latest", "best"]
+ROWS_SUFFIX = "_rows"
+"""Beside a table, the module with this ending holds what LoRA adds to the rows of added tokens."""
+
+
+class Adapted(NamedTuple):
+    weights: Arrays
+    """With the adapters merged."""
+    factors: dict[str, tuple[jax.Array, jax.Array]]
+    """The two of each matrix that has an adapter."""
+    tables: list[str]
+    """The weights whose added rows were trained."""
 
 
 def find_run(name: str) -> tuple[epath.Path, int | None] | None:
@@ -44,20 +60,36 @@ class SavedRun:
 
     def read(self, targets: Targets) -> Arrays:
         """Every weight, placed as its target is."""
+        return self.read_adapted(targets).weights
+
+    def read_adapted(self, targets: Targets) -> Adapted:
+        """Every weight, and what LoRA has added to it."""
         mesh = next(iter(targets.values())).sharding.mesh
-        restored = reader.restore(
-            self._path, lambda manifest: self._stored_targets(manifest, targets), self._steps(mesh)
-        )
+        restored = self.restore(lambda manifest: self._stored_targets(manifest, targets), mesh)
+        arrays, found = restored.arrays, Adapted({}, {}, [])
+        for name in targets:
+            weight = arrays.pop(f"model.{name}")
+            if factors := [arrays.pop(key) for key in _factor_names(name) if key in arrays]:
+                alpha = restored.manifest["identity"]["lora.alpha"]
+                weight = _merged(weight, factors[0], factors[1], alpha)
+                found.factors[name] = factors[0], factors[1]
+            if (rows := arrays.pop(_rows_name(name), None)) is not None:
+                weight = jax.device_put(add_rows(weight, self._added_ids, rows), weight.sharding)
+                found.tables.append(name)
+            found.weights[name] = weight
+        return found
+
+    def restore(self, choose_targets: Callable[[Manifest], Targets], mesh: Mesh) -> reader.Restored:
+        """The arrays of the chosen checkpoint that `choose_targets` names."""
+        restored = reader.restore(self._path, choose_targets, self._steps(mesh))
         if restored is None:
             raise UserError(f"{self._path} has no checkpoint yet; train until it saves one.")
         logger.info("model: step %d of %s", restored.step, self._path)
-        arrays, weights = restored.arrays, {}
-        for name in targets:
-            weights[name] = arrays.pop(f"model.{name}")
-            if factors := [arrays.pop(key) for key in _factor_names(name) if key in arrays]:
-                alpha = restored.manifest["identity"]["lora.alpha"]
-                weights[name] = _merged(weights[name], factors[0], factors[1], alpha)
-        return weights
+        return restored
+
+    @functools.cached_property
+    def _added_ids(self) -> tuple[int, ...]:
+        return ids_of(load_tokenizer(self.name), self.values["data"]["added_tokens"])
 
     def _steps(self, mesh: Mesh) -> list[int] | None:
         """The steps to try. Only `latest` may fall back to an older one."""
@@ -81,7 +113,7 @@ class SavedRun:
         stored = {}
         for name, target in targets.items():
             stored[f"model.{name}"] = target
-            for factor in filter(shapes.__contains__, _factor_names(name)):
+            for factor in filter(shapes.__contains__, [*_factor_names(name), _rows_name(name)]):
                 stored[factor] = _replicated(shapes[factor], target.dtype, target.sharding.mesh)
         for name in stored.keys() | {name for name in shapes if name.startswith("model.")}:
             if name not in stored or stored[name].shape != shapes.get(name):
@@ -96,6 +128,16 @@ def _merged(kernel: jax.Array, lora_a: jax.Array, lora_b: jax.Array, alpha: floa
     """The plain matrix that does what a matrix and its adapter do."""
     update = jnp.matmul(lora_a, lora_b, precision="highest") * (alpha / lora_b.shape[0])
     return jax.device_put(kernel + update, kernel.sharding)
+
+
+def add_rows(table: jax.Array, ids: Sequence[int], rows: jax.Array) -> jax.Array:
+    """`rows` has the table's shape, but for one entry an id along the vocabulary's axis."""
+    index = (slice(None),) * (rows.shape[0] == table.shape[0]) + (np.array(ids),)
+    return table.at[index].add(rows.astype(table.dtype))
+
+
+def _rows_name(weight: str) -> str:
+    return f"model.{weight}{ROWS_SUFFIX}.lora_b"
 
 
 def _factor_names(weight: str) -> list[str]:

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,10 +15,11 @@ from flax import serialization
 
 from tpuframe.errors import UserError
 from tpuframe.hub import ModelFiles
+from tpuframe.pretrained.tensor import Tensors, corrupt, not_floats, raw_tensor, read_bytes
+from tpuframe.pretrained.torch_files import torch_tensors
+from tpuframe.storage import to_path
 
-Tensors = dict[str, Callable[[], np.ndarray]]
-"""A reader for each tensor, under PyTorch's name and in PyTorch's orientation."""
-
+_MODEL_FILES = ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
 _FLOATS: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
@@ -33,32 +34,45 @@ _RESAVE = (
     "files to that folder."
 )
 _UNREADABLE = {
-    "adapter_*": "a PEFT adapter. Merge it with merge_and_unload() and save the whole model.",
-    "pytorch_model*.bin": "a PyTorch pickle. " + _RESAVE.replace("{option}", ""),
     "tf_model*.h5": "TensorFlow weights. "
     + _RESAVE.replace("{option}", ", from_tf=True").replace("transformers:", "transformers 4:"),
     "*.gguf": "GGUF weights. " + _RESAVE.replace("{option}", ", gguf_file='{file}'"),
     "*.onnx": "an ONNX graph. Use the model that it was exported from.",
-    "checkpoint*": "a T5X or trainer checkpoint. For T5X, run transformers' script "
-    "convert_t5x_checkpoint_to_pytorch.py; otherwise give the checkpoint's own folder.",
+    "checkpoint-*": "a trainer's checkpoint. Give that folder itself.",
 }
 
 
-def find_tensors(files: ModelFiles) -> Tensors:
-    """The tensors of a model's safetensors or Flax files, whole or in shards."""
-    for file, index in (("model.safetensors", _safetensors), ("flax_model.msgpack", _msgpack)):
+class TranslatedFiles(ModelFiles):
+    """A model in another form, with the config.json and the tensors that it would have."""
+
+    def __init__(self, name: str, config: dict[str, Any], tensors: Callable[[], Tensors]) -> None:
+        path = to_path(name)
+        super().__init__(str(path.parent) if path.is_file() else name)
+        self.name, self.config, self.tensors = name, config, tensors
+
+
+def read_config(files: ModelFiles) -> dict[str, Any] | None:
+    return files.config if isinstance(files, TranslatedFiles) else files.read_json("config.json")
+
+
+def find_tensors(files: ModelFiles, choices: Sequence[str] = _MODEL_FILES) -> Tensors:
+    """The tensors of the first of these files that a model has, whole or in shards."""
+    if isinstance(files, TranslatedFiles):
+        return files.tensors()
+    readers = {"safetensors": _safetensors, "msgpack": _msgpack, "bin": torch_tensors}
+    for file in choices:
         whole = files.find(file)
         tensors: Tensors = {}
         for path in [whole] if whole else _shards(files, f"{file}.index.json"):
             try:
-                tensors.update(index(path))
+                tensors.update(readers[file.rpartition(".")[2]](path))
             except UserError:
                 raise
             except (ValueError, LookupError, TypeError, msgpack.UnpackException) as error:
-                raise _corrupt(path, error) from None
+                raise corrupt(path, error) from None
         if tensors:
             return tensors
-    raise refusal(files, "it has neither model.safetensors nor flax_model.msgpack.")
+    raise refusal(files, f"it has none of {', '.join(choices)}.")
 
 
 def refusal(files: ModelFiles, otherwise: str) -> UserError:
@@ -84,53 +98,37 @@ def _shards(files: ModelFiles, index_file: str) -> Iterator[epath.Path]:
         yield path
 
 
-def _corrupt(path: epath.Path, error: Exception) -> UserError:
-    if _read(path, 0, 23) == b"version https://git-lfs":
-        return UserError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`.")
-    cause = str(error) or type(error).__name__
-    return UserError(f"{path} is corrupt or cut short ({cause}); fetch it again.")
-
-
-def _read(path: epath.Path, start: int, end: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(start)
-        return file.read(end - start)
-
-
 def _safetensors(path: epath.Path) -> Tensors:
     """Reads the header itself, since the library opens no gs:// path and no 8-bit float."""
     size = path.stat().length
-    data_start = 8 + int.from_bytes(_read(path, 0, 8), "little")
+    data_start = 8 + int.from_bytes(read_bytes(path, 0, 0, 8), "little")
     if data_start > size:
         raise ValueError("its header is longer than the file")
 
-    def read(start: int, end: int, dtype: np.dtype, shape: list[int]) -> np.ndarray:
-        return np.frombuffer(_read(path, start, end), dtype).reshape(shape)
-
     tensors: Tensors = {}
-    for name, entry in dict(json.loads(_read(path, 8, data_start))).items():
+    for name, entry in dict(json.loads(read_bytes(path, 0, 8, data_start))).items():
         if name == "__metadata__":
             continue
         if entry["dtype"] not in _FLOATS:
-            raise _not_floats(path, name, entry["dtype"])
+            raise not_floats(path, name, entry["dtype"])
         dtype, shape = np.dtype(_FLOATS[entry["dtype"]]), entry["shape"]
         start, end = (data_start + offset for offset in entry["data_offsets"])
         if not data_start <= start <= end <= size:
             raise ValueError(f"{name} lies outside the file")
         if end - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"the bytes of {name} do not fit its shape")
-        tensors[name] = functools.partial(read, start, end, dtype, shape)
+        tensors[name] = raw_tensor(functools.partial(read_bytes, path, start), dtype, shape)
     return tensors
 
 
 def _msgpack(path: epath.Path) -> Tensors:
     def read(name: str, start: int, end: int) -> np.ndarray:
         try:
-            tensor = np.asarray(serialization.msgpack_restore(_read(path, start, end)))
+            tensor = np.asarray(serialization.msgpack_restore(read_bytes(path, 0, start, end)))
         except (ValueError, LookupError, TypeError) as error:
-            raise _corrupt(path, error) from None
+            raise corrupt(path, error) from None
         if not jnp.issubdtype(tensor.dtype, jnp.floating):
-            raise _not_floats(path, name, tensor.dtype.name)
+            raise not_floats(path, name, tensor.dtype.name)
         return tensor.T if name.endswith(".kernel") else tensor
 
     with path.open("rb") as file:
@@ -157,10 +155,3 @@ def _leaf_spans(unpacker: msgpack.Unpacker, name: str) -> dict[str, tuple[int, i
         spans |= _leaf_spans(unpacker, f"{name}.{key}".lstrip("."))
     is_one_array = f"{name}.__msgpack_chunked_array__" in spans
     return {name: (start, unpacker.tell())} if is_one_array else spans
-
-
-def _not_floats(path: epath.Path, name: str, dtype: str) -> UserError:
-    return UserError(
-        f"{path}: {name} holds {dtype} values, not floats. If the model is quantised, use the "
-        "original, or call dequantize() in transformers and save it again."
-    )

@@ -1,15 +1,18 @@
-"""Writes a folder that transformers loads."""
+"""Writes a folder that transformers loads, or one that PEFT does."""
 
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from etils import epath
 
 from tpuframe.checkpoint.reader import Arrays
 from tpuframe.data.tokenizers import Tokenizer
+from tpuframe.pretrained import adapters
+from tpuframe.pretrained.generation_settings import SETTINGS_FILE
 from tpuframe.pretrained.reader import Stored
 from tpuframe.pretrained.tokenizer_files import tokenizer_files
 from tpuframe.storage import write_atomically
@@ -24,47 +27,78 @@ class Exported(NamedTuple):
     weights: Arrays
     names: dict[str, Stored]
 
+    @property
+    def token_ids(self) -> dict[str, Any]:
+        return {key: x for key, x in self.config_json.items() if key.endswith("_token_id")}
+
+    def tensor(self, name: str) -> np.ndarray:
+        """One of our weights, in PyTorch's orientation."""
+        values = np.asarray(self.weights[name])
+        return values.T if self.names[name].is_transposed else values
+
 
 def write_model(
-    folder: epath.Path, model: Exported, tokenizer: Tokenizer, shard_bytes: int = SHARD_BYTES
+    folder: epath.Path,
+    model: Exported,
+    tokenizer: Tokenizer,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    dtype: str = "float32",
+    generation: Mapping[str, Any] | None = None,
 ) -> None:
     """config.json comes last, so that a folder left half-written does not load."""
+    _write_assets(folder, tokenizer, model.token_ids | dict(generation or {}))
+    _write_weights(folder, model, shard_bytes, dtype)
+    # transformers 4 reads the one key, and 5 the other.
+    _write_json(folder / "config.json", model.config_json | {"torch_dtype": dtype, "dtype": dtype})
+
+
+def write_adapter(
+    folder: epath.Path,
+    settings: Mapping[str, Any],
+    tensors: Mapping[str, np.ndarray],
+    tokenizer: Tokenizer,
+    dtype: str,
+    generation: Mapping[str, Any],
+) -> None:
+    _write_assets(folder, tokenizer, generation)
+    _write_tensors(folder / adapters.WEIGHTS_FILE, tensors, dtype)
+    _write_json(folder / adapters.CONFIG_FILE, settings)
+
+
+def _write_assets(folder: epath.Path, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
+    files = tokenizer_files(tokenizer)
     folder.mkdir(parents=True, exist_ok=True)
-    _write_weights(folder, model, shard_bytes)
-    for name, content in tokenizer_files(tokenizer).items():
+    for name, content in files.items():
         write_atomically(folder / name, content)
-    token_ids = {key: x for key, x in model.config_json.items() if key.endswith("_token_id")}
-    _write_json(folder / "generation_config.json", token_ids)
-    _write_json(folder / "config.json", model.config_json)
+    _write_json(folder / SETTINGS_FILE, generation)
 
 
-def _write_weights(folder: epath.Path, model: Exported, shard_bytes: int) -> None:
-    weights, names = model.weights, model.names
+def _write_weights(folder: epath.Path, model: Exported, shard_bytes: int, dtype: str) -> None:
+    sizes = {name: model.weights[name].size * jnp.dtype(dtype).itemsize for name in model.names}
     shards: list[list[str]] = [[]]
     filled = 0
-    for name in names:
-        if filled and filled + weights[name].nbytes > shard_bytes:
+    for name, size in sizes.items():
+        if filled and filled + size > shard_bytes:
             shards.append([])
             filled = 0
         shards[-1].append(name)
-        filled += weights[name].nbytes
+        filled += size
 
     homes = {}
     for number, shard in enumerate(shards, start=1):
         file = f"model-{number:05}-of-{len(shards):05}" if len(shards) > 1 else "model"
-        tensors = {}
-        for name in shard:
-            values, stored = np.asarray(weights[name]), names[name]
-            tensors[stored.name] = np.ascontiguousarray(
-                values.T if stored.is_transposed else values
-            )
-            homes[stored.name] = f"{file}.safetensors"
-        content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
-        write_atomically(folder / f"{file}.safetensors", content)
+        tensors = {model.names[name].name: model.tensor(name) for name in shard}
+        homes |= dict.fromkeys(tensors, f"{file}.safetensors")
+        _write_tensors(folder / f"{file}.safetensors", tensors, dtype)
     if len(shards) > 1:
-        size = sum(weights[name].nbytes for name in names)
-        index = {"metadata": {"total_size": size}, "weight_map": homes}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
         _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_tensors(path: epath.Path, tensors: Mapping[str, np.ndarray], dtype: str) -> None:
+    cast = {name: np.ascontiguousarray(x, jnp.dtype(dtype)) for name, x in tensors.items()}
+    write_atomically(path, safetensors.numpy.save(cast, metadata={"format": "pt"}))
 
 
 def _write_json(path: epath.Path, values: Mapping[str, Any]) -> None:

@@ -43,6 +43,11 @@ def with_added_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
     return PipelineTokenizer({PIPELINE_FILE: dump_pipeline(pipeline)}, tokenizer.controls)
 
 
+def ids_of(tokenizer: Tokenizer, tokens: Sequence[str]) -> tuple[int, ...]:
+    """The distinct ids of tokens that have been added, in order."""
+    return tuple(sorted({i for i in map(tokenizer.token_id, tokens) if i is not None}))
+
+
 def _add(pipeline: Pipeline, new: dict[str, int]) -> None:
     """The library starts a new word after each added token, which would put spaces into JSON.
 

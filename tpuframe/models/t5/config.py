@@ -58,7 +58,8 @@ class T5Config(Architecture):
     d_kv: PositiveInt
     num_heads: PositiveInt
     num_encoder_layers: PositiveInt
-    num_decoder_layers: PositiveInt
+    num_decoder_layers: NonNegativeInt
+    """With 0, the model is only an encoder."""
     feed_forward: FeedForward = "gated-gelu"
     tie_embeddings: bool = False
     """Compute the logits with the embedding table instead of a matrix of their own."""
@@ -100,8 +101,9 @@ class T5Config(Architecture):
         matrices = (encoder + 2 * decoder) * self._attention_size
         matrices += (encoder + decoder) * self._mlp_size
         embeddings = self.vocab_size * self.d_model * (1 if self.tie_embeddings else 2)
-        norms = (2 * encoder + 3 * decoder + 2) * self.d_model
-        return matrices + embeddings + norms + 2 * self.relative_buckets * self.num_heads
+        stacks = 2 if decoder else 1
+        norms = (2 * encoder + 3 * decoder + stacks) * self.d_model
+        return matrices + embeddings + norms + stacks * self.relative_buckets * self.num_heads
 
     def training_flops(self, input_length: int, target_length: int) -> int:
         inputs, targets = input_length, target_length

@@ -10,8 +10,7 @@ from tpuframe.models.t5.config import T5Config
 
 logger = logging.getLogger(__name__)
 
-TOKEN_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
-
+_TOKEN_KEYS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
 _KEYS = {
     "vocab_size": "vocab_size",
     "d_model": "d_model",
@@ -39,9 +38,9 @@ _FEED_FORWARD = {
 
 
 def check_supported(values: Mapping[str, Any], source: str) -> None:
-    """Refuses, by name, whatever is not a plain T5 for generating text."""
+    """Refuses, by name, a head that gives no text, and quantised weights."""
     classes = str(values.get("architectures"))
-    if other := re.search(r"\w*(Encoder|Classification|Answering)\w*", classes):
+    if other := re.search(r"\w*(Classification|Answering)\w*", classes):
         raise UserError(
             f"{source} is a {other[0]}, which cannot generate text. Use the "
             "T5ForConditionalGeneration model that it was made from."
@@ -51,12 +50,19 @@ def check_supported(values: Mapping[str, Any], source: str) -> None:
             f"{source} is quantised. Use the original, or call dequantize() in transformers and "
             "save it again."
         )
-    for key, expected in TOKEN_IDS.items():
-        if values.get(key) not in (None, expected, [expected]):
-            raise UserError(
-                f"{source} has {key}={values[key]!r}, but tpuframe needs T5's {expected}. Reorder "
-                "the vocabulary and the embedding rows, or use another model."
-            )
+
+
+def is_encoder_only(values: Mapping[str, Any]) -> bool:
+    return "EncoderModel" in str(values.get("architectures"))
+
+
+def token_ids(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Of several EOS ids, the first. A decoder with no start of its own starts with padding."""
+    given = {key: values.get(key) for key in _TOKEN_KEYS}
+    ids = {
+        key: x[0] if isinstance(x, list) else x for key, x in given.items() if x not in (None, [])
+    }
+    return {"decoder_start_token_id": ids.get("pad_token_id", 0)} | ids
 
 
 def may_be_tied(values: Mapping[str, Any]) -> bool:
@@ -73,6 +79,9 @@ def from_json(values: Mapping[str, Any], has_own_head: bool, source: str) -> T5C
     }
     if values.get("num_decoder_layers") is None:
         fields["num_decoder_layers"] = fields["num_encoder_layers"]
+    if is_encoder_only(values):
+        fields["num_decoder_layers"] = 0
+    fields |= token_ids(values)
     fields["feed_forward"] = _feed_forward(values, defaults.feed_forward, source)
     fields["tie_embeddings"] = not has_own_head
     fields["scale_decoder_outputs"] = _is_scaled(values, has_own_head, source)
@@ -87,16 +96,17 @@ def to_json(config: T5Config) -> dict[str, Any]:
     """For a model that scales its outputs exactly when its head is tied, as transformers 4 must."""
     # Without this key, transformers 5 gives its cache only as many layers as the encoder has.
     is_deeper = config.num_decoder_layers > config.num_encoder_layers
+    has_decoder = config.num_decoder_layers > 0
     return {
         **({"decoder_layers": config.num_decoder_layers} if is_deeper else {}),
-        "architectures": ["T5ForConditionalGeneration"],
+        "architectures": ["T5ForConditionalGeneration" if has_decoder else "T5EncoderModel"],
         "model_type": "t5",
-        "is_encoder_decoder": True,
+        "is_encoder_decoder": has_decoder,
         **{theirs: getattr(config, ours) for ours, theirs in _KEYS.items()},
         "feed_forward_proj": config.feed_forward,
         "tie_word_embeddings": config.tie_embeddings,
         "scale_decoder_outputs": config.scale_decoder_outputs,
-        **TOKEN_IDS,
+        **{key: getattr(config, key) for key in _TOKEN_KEYS},
     }
 
 

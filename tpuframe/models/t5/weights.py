@@ -2,28 +2,22 @@
 
 import dataclasses
 import functools
-import logging
-import re
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from tpuframe.checkpoint.reader import Arrays, Targets
 from tpuframe.hub import ModelFiles
 from tpuframe.models.family import Pretrained
 from tpuframe.models.t5 import config_json
 from tpuframe.models.t5.config import T5Config
-from tpuframe.pretrained.reader import Stored, listed, read_weights
-from tpuframe.pretrained.tensors import Tensors, find_tensors
+from tpuframe.pretrained.reader import Stored, read_weights
+from tpuframe.pretrained.tensor import Tensors, are_equal
+from tpuframe.pretrained.tensors import find_tensors
 from tpuframe.pretrained.writer import Exported
-
-logger = logging.getLogger(__name__)
 
 EMBEDDING = "shared.weight"
 HEAD = "lm_head.weight"
 
-_T5_TOKEN = re.compile(r"<pad>|</s>|<unk>|▁?<extra_id_\d+>")
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 # The first T5 checkpoints carry this table, which no release of the network reads.
 _SPARE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
@@ -32,12 +26,15 @@ _SPARE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight
 def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretrained:
     """Its weight files are fetched only once they are needed."""
     config_json.check_supported(values, files.name)
-    may_be_tied = config_json.may_be_tied(values)
-    tensors = functools.cache(lambda: _distinct_tensors(files, may_be_tied))
-    config = config_json.from_json(values, not may_be_tied or HEAD in tensors(), files.name)
+    may_be_tied, has_decoder = (
+        config_json.may_be_tied(values),
+        not config_json.is_encoder_only(values),
+    )
+    tensors = functools.cache(lambda: _distinct_tensors(files, may_be_tied, has_decoder))
+    has_own_head = has_decoder and (not may_be_tied or HEAD in tensors())
+    config = config_json.from_json(values, has_own_head, files.name)
 
     def read(targets: Targets) -> Arrays:
-        _report_added_tokens(files)
         return read_weights(files.name, tensors(), stored_names(config), targets)
 
     return Pretrained(config, read)
@@ -45,7 +42,7 @@ def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretraine
 
 def to_transformers(config: T5Config, weights: Arrays) -> Exported:
     """transformers 4 knows a tied and scaled head, and one that is neither. Others become that."""
-    if config.tie_embeddings != config.scale_decoder_outputs:
+    if config.num_decoder_layers and config.tie_embeddings != config.scale_decoder_outputs:
         if config.tie_embeddings:
             head = weights["embedding.table"].T
         else:
@@ -60,6 +57,8 @@ def stored_names(config: T5Config) -> dict[str, Stored]:
     names = {"embedding.table": Stored(EMBEDDING)}
     depths = {"encoder": config.num_encoder_layers, "decoder": config.num_decoder_layers}
     for stack, depth in depths.items():
+        if not depth:
+            continue
         table = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         names[f"{stack}.relative_bias"] = Stored(table)
         names[f"{stack}.final_layernorm.scale"] = Stored(f"{stack}.final_layer_norm.weight")
@@ -91,7 +90,7 @@ def _sublayers(config: T5Config, stack: str) -> list[tuple[str, dict[str, str]]]
     ]
 
 
-def _distinct_tensors(files: ModelFiles, may_be_tied: bool) -> Tensors:
+def _distinct_tensors(files: ModelFiles, may_be_tied: bool, has_decoder: bool = True) -> Tensors:
     """Without the spare table, and with one name for an embedding stored under several."""
     tensors = find_tensors(files)
     tensors.pop(_SPARE, None)
@@ -99,20 +98,6 @@ def _distinct_tensors(files: ModelFiles, may_be_tied: bool) -> Tensors:
     for name in filter(tensors.__contains__, copies):
         if EMBEDDING not in tensors:
             tensors[EMBEDDING] = tensors.pop(name)
-        elif np.array_equal(tensors[name](), tensors[EMBEDDING]()):
+        elif are_equal(tensors[name], tensors[EMBEDDING]):
             del tensors[name]
-    return tensors
-
-
-def _report_added_tokens(files: ModelFiles) -> None:
-    """They live in transformers' own files, and not in the SentencePiece model."""
-    added = set(files.read_json("added_tokens.json") or ())
-    entries = (files.read_json("tokenizer.json") or {}).get("added_tokens") or ()
-    added |= {str(entry.get("content")) for entry in entries if isinstance(entry, dict)}
-    if foreign := [token for token in added if not _T5_TOKEN.fullmatch(token)]:
-        logger.warning(
-            "%s has tokens from add_tokens(), which tpuframe encodes as plain text and does "
-            "not decode or export (%s)",
-            files.name,
-            listed("added", foreign),
-        )
+    return {n: x for n, x in tensors.items() if has_decoder or not n.startswith(("decoder.", HEAD))}

@@ -1,30 +1,71 @@
-"""Which tokenizer a text run uses, and whether the model has room for it."""
+"""Which tokenizer a text run uses, and how the model is made to fit it."""
 
+import dataclasses
 import logging
+from typing import Any, Protocol, TypeVar
 
-from tpuframe import data
-from tpuframe.data import Tokenizer
+import jax
+
+from tpuframe.checkpoint.reader import Arrays, Targets
+from tpuframe.data import DataConfig, Tokenizer, load_tokenizer
+from tpuframe.data.tokenizers.added import ids_of, with_added_tokens
+from tpuframe.data.tokenizers.loading import NoTokenizer
 from tpuframe.errors import ConfigError, DataError
+from tpuframe.models.added_rows import grown, vocab_axis
 from tpuframe.models.config import ModelConfig
+from tpuframe.models.family import Pretrained
 from tpuframe.pretrained.saved_run import SavedRun, find_run
+from tpuframe.pretrained.sources import places_of
+from tpuframe.tasks.text.task import TextTask
+from tpuframe.training.weights import ModelLayout
 
 logger = logging.getLogger(__name__)
+
+_TILE = 128  # A TPU works in tiles of this many rows.
+
+
+class _Run(Protocol):
+    """What this file reads of a run's config."""
+
+    @property
+    def model(self) -> ModelConfig: ...
+    @property
+    def data(self) -> DataConfig: ...
+    def resumed_run(self) -> SavedRun | None: ...
+
+
+_AnyRun = TypeVar("_AnyRun", bound=_Run)
+
+
+def run_tokenizer(config: _Run) -> Tokenizer:
+    """With `data.added_tokens`. A resume takes the run's own, and so asks no hub."""
+    model, asked = config.model, config.data.tokenizer
+    tokenizer = resolve_tokenizer(asked, model.pretrained, config.resumed_run())
+    tokenizer = with_added_tokens(tokenizer, config.data.added_tokens)
+    start = getattr(model, "decoder_start_token_id", None)
+    return tokenizer if start is None or not model.pretrained else tokenizer.starting_at(start)
 
 
 def resolve_tokenizer(
     asked: str | None, pretrained: str | None, resumed: SavedRun | None
 ) -> Tokenizer:
     """The pretrained model's own. `data.tokenizer` stands in where there is none."""
+    if resumed and (pretrained or resumed.values.get("data", {}).get("tokenizer") == asked):
+        try:
+            return load_tokenizer(resumed.name)
+        except NoTokenizer:
+            logger.warning("%s has lost its tokenizer folder; loading it afresh", resumed.name)
     if pretrained is None:
-        return data.load_tokenizer(asked or "bytes")
-    run = find_run(pretrained)
+        return load_tokenizer(asked or "bytes")
     try:
-        own = data.load_tokenizer(resumed.name if resumed else run[0] if run else pretrained)
+        own = _own_tokenizer(pretrained)
     except DataError as error:
         if asked is None:
             raise DataError(f"{error}. If the model has none, set data.tokenizer.") from None
-        return data.load_tokenizer(asked)
-    if asked is None or resumed or data.load_tokenizer(asked).fingerprint == own.fingerprint:
+        if not isinstance(error, NoTokenizer):
+            logger.warning("%s; using data.tokenizer", error)
+        return load_tokenizer(asked)
+    if asked is None or load_tokenizer(asked).fingerprint == own.fingerprint:
         return own
     if asked != "bytes":
         message = f"{asked} is not the tokenizer that {pretrained} brings; remove the key."
@@ -33,13 +74,72 @@ def resolve_tokenizer(
     return own
 
 
+def _own_tokenizer(pretrained: str) -> Tokenizer:
+    if run := find_run(pretrained):
+        return load_tokenizer(run[0])
+    absent = NoTokenizer(f"{pretrained} is a T5X checkpoint, which holds no tokenizer")
+    for files in places_of(pretrained):
+        try:
+            return load_tokenizer(files.name)
+        except NoTokenizer as error:
+            absent = error
+    raise absent
+
+
+def fit_to_tokenizer(config: _AnyRun, tokenizer: Tokenizer) -> _AnyRun:
+    """The model takes the tokenizer's control ids, and rows for `data.added_tokens`."""
+    model: Any = config.model
+    changes = {"pad_token_id": tokenizer.pad_id, "eos_token_id": tokenizer.eos_id}
+    if model.pretrained is None:
+        changes["decoder_start_token_id"] = tokenizer.start_id
+    shape = model.architecture()
+    changes = {key: x for key, x in changes.items() if getattr(shape, key, x) != x}
+    if changes:
+        logger.info(
+            "the tokenizer sets %s", ", ".join(f"model.{k}={x}" for k, x in changes.items())
+        )
+    if 0 < tokenizer.vocab_size - shape.vocab_size <= len(config.data.added_tokens):
+        changes["vocab_size"] = _in_tiles(tokenizer.vocab_size)
+        logger.info("data.added_tokens grows model.vocab_size to %d", changes["vocab_size"])
+    model = dataclasses.replace(model, **changes)
+    check_vocabulary(tokenizer, model)
+    return dataclasses.replace(config, model=model)  # type: ignore[type-var]
+
+
 def check_vocabulary(tokenizer: Tokenizer, model: ModelConfig) -> None:
     vocab_size = model.architecture().vocab_size
     if tokenizer.vocab_size <= vocab_size:
         return
-    rounded = tokenizer.vocab_size + -tokenizer.vocab_size % 128
-    remedy = f"set it to {rounded}, or use a smaller data.tokenizer."
+    remedy = f"set it to {_in_tiles(tokenizer.vocab_size)}, or use a smaller data.tokenizer."
     if model.pretrained is not None:
         remedy = f"give {model.pretrained} the tokenizer that it was trained with."
     message = f"is {vocab_size}, but the tokenizer has {tokenizer.vocab_size} ids; {remedy}"
     raise ConfigError([("model.vocab_size", message)])
+
+
+def added_ids(config: _Run) -> tuple[int, ...]:
+    """The rows that LoRA trains beside its adapters."""
+    tokens = config.data.added_tokens
+    return ids_of(run_tokenizer(config), tokens) if tokens else ()
+
+
+def read_fitted(config: _Run, source: Pretrained, targets: Targets) -> Arrays:
+    """The source's weights, with fresh rows for the tokens that it does not know."""
+    if not config.data.added_tokens:
+        return source.read(targets)
+    own = resolve_tokenizer(config.data.tokenizer, config.model.pretrained, None)
+    if with_added_tokens(own, config.data.added_tokens) is own:
+        return source.read(targets)
+    mesh = next(iter(targets.values())).sharding.mesh
+    layout = ModelLayout(TextTask(source.config, "local").build, mesh)
+    axes = {n: axis for n, x in layout.variables.items() if (axis := vocab_axis(x)) is not None}
+    weights = source.read({**targets, **{name: layout.shapes[name] for name in axes}})
+    for number, (name, axis) in enumerate(axes.items()):
+        target = targets[name]
+        grow = jax.jit(grown, static_argnums=(1, 2, 3, 4), out_shardings=target.sharding)
+        weights[name] = grow(weights[name], axis, own.vocab_size, target.shape[axis], number)
+    return weights
+
+
+def _in_tiles(rows: int) -> int:
+    return rows + -rows % _TILE

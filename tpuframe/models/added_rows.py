@@ -1,0 +1,81 @@
+"""The rows of the embedding and the head that `data.added_tokens` brings, in any family."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from tpuframe.pretrained.saved_run import ROWS_SUFFIX, add_rows
+
+
+class _Rows(nnx.Module):
+    """An adapter whose first factor is fixed: it picks the rows of some ids."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.lora_b = nnx.Param(jnp.zeros(shape, jnp.float32))
+
+
+def vocab_axis(variable: Any) -> int | None:
+    axes = getattr(variable, "logical_axes", None) or ()
+    return axes.index("vocab") if "vocab" in axes else None
+
+
+def grown(table: jax.Array, axis: int, known: int, size: int, seed: int) -> jax.Array:
+    """With `size` rows, of which all but the first `known` are drawn to resemble those.
+
+    Copies of the mean row would start alike, and stay hard to tell apart for many steps.
+    """
+    old = jnp.moveaxis(table, axis, 0)[:known]
+    noise = jax.random.normal(jax.random.key(seed), (size - known, old.shape[1]))
+    return jnp.moveaxis(jnp.concatenate([old, old.mean(0) + old.std(0) * noise]), 0, axis)
+
+
+def with_trainable_rows(model: Any, ids: Sequence[int]) -> Any:
+    """Lets LoRA train the rows of `ids`, while the other rows of each table stay frozen."""
+    paths = []
+    for path, variable in list(_tables(model)):
+        owner, shape = functools.reduce(getattr, path[:-1], model), list(variable.shape)
+        shape[vocab_axis(variable) or 0] = len(ids)
+        setattr(owner, path[-1] + ROWS_SUFFIX, _Rows(shape))
+        paths.append(path)
+    model.__class__ = _mixed_class(type(model), tuple(paths), tuple(ids))
+    return model
+
+
+def _tables(model: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        if vocab_axis(variable) is not None:
+            yield path, variable
+
+
+@functools.cache
+def _mixed_class(plain: Any, paths: tuple[tuple[str, ...], ...], ids: tuple[int, ...]) -> type:
+    """A subclass whose methods run on a plain model that has the rows added to its tables."""
+
+    def added(module: Any, path: Sequence[str], kind: type) -> Any:
+        other: Any = object.__new__(kind)  # A shallow copy, so that all else stays shared.
+        vars(other).update(vars(module))
+        part = getattr(module, path[0])
+        if len(path) > 1:
+            vars(other)[path[0]] = added(part, path[1:], type(part))
+        else:
+            rows = getattr(module, path[0] + ROWS_SUFFIX).lora_b[...]
+            vars(other)[path[0]] = part.replace(add_rows(part[...], ids, rows))
+        return other
+
+    def forwarded(name: str) -> Callable[..., Any]:
+        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+            for path in paths:
+                model = added(model, path, plain)
+            return getattr(model, name)(*args, **kwargs)
+
+        return method
+
+    functions = {name for name, _ in inspect.getmembers(plain, inspect.isfunction)}
+    own = functions - set(dir(nnx.Module))
+    methods = {name: forwarded(name) for name in own if name == "__call__" or name[0] != "_"}
+    return type(plain)(plain.__name__, (plain,), methods)

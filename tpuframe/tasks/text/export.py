@@ -1,0 +1,93 @@
+"""Writes a text model as transformers loads it, or its LoRA adapter as PEFT does."""
+
+import logging
+
+import jax
+from etils import epath
+
+from tpuframe.checkpoint.reader import Targets
+from tpuframe.data import Tokenizer
+from tpuframe.errors import UserError
+from tpuframe.models.family import Pretrained
+from tpuframe.models.registry import family_of
+from tpuframe.parallel.mesh import one_device_mesh
+from tpuframe.pretrained import adapters
+from tpuframe.pretrained.generation_settings import their_settings
+from tpuframe.pretrained.saved_run import SavedRun, find_run
+from tpuframe.pretrained.writer import write_adapter, write_model
+from tpuframe.storage import names_in, to_path
+from tpuframe.tasks.text.config import TextRunConfig
+from tpuframe.tasks.text.task import TextTask
+from tpuframe.tasks.text.vocabulary import read_fitted
+from tpuframe.training.weights import ModelLayout
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    config: TextRunConfig,
+    source: Pretrained,
+    tokenizer: Tokenizer,
+    out_dir: str,
+    *,
+    dtype: str = "float32",
+    adapter: bool = False,
+) -> None:
+    """`config.model.pretrained` names the model. It runs on the CPU, beside any training."""
+    folder = to_path(out_dir)
+    if names_in(folder) or folder.is_file():
+        raise UserError(f"{out_dir} is in use; give a new or an empty folder, or remove it.")
+    jax.config.update("jax_platforms", "cpu")
+    shape, mesh = config.model.architecture(), one_device_mesh(jax.devices("cpu")[0])
+    if (convert := family_of(shape).to_transformers) is None:
+        raise UserError(f"transformers has no form of a {config.model.family} model.")
+    targets = ModelLayout(TextTask(shape, "local").build, mesh).shapes
+    settings = their_settings(config.generate.to_mapping(), config.model.pretrained)
+    if adapter:
+        _export_adapter(config, targets, tokenizer, settings, folder, dtype)
+    else:
+        model = convert(shape, read_fitted(config, source, targets))
+        write_model(folder, model, tokenizer, dtype=dtype, generation=settings)
+    if config.data.prefix:
+        logger.info("start each input with the run's prefix, %r", config.data.prefix)
+
+
+def _export_adapter(
+    config: TextRunConfig,
+    targets: Targets,
+    tokenizer: Tokenizer,
+    generation: dict[str, object],
+    folder: epath.Path,
+    dtype: str,
+) -> None:
+    name, shape = config.model.pretrained or "", config.model.architecture()
+    run_dir, step = find_run(name) or (None, None)
+    run = run_dir and SavedRun(run_dir, config.model.checkpoint if step is None else step)
+    lora = run.values.get("lora", {}) if run else {}
+    if not (run and lora.get("rank")):
+        raise UserError(
+            f"{name} is not a run with lora.rank, so it has no adapter; drop --adapter."
+        )
+    found = run.read_adapted(targets)
+    exported = family_of(shape).to_transformers(shape, found.weights)  # type: ignore[misc]
+    stored = {ours: theirs.name for ours, theirs in exported.names.items()}
+    factors = {stored[n].removesuffix(".weight"): pair for n, pair in found.factors.items()}
+    tables = {stored[ours]: exported.tensor(ours) for ours in found.tables}
+
+    base = run.values["model"]["pretrained"]
+    base = str(to_path(base)) if to_path(base).exists() else base
+    if to_path(base).exists() and not (to_path(base) / "config.json").exists():
+        logger.warning(
+            "transformers cannot load the base model, %s; export that too, and name the export "
+            "as base_model_name_or_path in %s",
+            *(base, adapters.CONFIG_FILE),
+        )
+    if tables:
+        logger.info(
+            "the adapter holds whole tables for its added tokens; call "
+            "resize_token_embeddings(%d) on the base model before PEFT loads it",
+            shape.vocab_size,
+        )
+    settings = adapters.adapter_settings(base, list(factors), lora["rank"], lora["alpha"])
+    tensors = adapters.adapter_tensors(factors, tables)
+    write_adapter(folder, settings, tensors, tokenizer, dtype, exported.token_ids | generation)

@@ -1,0 +1,24 @@
+"""What a run takes from its tokenizer and from the model that it starts from."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from tpuframe.pretrained.generation_settings import read_generation_settings
+from tpuframe.pretrained.saved_run import SavedRun, find_run
+from tpuframe.tasks.text.vocabulary import fit_to_tokenizer, run_tokenizer
+
+_Config = TypeVar("_Config")
+
+
+def with_inherited(config: _Config) -> _Config:
+    """A `TextRunConfig` whose model fits its tokenizer, with the model's generation settings.
+
+    They are written into the run's config, where a resume and an export find them.
+    """
+    fitted: Any = config
+    fitted = fit_to_tokenizer(fitted, run_tokenizer(fitted))
+    if (name := fitted.model.pretrained) is None:
+        return fitted
+    run = fitted.resumed_run() or ((found := find_run(name)) and SavedRun(found[0]))
+    settings = run.values.get("generate", {}) if run else read_generation_settings(name)
+    return dataclasses.replace(fitted, generate=fitted.generate.with_defaults(settings, name))
