@@ -46,8 +46,15 @@ def load_pretrained(
     with jax.set_mesh(home):
         weights = source.read(layout.shapes)
     if mesh is None:  # Tied to no device, so that the model works under any mesh.
-        weights = {name: jnp.asarray(np.asarray(weights.pop(name))) for name in list(weights)}
+        weights = {name: _uncommitted(weights.pop(name)) for name in list(weights)}
     return layout.merge(weights)
+
+
+def _uncommitted(array: jax.Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        data = _uncommitted(jax.random.key_data(array))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return jnp.asarray(np.asarray(array))
 
 
 def open_pretrained(name: str, checkpoint: Checkpoint = "latest") -> Pretrained:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from tpuframe.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Problem
 from tpuframe.generation.decoding import TokenIds
@@ -52,6 +52,7 @@ class T5Config(Architecture):
     """The architecture. The defaults are T5 1.1's."""
 
     presets = PRESETS
+    bias_per_layer: ClassVar[bool] = False
 
     d_model: PositiveInt
     d_ff: PositiveInt

@@ -70,9 +70,11 @@ def may_be_tied(values: Mapping[str, Any]) -> bool:
     return values.get("tie_word_embeddings", values.get("model_type") != "mt5") is not False
 
 
-def from_json(values: Mapping[str, Any], has_own_head: bool, source: str) -> T5Config:
+def from_json(
+    values: Mapping[str, Any], has_own_head: bool, source: str, cls: type[T5Config] = T5Config
+) -> T5Config:
     """The architecture. Whether the head is tied is for the tensors to say."""
-    defaults = T5Config.preset(MODEL_TYPES[values.get("model_type", "t5")])
+    defaults = T5Config.preset(MODEL_TYPES.get(values.get("model_type", "t5"), "mt5-small"))
     fields = {
         ours: getattr(defaults, ours) if values.get(theirs) is None else values[theirs]
         for ours, theirs in _KEYS.items()
@@ -86,7 +88,7 @@ def from_json(values: Mapping[str, Any], has_own_head: bool, source: str) -> T5C
     fields["tie_embeddings"] = not has_own_head
     fields["scale_decoder_outputs"] = _is_scaled(values, has_own_head, source)
     try:
-        return T5Config.from_mapping(fields)
+        return cls.from_mapping(fields)
     except ConfigError as error:
         problems = "; ".join(f"{_KEYS.get(key, key)}: {text}" for key, text in error.problems)
         raise UserError(f"{source}: config.json: {problems}") from None

@@ -18,12 +18,15 @@ from tpuframe.pretrained.writer import Exported
 EMBEDDING = "shared.weight"
 HEAD = "lm_head.weight"
 
+_BIAS = "0.SelfAttention.relative_attention_bias.weight"
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 # The first T5 checkpoints carry this table, which no release of the network reads.
 _SPARE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 
-def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretrained:
+def from_transformers(
+    files: ModelFiles, values: Mapping[str, Any], cls: type[T5Config] = T5Config
+) -> Pretrained:
     """Its weight files are fetched only once they are needed."""
     config_json.check_supported(values, files.name)
     may_be_tied, has_decoder = (
@@ -32,7 +35,7 @@ def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretraine
     )
     tensors = functools.cache(lambda: _distinct_tensors(files, may_be_tied, has_decoder))
     has_own_head = has_decoder and (not may_be_tied or HEAD in tensors())
-    config = config_json.from_json(values, has_own_head, files.name)
+    config = config_json.from_json(values, has_own_head, files.name, cls)
 
     def read(targets: Targets) -> Arrays:
         return read_weights(files.name, tensors(), stored_names(config), targets)
@@ -59,11 +62,13 @@ def stored_names(config: T5Config) -> dict[str, Stored]:
     for stack, depth in depths.items():
         if not depth:
             continue
-        table = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        names[f"{stack}.relative_bias"] = Stored(table)
+        if not config.bias_per_layer:
+            names[f"{stack}.relative_bias"] = Stored(f"{stack}.block.0.layer.{_BIAS}")
         names[f"{stack}.final_layernorm.scale"] = Stored(f"{stack}.final_layer_norm.weight")
         for layer in range(depth):
             ours, theirs = f"{stack}.layers.{layer}", f"{stack}.block.{layer}.layer"
+            if config.bias_per_layer:
+                names[f"{ours}.self_attention.relative_bias"] = Stored(f"{theirs}.{_BIAS}")
             for index, (norm, matrices) in enumerate(_sublayers(config, stack)):
                 names[f"{ours}.{norm}.scale"] = Stored(f"{theirs}.{index}.layer_norm.weight")
                 for our, their in matrices.items():

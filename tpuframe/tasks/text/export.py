@@ -8,6 +8,7 @@ from etils import epath
 from tpuframe.checkpoint.reader import Targets
 from tpuframe.data import Tokenizer
 from tpuframe.errors import UserError
+from tpuframe.models.custom_specs import check_exportable
 from tpuframe.models.family import Pretrained
 from tpuframe.models.registry import family_of
 from tpuframe.parallel.mesh import one_device_mesh
@@ -41,6 +42,7 @@ def export(
     shape, mesh = config.model.architecture(), one_device_mesh(jax.devices("cpu")[0])
     if (convert := family_of(shape).to_transformers) is None:
         raise UserError(f"transformers has no form of a {config.model.family} model.")
+    check_exportable(family_of(shape), shape)
     targets = ModelLayout(TextTask(shape, "local").build, mesh).shapes
     settings = their_settings(config.generate.to_mapping(), config.model.pretrained)
     if adapter:

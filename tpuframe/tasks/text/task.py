@@ -14,6 +14,7 @@ from tpuframe.generation.batching import Ids, Runner, bucket, padded
 from tpuframe.layers import AuxiliaryLoss, Execution, take_auxiliary_loss
 from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter
 from tpuframe.layers.loss import LossSums, chunk_count, in_chunks, loss_sums
+from tpuframe.models.added_rows import with_trainable_rows
 from tpuframe.models.family import Architecture, SpecName, TextModel
 from tpuframe.models.registry import family_of
 from tpuframe.training.task import Loss
@@ -35,12 +36,17 @@ class TextTask:
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     read_pretrained: Callable[[Arrays], Arrays] | None = None
     """Gives the weights to start from, each placed as its `ShapeDtypeStruct` is."""
+    added_ids: tuple[int, ...] = ()
+    """Tokens whose rows of the embedding and the head are trained beside LoRA's adapters."""
 
     # `Execution.gradient_dtype` does this inside the layers.
     compresses_gradients = True
 
     def build(self, rngs: nnx.Rngs) -> Any:
-        return family_of(self.config).build(self.config, self.spec, self.execution, self.lora, rngs)
+        build = family_of(self.config).build
+        model = build(self.config, self.spec, self.execution, self.lora, rngs)
+        has_rows = self.lora.rank and self.added_ids
+        return with_trainable_rows(model, self.added_ids) if has_rows else model
 
     @property
     def trainable(self) -> nnx.filterlib.Filter:
