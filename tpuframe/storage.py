@@ -1,12 +1,18 @@
 """Paths that are either local or on Cloud Storage."""
 
+import contextlib
 import os
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
+from etils.epath import gpath
 
-from tpuframe.errors import UserError
+from tpuframe.errors import RunError, UserError
+
+# Their errors are no `OSError`s.
+_CLIENT_PACKAGES = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
@@ -67,12 +73,25 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         draft.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def naming_outages() -> Iterator[None]:
+    """Turns what the storage client raises, once it has retried in vain, into a message."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith(_CLIENT_PACKAGES):
+            raise
+        message = f"Cloud Storage failed: {error}. Run the same command again once it answers."
+        raise RunError(message) from error
+
+
 def _configure_clients() -> None:
     """Sets up gcsfs, which moves files, and TensorStore, which moves arrays."""
     import fsspec.config
 
     # Where TensorFlow is installed, etils would use its client, with other errors and credentials.
     os.environ["EPATH_USE_TF"] = "0"
+    gpath._is_tf_installed.cache_clear()  # It decides at the first use of even a local path.
     options = fsspec.config.conf.setdefault("gcs", {})
     options["use_listings_cache"] = False  # TensorStore and other hosts write behind its back.
     emulator = os.environ.get("STORAGE_EMULATOR_HOST", "default")

@@ -58,7 +58,7 @@ def weights(step):
 def save(run_dir, *steps, keep=3, best=None):
     with contextlib.closing(CheckpointWriter(run_dir, keep)) as writer:
         for step in steps:
-            writer.save(step, {"w": sharded(weights(step), "a")}, {}, best)
+            writer.save(step, {"w": sharded(weights(step), "a")}, {}, lambda x: x == best)
 
 
 def restore(run_dir):
@@ -138,8 +138,8 @@ def test_with_no_sound_checkpoint_the_run_is_refused(run_dir):
 
 def test_a_later_format_is_refused(tmp_path):
     save(to_path(tmp_path), 1)
-    (tmp_path / "checkpoints/1/record.json").write_text(reader.seal({"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2; upgrade"):
+    (tmp_path / "checkpoints/1/record.json").write_text(reader.seal({"format_version": 3}))
+    with pytest.raises(UserError, match="format version 3; upgrade"):
         restore(to_path(tmp_path))
 
 

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 CLAIM_FILE = ".claim"
 LEASE_SECONDS = 30.0
 
+_PASSING_FAULTS = ("ABORTED", "DEADLINE_EXCEEDED", "INTERNAL", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
+
 
 def claim(run_dir: epath.Path) -> "Lock | Lease":
     """Takes the directory for this process, or raises if a live run holds it."""
@@ -49,6 +51,8 @@ class Lock:
         """A lock cannot be lost."""
 
     def release(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._file.truncate(0)
         self._file.close()
 
 
@@ -72,9 +76,12 @@ class Lease:
         except UserError:
             raise
         except ValueError as error:
+            cause = str(error).partition(" [")[0]
+            if cause.startswith(_PASSING_FAULTS):
+                raise RunError(f"{run_dir} cannot be reached now; try again. {cause}") from None
             raise UserError(
                 f"run_dir: {run_dir} cannot be written; check that the bucket exists and that "
-                f"this account may write to it. {str(error).partition(' [')[0]}"
+                f"this account may write to it. {cause}"
             ) from None
         self._thread = threading.Thread(target=self._renew, name="tpuframe-claim", daemon=True)
         self._thread.start()
@@ -158,7 +165,7 @@ def _in_use(run_dir: epath.Path, holder: dict[str, Any]) -> UserError:
 
 def _release_locks() -> None:
     for lock in _locks:
-        lock.release()
+        lock._file.close()
 
 
 # A forked input worker would otherwise hold the lock on after its trainer was killed.

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +22,10 @@ from tpuframe.storage import cloud, is_remote, names_in
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "record.json"
 STATE_FOLDER = "state"
+DAMAGED_FOLDER = "damaged"
 # While STEP plus this suffix exists, STEP is not a checkpoint: it is being written or removed.
 UNFINISHED = ".orbax-checkpoint-tmp"
 
@@ -50,31 +52,64 @@ def saved_steps(run_dir: epath.Path) -> list[int]:
     return sorted(int(n) for n in names if n.isdecimal() and n + UNFINISHED not in names)
 
 
+def manifest_of(run_dir: epath.Path, step: int) -> Manifest | None:
+    """A checkpoint's manifest, if that is sound. No other file is checked."""
+    try:
+        return _read_manifest(run_dir / "checkpoints" / str(step))
+    except _Corrupt:
+        return None
+
+
+def steps_to_try(run_dir: epath.Path, which: int | str) -> list[int] | None:
+    """For `restore`, from a step, `best` or `latest`. Only `latest` may fall back to another."""
+    if which == "latest":
+        return None
+    saved = saved_steps(run_dir)
+    if which == "best":
+        newest = next(filter(None, (manifest_of(run_dir, step) for step in saved[::-1])), None)
+        if newest is None or not newest["best"]:
+            raise UserError(f"{run_dir} kept no best checkpoint; train with train.keep_best.")
+        which = newest["best"]["step"]
+    if which not in saved:
+        kept = ", ".join(map(str, saved)) or "none"
+        raise UserError(f"{run_dir} has no checkpoint of step {which}; it has {kept}.")
+    return [int(which)]
+
+
 def restore(
     run_dir: epath.Path,
     choose_targets: Callable[[Manifest], Targets],
     steps: Sequence[int] | None = None,
+    *,
+    create_frozen: Callable[[], Arrays] | None = None,
 ) -> Restored | None:
     """The newest sound checkpoint among `steps` (by default, all); None if there are none at all.
 
     `choose_targets` sees a checkpoint's manifest, may refuse it, and names the arrays to read. One
     stored with another shape than its target's comes back as it was stored. Nothing is written.
+    `create_frozen` gives the first weights again, in case the one copy of the frozen ones is lost.
     """
-    steps = pod.gather(saved_steps(run_dir))[0] if steps is None else steps
-    faults: dict[int, str] = {}
-    for step in sorted(steps, reverse=True):
-        folder = run_dir / "checkpoints" / str(step)
+
+    def listed() -> list[int]:
+        return pod.gather(saved_steps(run_dir) if pod.is_leader() else None)[0]
+
+    faults: list[int] = []
+    untried = listed() if steps is None else sorted(steps)
+    while untried:
+        folder = run_dir / "checkpoints" / str(step := untried.pop())
         try:
             manifest = _on_all_hosts(_read_manifest, folder)
-            targets = choose_targets(manifest)
-            _on_all_hosts(_check_files, folder, manifest)
-            arrays = _on_all_hosts(_read_arrays, folder, manifest, targets)
-            for name, checksum in checksums(as_plain_data(arrays)).items():
-                if checksum != manifest["arrays"][name]["checksum"]:
-                    raise _Corrupt(f"the checksum of {name} does not match")
-            return Restored(step, manifest, arrays, list(faults))
-        except _Corrupt as error:
-            faults[step] = str(error)
+            arrays = _read_checked(folder, manifest, choose_targets(manifest), create_frozen)
+            return Restored(step, manifest, arrays, faults)
+        except (_Corrupt, RunError, FileNotFoundError) as error:
+            if step not in (now := listed()):  # A live run has pruned it.
+                if steps is not None:
+                    raise UserError(f"{folder} was pruned while it was read.") from None
+                untried = [step for step in now if step not in faults]
+                continue
+            if not isinstance(error, _Corrupt):
+                raise
+            faults.append(step)
             if pod.is_leader():
                 logger.warning("checkpoint %s is corrupt: %s", folder, error)
     if faults:
@@ -85,18 +120,75 @@ def restore(
     return None
 
 
+def _read_checked(
+    folder: epath.Path,
+    manifest: Manifest,
+    targets: Targets,
+    create_frozen: Callable[[], Arrays] | None,
+) -> Arrays:
+    frozen = manifest.get("frozen") or {"arrays": {}}
+    shared = {name: x for name, x in targets.items() if name in frozen["arrays"]}
+    arrays = {}
+    if shared:
+        try:
+            home = folder.parent.parent / frozen["folder"]
+            arrays = _read_folder(home, frozen["files"], manifest, shared)
+        except _Corrupt as error:
+            cause = f"in {frozen['folder']}, {error}"
+            if create_frozen is None:
+                raise _Corrupt(cause) from None
+            arrays = _created_again(create_frozen, manifest, shared, cause)
+    own = {name: x for name, x in targets.items() if name not in shared}
+    return arrays | (_read_folder(folder, manifest["files"], manifest, own) if own else {})
+
+
+def _read_folder(
+    folder: epath.Path, files: Manifest, manifest: Manifest, targets: Targets
+) -> Arrays:
+    _on_all_hosts(_check_files, folder, files)
+    return _verified(_on_all_hosts(_read_arrays, folder, manifest, targets), manifest)
+
+
+def _verified(arrays: Arrays, manifest: Manifest) -> Arrays:
+    for name, checksum in checksums(as_plain_data(arrays)).items():
+        if checksum != manifest["arrays"][name]["checksum"]:
+            raise _Corrupt(f"the checksum of {name} does not match")
+    return arrays
+
+
+def _created_again(
+    create: Callable[[], Arrays], manifest: Manifest, targets: Targets, cause: str
+) -> Arrays:
+    try:
+        arrays = _verified({name: x for name, x in create().items() if name in targets}, manifest)
+    except (_Corrupt, UserError) as error:
+        raise _Corrupt(f"{cause}, and their source no longer gives them ({error})") from None
+    logger.warning("the frozen weights are corrupt (%s), so they come from their source", cause)
+    manifest["frozen"] = None  # The next save stores them anew.
+    return arrays
+
+
 def set_aside(run_dir: epath.Path, step: int) -> None:
     """Moves a corrupt checkpoint out of the way, where nothing prunes it."""
     source = run_dir / "checkpoints" / str(step)
-    target, copy = run_dir / "damaged" / str(step), 1
+    target, copy = run_dir / DAMAGED_FOLDER / str(step), 1
     while target.exists():
         target, copy = target.with_name(f"{step}.{copy}"), copy + 1
     if is_remote(run_dir):
-        cloud().mv(str(source), str(target), recursive=True)
+        # One by one, since a recursive move passes over the objects that it could not copy.
+        for name in (names := cloud().find(str(source))):
+            cloud().cp_file(name, str(target / os.path.relpath(f"gs://{name}", source)))
+        for name in names:
+            cloud().rm_file(name)
     else:
         target.parent.mkdir(exist_ok=True)
         source.rename(target)
     logger.warning("moved the corrupt checkpoint %d to %s", step, target)
+
+
+def stored_shape(target: Any) -> tuple[int, ...]:
+    """A random key is stored as its data."""
+    return (jax.eval_shape(jax.random.key_data, target) if _is_key(target) else target).shape
 
 
 def seal(manifest: Manifest) -> str:
@@ -126,9 +218,11 @@ def _on_all_hosts(read: Callable[..., Any], *arguments: Any) -> Any:
 
 def _read_manifest(folder: epath.Path) -> Manifest:
     try:
-        manifest = dict(json.loads((folder / MANIFEST_FILE).read_bytes()))
+        content = (folder / MANIFEST_FILE).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         raise _Corrupt(f"{MANIFEST_FILE} is missing") from None
+    try:
+        manifest = dict(json.loads(content))
     except (ValueError, TypeError):
         raise _Corrupt(f"{MANIFEST_FILE} is cut short or garbled") from None
     if manifest.pop("sha256", None) != _digest(manifest):
@@ -139,9 +233,9 @@ def _read_manifest(folder: epath.Path) -> Manifest:
     return manifest
 
 
-def _check_files(folder: epath.Path, manifest: Manifest) -> None:
+def _check_files(folder: epath.Path, files: Manifest) -> None:
     """Checks this host's share of the files, before Orbax, which trusts them, opens any."""
-    share = dict(sorted(manifest["files"].items())[jax.process_index() :: jax.process_count()])
+    share = dict(sorted(files.items())[jax.process_index() :: jax.process_count()])
     found = file_checksums(folder, share.__contains__)
     for name, (size, crc) in share.items():
         if name not in found:

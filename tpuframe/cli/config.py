@@ -15,4 +15,7 @@ def run(args: argparse.Namespace) -> None:
     tpu = config.tpu
     if tpu.devices_per_slice:
         config = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
-    print(yaml_text.dump(config.to_mapping()), end="")
+    values = config.to_mapping()
+    if config.train.epochs:
+        values["train"]["steps"] = None  # Only the data can tell.
+    print(yaml_text.dump(values), end="")

@@ -30,6 +30,8 @@ PROCESS_ID = "TPUFRAME_PROCESS_ID"
 LAUNCHER = "TPUFRAME_LAUNCHER"
 # How long a host waits for the others to start.
 JOIN_SECONDS = "TPUFRAME_JOIN_SECONDS"
+# How long a silent host counts as alive.
+HEARTBEAT_SECONDS = "TPUFRAME_HEARTBEAT_SECONDS"
 
 LOOPBACK = "127.0.0.1"
 
@@ -37,13 +39,15 @@ LOOPBACK = "127.0.0.1"
 _PCI_VENDOR = 0x1AE0
 _PCI_DEVICES = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)
 
-_HEARTBEAT_SECONDS = 15
+# A long compile for a TPU can hold a host's heartbeats up for minutes.
+_TPU_HEARTBEAT_SECONDS, _CPU_HEARTBEAT_SECONDS = 300, 15
 _QUIET_SECONDS = 30
 _CPU_COLLECTIVE_SECONDS = 300
 _GATHER_HOURS = 6  # A dead host is noticed by its heartbeat; a slow one may be reading a corpus.
 
 _watchdog: watchdog.Watchdog | None = None
 _gathers: collections.Counter[str] = collections.Counter()
+_keys_set: set[str] = set()
 
 
 def attached_tpu_chips() -> int:
@@ -93,10 +97,27 @@ def gather(value: Any, channel: str = "main") -> list[Any]:
     # Two folders take turns: no host can be more than one barrier ahead of another.
     folder = f"tpuframe/{channel}/{_gathers[channel] % 2}"
     host = jax.process_index()
-    client.key_value_set(f"{folder}/{host}", json.dumps([host, value]), allow_overwrite=True)
+    key = f"{folder}/{host}"
+    if value is not None:  # None is not sent, so that a large pod can gather it at every step.
+        client.key_value_set(key, json.dumps([host, value]), allow_overwrite=True)
+        _keys_set.add(key)
+    elif key in _keys_set:
+        client.key_value_delete(key)
+        _keys_set.remove(key)
     client.wait_at_barrier(folder, _GATHER_HOURS * 3_600_000)
     values = dict(json.loads(text) for _, text in client.key_value_dir_get(folder))
-    return [values[index] for index in range(jax.process_count())]
+    return [values.get(index) for index in range(jax.process_count())]
+
+
+def all_reach(point: str, seconds: float) -> bool:
+    """Waits for every host to get to a named point, and returns whether they did in time."""
+    try:
+        if jax.process_count() > 1:
+            client = _private_jax().runtime().client
+            client.wait_at_barrier(f"tpuframe/{point}", round(1000 * seconds))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def on_leader(action: Callable[[], object], channel: str = "main") -> None:
@@ -106,12 +127,16 @@ def on_leader(action: Callable[[], object], channel: str = "main") -> None:
 
 def on_each(action: Callable[[], Any], channel: str = "main") -> Any:
     """Runs `action` on every host, and returns its result. If it fails on one, all raise."""
-    result = failure = None
+    if jax.process_count() == 1:
+        return action()
+    result = failure = report = None
     try:
         result = action()
-    except (UserError, RunError, OSError) as error:
-        failure = error
-    reports = gather(failure and [isinstance(failure, UserError), str(failure)], channel)
+    except Exception as error:
+        is_known = isinstance(error, UserError | RunError | OSError)
+        origin = "" if is_known else f"host {jax.process_index()}: {type(error).__name__}: "
+        failure, report = error, [isinstance(error, UserError), f"{origin}{error}"]
+    reports = gather(report, channel)
     if failure:
         raise failure
     for is_user_error, message in filter(None, reports):
@@ -145,8 +170,10 @@ def _start(tpu: TPUConfig) -> None:
         raise ConfigError([("tpu.enable_pod_coordination", message)])
     if launcher := _setting(LAUNCHER, default=0, least=0):
         watchdog.exit_with(launcher)
-    is_on_tpu = attached_tpu_chips() and not tpu.simulate and COORDINATOR not in os.environ
-    _join({} if is_on_tpu else _local_pod())
+    is_on_tpu = attached_tpu_chips() and not tpu.simulate
+    default = _TPU_HEARTBEAT_SECONDS if is_on_tpu else _CPU_HEARTBEAT_SECONDS
+    heartbeat = _setting(HEARTBEAT_SECONDS, default, least=1)
+    _join({} if is_on_tpu and COORDINATOR not in os.environ else _local_pod(), heartbeat)
     state = _private_jax().runtime()
     if state.num_processes > 1:
         _watchdog = watchdog.Watchdog(state.client, state.process_id)
@@ -190,7 +217,7 @@ def _private_jax() -> ModuleType:
     return private_jax
 
 
-def _join(where: dict[str, Any]) -> None:
+def _join(where: dict[str, Any], heartbeat_seconds: int) -> None:
     """Connects from a thread, since JAX's own time limit aborts the process without a cause."""
     limit = _setting(JOIN_SECONDS, default=300, least=1)
     joined: futures.Future[None] = futures.Future()
@@ -200,7 +227,7 @@ def _join(where: dict[str, Any]) -> None:
             jax.distributed.initialize(
                 **where,
                 initialization_timeout=limit + 60,
-                heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+                heartbeat_timeout_seconds=heartbeat_seconds,
             )
             joined.set_result(None)
         except Exception as error:

@@ -9,20 +9,28 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from tpuframe.parallel import pod
+from tpuframe.training.startup import Stopwatch
+
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5
 
 
-def follow(steps: Iterable[Mapping[str, Any]], start: int, total: int, visible: bool) -> None:
-    """Runs `steps` to their end, reading only the metrics that are already on the host."""
+def follow(
+    steps: Iterable[Mapping[str, Any]], start: int, total: int, stopwatch: Stopwatch
+) -> bool:
+    """Runs `steps` to their end, and returns whether there were any.
+
+    It reads only the metrics that are already on the host.
+    """
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.MofNCompleteColumn(),
         progress.BarColumn(),
         progress.TextColumn("{task.description}"),
         console=console,
-        disable=not (visible and console.is_terminal),
+        disable=not (pod.is_leader() and console.is_terminal),
         transient=True,
     )
     task = bar.add_task("compiling", total=total, completed=start)
@@ -31,7 +39,9 @@ def follow(steps: Iterable[Mapping[str, Any]], start: int, total: int, visible: 
     with bar:
         for metrics in steps:
             step, now = metrics["step"], time.monotonic()
-            first = first or (step, now)
+            if first is None:
+                first = step, now
+                logger.info("first step after %s", stopwatch)
             bar.update(task, completed=step)
             if "tokens_per_second" in metrics:
                 line = _describe(metrics)
@@ -43,8 +53,10 @@ def follow(steps: Iterable[Mapping[str, Any]], start: int, total: int, visible: 
                 if is_due or step in (first[0], total):
                     logger.info("step %d/%d  %s", step, total, line)
                     printed_at = now
-            if scores := [f"{k} {v:.4g}" for k, v in metrics.items() if k.startswith("eval_")]:
-                logger.info("step %d/%d  %s", step, total, "  ".join(scores))
+            for kind in ("eval_", "test_"):
+                if scores := [f"{k} {v:.4g}" for k, v in metrics.items() if k.startswith(kind)]:
+                    logger.info("step %d/%d  %s", step, total, "  ".join(scores))
+    return first is not None
 
 
 def _describe(metrics: Mapping[str, Any]) -> str:

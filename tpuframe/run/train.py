@@ -2,61 +2,116 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import os
+import tempfile
 
 import jax
 from etils import epath
 from jax.sharding import Mesh
 
+from tpuframe.checkpoint import reader
 from tpuframe.checkpoint.compile_cache import caching_in
-from tpuframe.checkpoint.reader import saved_steps
-from tpuframe.checkpoint.run_directory import CONFIG_FILE, is_run_directory
-from tpuframe.config import yaml_text
-from tpuframe.config.sources import read_values
+from tpuframe.checkpoint.run_directory import (
+    RUN_NAMES,
+    RunDirectory,
+    refuse_foreign,
+    refuse_taken,
+)
+from tpuframe.checkpoint.sharing import require_shared
 from tpuframe.errors import ConfigError
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
-from tpuframe.run import progress
-from tpuframe.storage import to_path, write_atomically
+from tpuframe.run import history, progress
+from tpuframe.run.length import with_length
+from tpuframe.storage import to_path
 from tpuframe.tasks.config import RunConfig
 from tpuframe.training.job import Job
 from tpuframe.training.optimizer import make_optimizer, make_schedule
+from tpuframe.training.retention import Retention
+from tpuframe.training.startup import Stopwatch
 from tpuframe.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: RunConfig) -> Trainer:
+def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
     """Trains to `train.steps`, from the run directory's newest checkpoint if it has one."""
-    run_dir = to_path(config.run_dir)
-    config, mesh, batch_size = config.placed_on(find_devices(config.tpu))
-    if not pod.is_leader():
-        logging.getLogger("tpuframe").setLevel(logging.WARNING)
-    pod.on_leader(lambda: _refuse_foreign_config(run_dir))
-    config = _with_decay_steps(config, run_dir)
+    run_dir, stopwatch = to_path(config.run_dir), stopwatch or Stopwatch()
+    with stopwatch.phase("devices"):
+        devices = find_devices(config.tpu)
+        if not pod.is_leader():
+            logging.getLogger("tpuframe").setLevel(logging.WARNING)
+        pod.on_leader(lambda: refuse_foreign(run_dir))
+        if newest := pod.gather(_newest(run_dir) if pod.is_leader() else None)[0]:
+            require_shared(run_dir)  # What follows reads the run on every host.
+        config, mesh, batch_size = config.placed_on(devices)
     logger.info("%s; global batch %d", _describe(mesh), batch_size)
-    job = config.job(config.context(mesh, batch_size))
+    saved_step, context = newest["step"] if newest else 0, config.context(mesh, batch_size)
+    held = history.held_config(run_dir, saved_step, config)
+    with stopwatch.phase("data"):
+        config = with_length(config, held, functools.partial(config.steps_per_epoch, context))
+
     with contextlib.ExitStack() as cleanup:
+
+        def claim() -> RunDirectory:
+            with stopwatch.phase("claim"):
+                directory = RunDirectory(run_dir, RUN_NAMES)
+                cleanup.callback(directory.close)
+                cleanup.enter_context(caching_in(run_dir))
+            return directory
+
+        # A run with nothing left to do is only read.
+        directory = None if newest and _is_finished(config, newest) else claim()
+        with stopwatch.phase("data"):
+            job = config.job(context)
         cleanup.callback(getattr(job.batches, "close", lambda: None))
-        trainer = cleanup.enter_context(contextlib.closing(_trainer(config, job, mesh)))
-        trainer.start()
-        pod.on_leader(lambda: _describe_run(run_dir, config, job))
-        cleanup.enter_context(caching_in(run_dir))
-        total = config.train.steps or 0
-        if trainer.step >= total:
-            logger.info("%s is at step %d; raise train.steps to go on", run_dir, trainer.step)
-        else:
-            steps = trainer.steps(job.batches, job.evaluate)
-            progress.follow(steps, trainer.step, total, visible=pod.is_leader())
-            if trainer.step < total:
-                logger.warning("the batches ended at step %d of %d", trainer.step, total)
-            logger.info("saved step %d in %s", trainer.step, run_dir)
+        if config.train.steps is None:
+            config = _with_jobs_epoch(config, held, job)
+        with stopwatch.phase("model"):
+            trainer = _trainer(config, job, mesh, directory)
+        if directory is None and not trainer.is_finished:  # Its last checkpoint is corrupt.
+            directory = claim()
+            trainer = _trainer(config, job, mesh, directory)
+        cleanup.callback(trainer.close)
+
+        has_trained = False
+        if directory:
+            pod.on_leader(lambda: _refuse_foreign_assets(directory, job))
+            directory.config = config.to_mapping()
+            directory.on_begin = functools.partial(_describe_run, run_dir, config, job)
+            trainer.stopwatch = stopwatch
+            # Closed here and not by the collector, so that it saves if the display fails.
+            with contextlib.closing(trainer.steps(job.batches, job.evaluate, job.test)) as steps:
+                total = config.train.steps or 0
+                has_trained = progress.follow(steps, saved_step, total, stopwatch)
+        _say_how_it_ended(trainer, config, held, has_trained)
         if job.finish:
             job.finish(trainer)
     return trainer
 
 
-def _trainer(config: RunConfig, job: Job, mesh: Mesh) -> Trainer:
+def _newest(run_dir: epath.Path) -> reader.Manifest | None:
+    """The step and the retention of the newest checkpoint that has a sound manifest."""
+    for step in reversed(reader.saved_steps(run_dir)):
+        if manifest := reader.manifest_of(run_dir, step):
+            return {"step": step, **Retention.from_manifest(manifest).to_manifest()}
+    return None
+
+
+def _is_finished(config: RunConfig, newest: reader.Manifest) -> bool:
+    return Retention.from_manifest(newest).ends_run(config.train, newest["step"])
+
+
+def _with_jobs_epoch(config: RunConfig, held: RunConfig | None, job: Job) -> RunConfig:
+    if not job.steps_per_epoch:
+        message = f"task {config.task} gives no Job(steps_per_epoch=...); set train.steps instead."
+        raise ConfigError([("train.epochs", message)])
+    return with_length(config, held, lambda: job.steps_per_epoch)
+
+
+def _trainer(config: RunConfig, job: Job, mesh: Mesh, directory: RunDirectory | None) -> Trainer:
     identity = {
         "task": config.task,
         "optimizer.name": config.optimizer.name,
@@ -66,43 +121,46 @@ def _trainer(config: RunConfig, job: Job, mesh: Mesh) -> Trainer:
         job.task,
         make_optimizer(config.optimizer),
         config.tpu,
-        config.run_dir,
-        train=config.train,
+        directory or config.run_dir,
+        train=dataclasses.replace(config.train, epochs=None),
         mesh=mesh,
         memory=config.memory,
         seed=config.seed,
         learning_rate=make_schedule(config.optimizer),
         identity=identity | dict(job.identity),
         flops_per_step=job.flops_per_step,
+        axis_rules=config.mesh.rules,
     )
 
 
-def _refuse_foreign_config(run_dir: epath.Path) -> None:
-    if not is_run_directory(run_dir) and (run_dir / CONFIG_FILE).exists():
-        message = f"the run would overwrite {run_dir / CONFIG_FILE}; choose an empty or new folder."
-        raise ConfigError([("run_dir", message)])
+def _refuse_foreign_assets(directory: RunDirectory, job: Job) -> None:
+    """Only writing a job's assets shows their names."""
+    if job.save_assets and directory.foreign_names:
+        with tempfile.TemporaryDirectory() as trial:
+            job.save_assets(to_path(trial))
+            refuse_taken(directory.path, os.listdir(trial), directory.foreign_names)
 
 
-def _with_decay_steps(config: RunConfig, run_dir: epath.Path) -> RunConfig:
-    """Pins the end of the schedule, so that raising `train.steps` does not rewrite its past."""
-    optimizer, steps = config.optimizer, config.train.steps or 0
-    if not optimizer.decays_to_zero:
-        return config
-    end = optimizer.decay_steps
-    if end is None and (run_dir / CONFIG_FILE).exists() and saved_steps(run_dir):
-        end = read_values(run_dir / CONFIG_FILE).get("optimizer", {}).get("decay_steps")
-    end = int(end or steps)
-    if steps > end:
-        logger.warning("the learning rate is 0 after step %d; raise optimizer.decay_steps", end)
-    if optimizer.warmup_steps >= end:
-        logger.warning("the schedule ends at step %d, within optimizer.warmup_steps", end)
-    return dataclasses.replace(config, optimizer=dataclasses.replace(optimizer, decay_steps=end))
-
-
-def _describe_run(run_dir: epath.Path, config: RunConfig, job: Job) -> None:
-    write_atomically(run_dir / CONFIG_FILE, yaml_text.dump(config.to_mapping()))
+def _describe_run(run_dir: epath.Path, config: RunConfig, job: Job, step: int) -> None:
+    history.record(run_dir, step, config)
     if job.save_assets:
         job.save_assets(run_dir)
+
+
+def _say_how_it_ended(
+    trainer: Trainer, config: RunConfig, held: RunConfig | None, has_trained: bool
+) -> None:
+    run_dir, step, total = to_path(config.run_dir), trainer.step, config.train.steps or 0
+    if not trainer.is_finished:
+        logger.warning("the batches ended at step %d of %d", step, total)
+    if has_trained:
+        logger.info("saved step %d in %s", step, run_dir)
+        return
+    if trainer.is_finished:
+        key = "patience" if step < total else "epochs" if config.train.epochs else "steps"
+        logger.info("%s is at step %d; raise train.%s to go on", run_dir, step, key)
+    if unused := [key for key in history.changes(held, config) if key != "train.steps"]:
+        logger.warning("no step was taken, so these changes had no effect: %s", ", ".join(unused))
 
 
 def _describe(mesh: Mesh) -> str:

@@ -113,7 +113,7 @@ class RunConfig(Section, abc.ABC):
 
     def named_modules(self) -> Iterator[tuple[str, str]]:
         """Each key that names Python code, and its module."""
-        return iter(())
+        return self.optimizer.named_modules()
 
     def workload(self) -> Workload:
         """What `auto` mesh axes are chosen from. It must not touch the network or a device."""
@@ -214,8 +214,8 @@ class RunConfig(Section, abc.ABC):
             )
 
     def _schedule_problems(self) -> Iterator[Problem]:
-        if self.train.steps is None:
-            yield "train.steps", "expected a whole number above 0, got null."
+        if self.train.steps is None and self.train.epochs is None:
+            yield "train.steps", "expected a whole number above 0, got null; or set train.epochs."
 
     def _mesh_problems(self) -> Iterator[Problem]:
         uneven = uneven_splits(self.mesh, self.workload())

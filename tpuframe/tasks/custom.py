@@ -39,6 +39,7 @@ class CustomRunConfig(RunConfig):
                 yield NamedPath(f"task_args.{name}", value)
 
     def named_modules(self) -> Iterator[tuple[str, str]]:
+        yield from super().named_modules()
         yield "task", self.task.partition(":")[0]
 
     def context(self, mesh: Mesh, global_batch_size: int) -> JobContext:

@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Literal
 
 from tpuframe.config import (
+    PositiveFloat,
     PositiveInt,
     Problem,
     Section,
@@ -21,12 +23,34 @@ class TrainConfig(Section):
     checkpoint_every: PositiveInt = 500
     keep_checkpoints: PositiveInt = 3
     keep_best: str | None = None
-    """An eval metric whose best checkpoint is kept too: lowest for a loss, otherwise highest."""
+    """An eval metric whose best checkpoint is kept too."""
     max_nonfinite_steps: PositiveInt = 10
     profile_steps: tuple[PositiveInt, ...] = ()
     """The first and last step to capture a profile of."""
+    epochs: PositiveFloat | None = None
+    """Passes over the training data. The run works `steps` out from it."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row with no new best."""
+    keep_best_mode: Literal["auto", "min", "max"] = "auto"
+    checkpoint_seconds: PositiveFloat | None = None
+    """Also save once this long has passed since the last checkpoint."""
+    keep_every: PositiveInt | None = None
+    """Save at each multiple of this step, and never prune those checkpoints."""
+    trackers: tuple[Literal["wandb", "mlflow"], ...] = ()
+
+    @property
+    def watched_metric(self) -> str | None:
+        """The eval metric that picks the best checkpoint."""
+        return self.keep_best or ("loss" if self.patience else None)
+
+    @property
+    def watching_key(self) -> str:
+        """The key to blame if there is no such metric."""
+        return "train.keep_best" if self.keep_best else "train.patience"
 
     def problems(self) -> Iterator[Problem]:
+        if self.keep_best_mode != "auto" and not self.watched_metric:
+            yield "keep_best_mode", "has no metric to apply to; set train.keep_best too."
         span = self.profile_steps
         if span and (len(span) != 2 or span[0] > span[1]):
             yield "profile_steps", "expected the first and the last step, such as [10, 12]."

@@ -28,6 +28,7 @@ class Monitor:
         self._starved = 0.0
         self._warned_of_input = False
         self._is_finite = True
+        self.has_diverged = False
 
     def record(self, step: int, tokens: jax.Array, streak: jax.Array) -> None:
         """Notes a step that has been dispatched, without waiting for it."""
@@ -51,6 +52,7 @@ class Monitor:
         bad = [(step, streak) for step, streak in unchecked if streak]
         for step, streak in bad:
             if streak >= self._max_nonfinite_steps:
+                self.has_diverged = True
                 raise RunError(
                     f"steps {step - streak + 1} to {step} were all not finite (NaN or infinity), "
                     "so the run has stopped; no such value is in the weights or a checkpoint. "

@@ -1,5 +1,6 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and stop, at one step on all hosts."""
+"""Turns SIGTERM, Ctrl-C and their like into a request to save and stop, on all hosts at once."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -10,6 +11,9 @@ import jax
 from jax.experimental import multihost_utils
 
 logger = logging.getLogger(__name__)
+
+# A closed terminal, and the warnings of batch schedulers. Each would end the process.
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class StopRequest:
@@ -24,7 +28,10 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if self._enabled and threading.current_thread() is threading.main_thread():
-            for number in [signal.SIGINT] if self._in_pod else [signal.SIGINT, signal.SIGTERM]:
+            numbers = [signal.SIGINT] if self._in_pod else [signal.SIGINT, signal.SIGTERM]
+            # Not one that nohup ignores, or that the program handles itself.
+            numbers += [n for n in _OTHER_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
+            for number in numbers:
                 self._replaced[number] = signal.signal(number, self._on_signal)
         return self
 
@@ -42,6 +49,18 @@ class StopRequest:
         if self._requested and number == signal.SIGINT:
             raise KeyboardInterrupt
         self._requested = True
-        logger.info("stopping after this step to save a checkpoint")
+        if number == signal.SIGHUP:
+            _leave_dead_terminal()
+        with contextlib.suppress(OSError, RuntimeError):  # It may have interrupted a write.
+            logger.info("stopping after this step to save a checkpoint")
         if self._in_pod:
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _leave_dead_terminal() -> None:
+    """Every write to a terminal that has hung up would raise."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
