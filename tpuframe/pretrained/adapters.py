@@ -21,7 +21,17 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
 _TABLE = re.compile(r"(.*\.)?(shared|embed_tokens|lm_head|lm_head\.out_proj)\.weight")
 # Each changes what the factors mean, or the base that they were trained on.
-_UNSUPPORTED = ("use_dora", "lora_bias", "layer_replication", "trainable_token_indices")
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "layer_replication",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+)
 _KEEPS_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 

@@ -64,8 +64,7 @@ class SavedRun:
 
     def read_adapted(self, targets: Targets) -> Adapted:
         """Every weight, and what LoRA has added to it."""
-        mesh = next(iter(targets.values())).sharding.mesh
-        restored = self.restore(lambda manifest: self._stored_targets(manifest, targets), mesh)
+        restored = self.restore(lambda manifest: self._stored_targets(manifest, targets))
         arrays, found = restored.arrays, Adapted({}, {}, [])
         for name in targets:
             weight = arrays.pop(f"model.{name}")
@@ -79,9 +78,10 @@ class SavedRun:
             found.weights[name] = weight
         return found
 
-    def restore(self, choose_targets: Callable[[Manifest], Targets], mesh: Mesh) -> reader.Restored:
+    def restore(self, choose_targets: Callable[[Manifest], Targets]) -> reader.Restored:
         """The arrays of the chosen checkpoint that `choose_targets` names."""
-        restored = reader.restore(self._path, choose_targets, self._steps(mesh))
+        steps = reader.steps_to_try(self._path, self._which)
+        restored = reader.restore(self._path, choose_targets, steps)
         if restored is None:
             raise UserError(f"{self._path} has no checkpoint yet; train until it saves one.")
         logger.info("model: step %d of %s", restored.step, self._path)
@@ -90,23 +90,6 @@ class SavedRun:
     @functools.cached_property
     def _added_ids(self) -> tuple[int, ...]:
         return ids_of(load_tokenizer(self.name), self.values["data"]["added_tokens"])
-
-    def _steps(self, mesh: Mesh) -> list[int] | None:
-        """The steps to try. Only `latest` may fall back to an older one."""
-        if self._which == "latest":
-            return None
-        step = self._best_step(mesh) if self._which == "best" else self._which
-        if step not in (saved := reader.saved_steps(self._path)):
-            kept = ", ".join(map(str, saved)) or "none"
-            raise UserError(f"{self._path} has no checkpoint of step {step}; it has {kept}.")
-        return [step]
-
-    def _best_step(self, mesh: Mesh) -> int:
-        counter = {"counters.step": _replicated((), jnp.int32, mesh)}
-        newest = reader.restore(self._path, lambda manifest: counter)
-        if newest is None or not newest.manifest["best"]:
-            raise UserError(f"{self._path} kept no best checkpoint; train with train.keep_best.")
-        return newest.manifest["best"]["step"]
 
     def _stored_targets(self, manifest: Manifest, targets: Targets) -> Targets:
         shapes = {name: tuple(facts["shape"]) for name, facts in manifest["arrays"].items()}

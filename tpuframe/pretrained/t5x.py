@@ -105,7 +105,8 @@ def _arrays(path: epath.Path) -> Iterator[tuple[str, Any]]:
 
     def stored(name: str) -> Any:
         is_third = (opened / f"{name}/").read("zarr.json").result().state == "value"
-        spec = {"driver": "zarr3" if is_third else "zarr"}
+        # A chunk that a copy has missed must not read as zeros. Zarr 3 leaves such chunks out.
+        spec = {"driver": "zarr3" if is_third else "zarr", "fill_missing_data_reads": is_third}
         return tensorstore.open(spec, kvstore=opened / f"{name}/", read=True).result()
 
     tree = serialization.msgpack_restore(file.read_bytes()) if file.exists() else {}
@@ -149,7 +150,12 @@ def _tensor(name: str, array: Any) -> Tensor:
         try:
             values = np.asarray(part)
         except ValueError as error:
-            raise RunError(f"{name} cannot be read: {str(error).splitlines()[0]}") from None
+            reason = str(error).partition(" [")[0]
+            if reason.startswith(("NOT_FOUND", "DATA_LOSS", "INVALID", "FAILED")):
+                raise UserError(
+                    f"{name} is corrupt ({reason}); copy the checkpoint again."
+                ) from None
+            raise RunError(f"{name} cannot be read now: {reason}") from None
         # Version 2 of the format stored bfloat16 so.
         return values.view(jnp.bfloat16) if values.dtype == np.uint16 else values
 
