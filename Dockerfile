@@ -1,11 +1,13 @@
 # The image for `tpuframe launch --on gke`. To add a task or data of your own, build on it and
 # copy them to /work.
-FROM python:3.12-slim
+# libtpu exists only for x86-64, and on another platform pip would leave it out without a word.
+FROM --platform=linux/amd64 python:3.12-slim
 
 COPY pyproject.toml requirements.lock README.md LICENSE /src/
 COPY configs /src/configs
 COPY tpuframe /src/tpuframe
-RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[tpu]"
+RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[tpu]" \
+    && pip show --quiet libtpu
 
 WORKDIR /work
 ENV PYTHONUNBUFFERED=1

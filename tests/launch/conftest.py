@@ -39,19 +39,27 @@ def cloud(tmp_path, monkeypatch):
     folder = tmp_path / "cloud"
     (folder / "bin").mkdir(parents=True)
     stand_in = str(pathlib.Path(__file__).with_name("stand_in.py"))
-    for tool in ("gcloud", "kubectl", "uv"):
+    for tool in ("gcloud", "kubectl", "uv", "ssh-add"):
         command = shlex.join([sys.executable, "-S", stand_in, tool])
         (folder / "bin" / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (folder / "bin" / tool).chmod(0o755)
     monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("STAND_IN_CLOUD", str(folder))
     monkeypatch.setenv("STAND_IN_PACKAGES", sysconfig.get_path("purelib"))
-    monkeypatch.delenv("CLOUDSDK_COMPUTE_ZONE", raising=False)
+    monkeypatch.setenv("HOME", str(folder))  # It holds no key and no credentials.
+    for name in ("CLOUDSDK_COMPUTE_ZONE", "CLOUDSDK_CONFIG", "GOOGLE_APPLICATION_CREDENTIALS"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 0.1)
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     yield Cloud(folder)
     Cloud(folder).kill_workers()
+
+
+@pytest.fixture
+def trainer(monkeypatch):
+    """Sets the shell script that plays `tpuframe` on the workers."""
+    return lambda script: monkeypatch.setenv("STAND_IN_TRAINER", f"#!/bin/sh\n{script}\n")
 
 
 @pytest.fixture

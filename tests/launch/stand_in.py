@@ -1,4 +1,4 @@
-"""Stand-ins for gcloud, kubectl and uv, which act on a folder: `stand_in.py TOOL ARGUMENT...`.
+"""Stand-ins for gcloud, kubectl, uv and ssh-add, over a folder: `stand_in.py TOOL ARGUMENT...`.
 
 gcloud accepts only flags that the real one defines. Each worker is a home folder in which its
 commands run; the environment describes the pod, as the metadata service would.
@@ -16,15 +16,23 @@ import zipfile
 
 CLOUD = pathlib.Path(os.environ["STAND_IN_CLOUD"])
 STATE = CLOUD / "state"
-WORKERS = 2
+AGENT = CLOUD / "agent"  # What `ssh-add -l` lists, if an agent is running.
+KEY = pathlib.Path.home() / ".ssh/google_compute_engine"
+WORKERS = int(os.environ.get("STAND_IN_WORKERS", 2))
 
-_CREATE = "accelerator-type= type= topology= spot service-account="
+_CREATE = (
+    "accelerator-type= type= topology= spot service-account= labels= reserved network= "
+    "subnetwork= internal-ips"
+)
+_SSH = "worker= internal-ip ssh-key-file="
+ALPHA_FLAGS = {"create": "autocheckpoint-enabled", "ssh": "tunnel-through-iap"}
+ALPHA_FLAGS["scp"] = ALPHA_FLAGS["ssh"]
 FLAGS = {
-    "tpu-vm": {"create": f"{_CREATE} version=", "ssh": "worker= command=", "scp": "worker="},
+    "tpu-vm": {"create": f"{_CREATE} version=", "ssh": f"{_SSH} command=", "scp": _SSH},
     "queued-resources": {
         "create": f"{_CREATE} runtime-version= node-id= node-count=",
-        "ssh": "node= worker= command=",
-        "scp": "node= worker=",
+        "ssh": f"{_SSH} node= command=",
+        "scp": f"{_SSH} node=",
         "delete": "force",
     },
 }
@@ -35,7 +43,8 @@ def gcloud(*words):
     assert (compute, tpus) == ("compute", "tpus")
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("names", nargs="+")
-    for flag in f"zone= project= format= quiet {FLAGS[group].get(verb, '')}".split():
+    alpha = ALPHA_FLAGS.get(verb, "") if words[0] == "alpha" else ""
+    for flag in f"zone= project= format= quiet {FLAGS[group].get(verb, '')} {alpha}".split():
         parser.add_argument(
             f"--{flag.rstrip('=')}", action="store" if "=" in flag else "store_true"
         )
@@ -60,6 +69,17 @@ def gcloud(*words):
         sys.exit("ERROR: this TPU is not ready")
     else:
         workers = range(WORKERS if args.worker == "all" else 1)
+        if not KEY.exists():
+            KEY.parent.mkdir(exist_ok=True)
+            KEY.touch()
+            if shutil.which("ssh-keygen"):
+                KEY.unlink()
+                subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", KEY])
+        if len(workers) > 1 and AGENT.exists() and fingerprint(KEY) not in AGENT.read_text():
+            sys.exit("ERROR: SSH Key is not present in the SSH agent")
+        if (skip := os.environ.get("STAND_IN_SKIPS")) and skip in " ".join(words):
+            print("WARNING: Could not prepare all nodes", file=sys.stderr)
+            workers = workers[:-1]
         sys.exit(max([{"ssh": ssh, "scp": scp}[verb](args, worker) for worker in workers]))
 
 
@@ -77,6 +97,7 @@ def ssh(args, worker):
         "TPUFRAME_NUM_PROCESSES": str(WORKERS),
         "TPUFRAME_PROCESS_ID": str(worker),
     }
+    environment.pop(os.environ.get("STAND_IN_HIDES"), None)
     # Like ssh, this returns only once nothing holds the command's output open.
     done = subprocess.run(["sh", "-c", args.command], cwd=home, env=environment, stdout=-1)
     sys.stdout.buffer.write(done.stdout)
@@ -100,11 +121,30 @@ def uv(verb, *words):
     script.chmod(0o755)
 
 
-def kubectl(*_):
-    (CLOUD / "applied.yaml").write_text(sys.stdin.read())
+def kubectl(verb, *words):
+    if verb in ("create", "apply"):
+        (CLOUD / f"{'applied' if verb == 'create' else 'secret'}.yaml").write_text(sys.stdin.read())
+    elif verb == "get":
+        print("the-uid")
+    elif verb == "logs":
+        print(os.environ.get("STAND_IN_LOG", ""))
+
+
+def fingerprint(key):
+    return subprocess.check_output(["ssh-keygen", "-l", "-f", key], text=True)
+
+
+def ssh_add(word):
+    if not AGENT.exists():
+        sys.exit(2)
+    if word == "-l":
+        print(AGENT.read_text())
+    else:
+        AGENT.write_text(fingerprint(word))
 
 
 if __name__ == "__main__":
     with open(CLOUD / "calls.jsonl", "a") as calls:
         print(json.dumps(sys.argv[1:]), file=calls)
-    {"gcloud": gcloud, "uv": uv, "kubectl": kubectl}[sys.argv[1]](*sys.argv[2:])
+    tools = {"gcloud": gcloud, "uv": uv, "kubectl": kubectl, "ssh-add": ssh_add}
+    tools[sys.argv[1]](*sys.argv[2:])

@@ -1,11 +1,22 @@
+import base64
+import json
+
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 from tpuframe.launch.gke import CONFIG_ANNOTATION
 from tpuframe.run import load_config
 
-GKE = "quickstart", "--on=gke", "run_dir=gs://b/run"
+GKE = "quickstart", "--on=gke", "run_dir=gs://b/run", "--no-check"
 V5E = "tpu.tpu_version=v5e", "tpu.pod_topology=4x4"
+
+
+def as_kubectl_reads(text):
+    return YAML(typ="safe", pure=True).load(f"%YAML 1.1\n---\n{text}")
+
+
+def pod_of(manifest):
+    return manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
 
 
 @pytest.mark.parametrize(
@@ -20,7 +31,7 @@ V5E = "tpu.tpu_version=v5e", "tpu.pod_topology=4x4"
 )
 def test_the_jobset_fits_the_slice(launch, cloud, version, shape, slices, label, hosts, chips):
     words = f"tpu.tpu_version={version}", f"tpu.pod_topology={shape}", f"tpu.num_slices={slices}"
-    manifest = yaml.safe_load(launch(*GKE, "--dry-run", *words).out)
+    manifest = as_kubectl_reads(launch(*GKE, "--dry-run", *words).out)
     (replicated,) = manifest["spec"]["replicatedJobs"]
     job = replicated["template"]["spec"]
     pod = job["template"]["spec"]
@@ -39,8 +50,8 @@ def test_the_jobset_fits_the_slice(launch, cloud, version, shape, slices, label,
     "text", ['it\'s "$HOME" $(TPU_WORKER_ID) `id` $$ \\', "a: #b\n- é ", "1e3"]
 )
 def test_the_pod_reads_the_users_values_as_text(launch, tmp_path, text):
-    manifest = yaml.safe_load(launch(*GKE, *V5E, "--dry-run", f"data.prefix={text}").out)
-    pod = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
+    manifest = as_kubectl_reads(launch(*GKE, *V5E, "--dry-run", f"data.prefix={text}").out)
+    pod = pod_of(manifest)
     (tmp_path / "mounted.yaml").write_text(pod["metadata"]["annotations"][CONFIG_ANNOTATION])
     config = load_config(tmp_path / "mounted.yaml")
     assert config.data.prefix == text
@@ -52,12 +63,51 @@ def test_a_launch_submits_what_the_dry_run_prints(launch, cloud):
     printed = launch(*words, "--service-account=sa", "--max-restarts=7", "--dry-run").out
     launch(*words, "--service-account=sa", "--max-restarts=7")
     assert (cloud.folder / "applied.yaml").read_text() == printed
-    for line in ("image: r/i:1", "gke-spot: 'true'", "serviceAccountName: sa", "maxRestarts: 7"):
+    for line in ("image: r/i:1", "serviceAccountName: sa", "maxRestarts: 7"):
         assert line in printed
+    assert (
+        pod_of(as_kubectl_reads(printed))["spec"]["nodeSelector"]["cloud.google.com/gke-spot"]
+        == "true"
+    )
     for action in ("--status", "--logs", "--stop"):
         launch(*words, action)
     assert [call[0] for call in cloud.calls("kubectl")] == ["create", "get", "logs", "delete"]
     assert all(call[-1] == "--namespace=ml" for call in cloud.calls("kubectl"))
+
+
+@pytest.mark.parametrize("word", ["on", "no", "y", "1e3", "010", "null", "2026-01-01", "0x1F"])
+def test_a_real_clusters_settings_stay_text(launch, word):
+    queue, reservation = "kueue.x-k8s.io/queue-name", "cloud.google.com/reservation-name"
+    flags = f"--label={queue}={word}", f"--label={word}=a", f"--node-selector={reservation}={word}"
+    words = "tpu.tpu_version=v5e", "--chips-per-host=4", "--delete-when-done", "--dry-run"
+    manifest = as_kubectl_reads(launch(*GKE, *flags, f"--env=A={word}", *words).out)
+    pod = pod_of(manifest)
+    (container,) = pod["spec"]["containers"]
+    assert manifest["metadata"]["labels"] == {queue: word, word: "a"}
+    assert pod["metadata"]["labels"] == {word: "a"}
+    assert pod["spec"]["nodeSelector"][reservation] == word
+    assert {"name": "A", "value": word} in container["env"]
+    assert container["resources"]["limits"] == {"google.com/tpu": 4}
+    assert manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["parallelism"] == 2
+    assert manifest["spec"]["ttlSecondsAfterFinished"] > 0
+
+
+def test_secrets_travel_in_a_secret_that_the_jobset_owns(launch, cloud, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_hidden")
+    monkeypatch.setenv("STAND_IN_LOG", "token hf_hidden")
+    words = *GKE, *V5E, "--image=i", "--name=n", "--env=HF_TOKEN", "--env=A=$(HF_TOKEN)"
+    words += ("--env=INDEX=https://me:pw_hidden@host/simple",)
+    shown = "".join([*launch(*words, "--dry-run"), *launch(*words), *launch(*words, "--logs")])
+    manifest = (cloud.folder / "applied.yaml").read_text()
+    assert "_hidden" not in shown + manifest + (cloud.folder / "calls.jsonl").read_text()
+    secret = json.loads((cloud.folder / "secret.yaml").read_text())
+    assert base64.b64decode(secret["data"]["HF_TOKEN"]) == b"hf_hidden"
+    variables = pod_of(as_kubectl_reads(manifest))["spec"]["containers"][0]["env"]
+    reference = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": "HF_TOKEN"}}
+    assert {"name": "HF_TOKEN", "valueFrom": reference} in variables
+    assert {"name": "A", "value": "$$(HF_TOKEN)"} in variables
+    (patch,) = (call for call in cloud.calls("kubectl") if call[0] == "patch")
+    assert '"uid": "the-uid"' in patch[-1]
 
 
 @pytest.mark.parametrize(
@@ -68,6 +118,9 @@ def test_a_launch_submits_what_the_dry_run_prints(launch, cloud):
         ((*V5E, "run_dir=runs/here"), "set run_dir=gs://"),
         ((*V5E, "--name=My_Run"), "lower-case letters"),
         ((*V5E, "--watch"), "--watch is for --on tpu-vm"),
+        ((*V5E, "--chips-per-host=3"), "use 1, 2, 4, 8"),
+        ((*V5E, "--label=a b=c"), "--label a b=c"),
+        ((*V5E, "--env=hf-secret"), "--env number 1"),
         (("tpu.tpu_version=v2",), "use --on tpu-vm"),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 
 from tests.pods.processes import ROOT, is_alive, wait_until
 from tpuframe.errors import Preempted, RunError, UserError
+from tpuframe.launch.environment import Environment
 from tpuframe.launch.local import supervise
 
 
@@ -25,6 +26,12 @@ def test_logs_carry_their_workers_number(capsys):
     run("echo out $TPUFRAME_PROCESS_ID; echo err $TPUFRAME_NUM_PROCESSES >&2")
     lines = ["[worker 0] err 2", "[worker 0] out 0", "[worker 1] err 2", "[worker 1] out 1"]
     assert sorted(capsys.readouterr().err.splitlines()) == lines
+
+
+def test_workers_get_the_variables_and_their_logs_hide_the_secret_ones(capsys):
+    env = Environment.parse(["GREETING=good day", "MY_TOKEN=not for logs"])
+    supervise(["sh", "-c", "echo $GREETING, $MY_TOKEN"], 1, 0, env)
+    assert "[worker 0] good day, <MY_TOKEN>" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

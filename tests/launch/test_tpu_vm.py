@@ -23,13 +23,9 @@ from tpuframe.run import load_config
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need flock and setsid")
 
 TWO_HOSTS = "tpu.tpu_version=v4", "tpu.num_cores=16"
-RUN = "quickstart", "--on=tpu-vm", "--zone=z", "--name=n", "run_dir=gs://b/r", *TWO_HOSTS
+CHECKED = "quickstart", "--on=tpu-vm", "--zone=z", "--name=n", "run_dir=gs://b/r", *TWO_HOSTS
+RUN = *CHECKED, "--no-check"
 HOSTILE = 'it\'s "$HOME" $(touch x) `id`; \\ \n&'
-
-
-@pytest.fixture
-def trainer(monkeypatch):
-    return lambda script: monkeypatch.setenv("STAND_IN_TRAINER", f"#!/bin/sh\n{script}\n")
 
 
 def config_on(run):
@@ -55,15 +51,15 @@ RECORD_ARGUMENTS = 'printf "%s\\0" "$@" > ../arguments'
         (("tpu.num_slices=2",), "compute tpus queued-resources", "--node-count=2"),
         (
             ("tpu.tpu_version=v5p", "tpu.num_cores=null", "tpu.pod_topology=4x4x16"),
-            "alpha compute tpus tpu-vm",
+            "compute tpus tpu-vm",
             "--type=v5p --topology=4x4x16",
         ),
     ],
 )
 def test_a_dry_run_prints_commands_that_reach_every_worker(launch, cloud, words, start, flags):
     create, *others = launch(*RUN, *words, "--dry-run").out.splitlines()
-    assert create.startswith(f"gcloud {start} create n ")
-    assert set(flags.split()) <= set(create.split())
+    assert create.startswith(f"gcloud alpha {start} create n ")
+    assert {*flags.split(), "--autocheckpoint-enabled"} <= set(create.split())
     assert [shlex.split(line)[4] for line in others] == ["scp", "ssh", "ssh"]
     assert all("--worker=all" in line for line in others)
     assert all(("--node=all" in line) == ("queued" in start) for line in others)
@@ -134,11 +130,89 @@ def test_the_watch_restarts_up_to_a_limit(
         (("data.train=null",), "data.train: is not set"),
         (("--include=../up",), "--include"),
         (("--max-restarts=1",), "needs --watch"),
+        (("--label=Team=a,b",), "lower-case letters"),
+        (("--label=a=1", "--label=a=2"), "given twice"),
+        (("--gcloud-flag=--zone=y",), "use --zone"),
+        (("--gcloud-flag=reserved",), "expected --NAME"),
+        (("--env=NOT_EXPORTED",), "NOT_EXPORTED is not set"),
+        (("--node-selector=a=b",), "is for --on gke"),
+        (("tpu.num_cores=8", "run_dir=here", "--delete-when-done"), "deletes the slice's disk"),
     ],
 )
 def test_refusals_come_before_anything_is_created(launch, cloud, words, message):
-    assert message in launch(*RUN, *words, status=2).err
+    assert message in launch(*CHECKED, *words, status=2).err
     assert cloud.calls("gcloud") == []
+
+
+def test_gcloud_flags_reach_the_commands_that_take_them(launch, cloud, trainer):
+    trainer("true")
+    own = "--reserved", "--network=net", "--internal-ips", "--version=mine"
+    launch(*RUN, *(word for flag in own for word in ("--gcloud-flag", flag)), "--label=team=ml")
+    (create,) = (call for call in cloud.calls("gcloud") if "create" in call)
+    assert {*own, "--labels=team=ml"} <= set(create)
+    assert sum(word.startswith("--version") for word in create) == 1
+    for call in cloud.calls("gcloud"):
+        assert ("--internal-ip" in call) == (call[3] in ("ssh", "scp"))
+    assert launch(*RUN, "--gcloud-flag=--tunnel-through-iap", "--status").out.count("worker") == 2
+    printed = launch(*RUN, "--gcloud-flag=--no-autocheckpoint-enabled", "--dry-run").out
+    assert " --autocheckpoint-enabled" not in printed
+
+
+def test_secrets_reach_the_workers_and_appear_nowhere(launch, cloud, trainer, monkeypatch):
+    trainer('printf %s "$HF_TOKEN|$MY_API_KEY|$GREETING" > ../seen; echo "using $MY_API_KEY"')
+    token = f"hf_secret {HOSTILE}"
+    words = *RUN, "--env=HF_TOKEN", "--env=MY_API_KEY=key_secret", f"--env=GREETING={HOSTILE}"
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setenv("STAND_IN_HIDES", "HF_TOKEN")
+    shown = [*launch(*words, "--dry-run"), *launch(*words, "--watch")]
+    monkeypatch.delenv("HF_TOKEN")
+    shown += launch(*words, "--logs")
+    for run in cloud.runs():
+        assert (run / "seen").read_text() == f"{token}|key_secret|{HOSTILE}"
+        assert (run / bundle.SECRETS).stat().st_mode & 0o077 == 0
+    assert "using <MY_API_KEY>" in shown[-2]
+    assert "_secret" not in "".join(shown) + (cloud.folder / "calls.jsonl").read_text()
+    assert list(cloud.folder.glob("workers/*/*.tar.gz")) == []
+
+
+@pytest.mark.parametrize(("exit_status", "shown"), [(0, "deleting n"), (2, "last words")])
+def test_the_slice_is_given_back_however_the_run_ends(launch, cloud, trainer, exit_status, shown):
+    trainer(f"echo last words; exit {exit_status}")
+    assert shown in "".join(launch(*RUN, "--delete-when-done", status=exit_status))
+    assert not (cloud.folder / "state").exists()
+
+
+@pytest.mark.parametrize(("command", "message"), [("uname", "only 1 of"), ("nohup", "skipped 1")])
+def test_a_host_that_gcloud_skips_is_noticed(launch, cloud, trainer, monkeypatch, command, message):
+    trainer("exec sleep 60")
+    monkeypatch.setenv("STAND_IN_SKIPS", command)
+    monkeypatch.setattr(tpu_vm, "_ROLL_CALLS", 2)
+    messages = launch(*RUN, "--queued", status=1).err
+    assert message in messages and "n is billed until you add --delete" in messages
+    monkeypatch.delenv("STAND_IN_SKIPS")
+    assert "running" not in launch(*RUN, "--queued", "--status").out
+
+
+@pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="ssh-keygen is not installed")
+def test_the_ssh_key_is_made_usable_or_refused_first(launch, cloud, trainer):
+    trainer("true")
+    key = cloud.folder / "locked"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-a1", "-N", "phrase", "-f", key])
+    assert "ssh-agent" in launch(*RUN, f"--gcloud-flag=--ssh-key-file={key}", status=2).err
+    assert cloud.calls("gcloud") == []
+    (cloud.folder / "agent").write_text("")
+    assert "started n on 2 host(s)" in launch(*RUN).err
+
+
+def test_a_grain_source_ships_its_module(launch, cloud, trainer):
+    trainer(RECORD_ARGUMENTS)
+    pathlib.Path("own_source.py").write_text("rows = [{'text': 'one'}]")
+    assert (
+        "own_source has no 'r'" in launch(*CHECKED, "data.train=grain:own_source:r", status=2).err
+    )
+    launch(*CHECKED, "data.train=grain:own_source:rows")
+    assert config_on(cloud.runs()[0]).data.train == "grain:own_source:rows"
+    assert (cloud.runs()[0] / "work/own_source.py").exists()
 
 
 def test_large_files_are_refused(launch, monkeypatch):
@@ -186,7 +260,7 @@ def test_a_preempted_spot_slice_is_replaced_and_resumes(launch, cloud, tmp_path,
         messages = launch(TOY, *options, *words, *pause, f"run_dir=gs://{BUCKET}/run").err
 
     assert "is PREEMPTED; replacing it" in messages
-    assert [call[3] for call in cloud.calls("gcloud")].count("create") == 2
+    assert sum("create" in call for call in cloud.calls("gcloud")) == 2
     assert "resuming from the checkpoint of step" in (cloud.runs()[0] / "log").read_text()
     losses = figures(emulator.read("run/metrics.jsonl").decode(), "loss")
     assert [step for step, _ in losses] == list(range(1, 16))

@@ -22,6 +22,7 @@ COMMANDS = {
     "train": Command("train a model; the same command resumes"),
     "config": Command("check a config and print it resolved"),
     "plan": Command("compile for a TPU slice and estimate memory and speed"),
+    "doctor": Command("check this machine or pod, and a config on it"),
     "launch": Command("start a run on a local pod, TPU VMs or GKE"),
     "eval": Command("score a model on a data file"),
     "generate": Command("generate text with a model"),

@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from tpuframe.config import yaml_text
 from tpuframe.config.sources import bundled_configs
 from tpuframe.errors import UserError
+from tpuframe.launch.environment import exports
 from tpuframe.run import RunConfig
 
 MAX_BYTES = 2**30
@@ -24,16 +25,13 @@ MAX_BYTES = 2**30
 WORK = "work"
 CONFIG = "config.yaml"
 REQUIREMENTS = "requirements.txt"
+SECRETS = "secrets.sh"
 
 _WORKER = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 
 
-def write_bundle(
-    target: pathlib.Path,
-    config: RunConfig,
-    files: Mapping[str, pathlib.Path],
-    requirements: Sequence[str],
-) -> None:
+def shipped_files(files: Mapping[str, pathlib.Path]) -> dict[str, pathlib.Path]:
+    """With each folder replaced by its files. Raises if they are too large."""
     shipped = {name: file for place, path in files.items() for name, file in _walk(place, path)}
     sizes = {file: file.stat().st_size for file in shipped.values()}
     if sum(sizes.values()) > MAX_BYTES:
@@ -41,19 +39,32 @@ def write_bundle(
             f"the local files to ship hold over {MAX_BYTES / 2**30:g} GiB (the largest is "
             f"{max(sizes, key=sizes.__getitem__)}); copy them to gs:// and name them there."
         )
+    return shipped
+
+
+def write_bundle(
+    target: pathlib.Path,
+    config: RunConfig | None,
+    files: Mapping[str, pathlib.Path],
+    requirements: Sequence[str],
+    secrets: Mapping[str, str] | None = None,
+) -> None:
     wheel_name, wheel = build_wheel()
     wanted = [f"./{wheel_name}[tpu]", *installed_versions(["tpuframe[tpu]"]), *requirements]
     generated = {
         wheel_name: wheel,
         REQUIREMENTS: "".join(f"{line}\n" for line in wanted).encode(),
-        CONFIG: yaml_text.dump(config.to_mapping()).encode(),
+        SECRETS: os.fsencode("".join(f"{line}\n" for line in exports(secrets or {}))),
     }
+    if config is not None:
+        generated[CONFIG] = yaml_text.dump(config.to_mapping()).encode()
+    target.touch(0o600)  # scp gives the copy this mode too.
     with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
         for name, content in generated.items():
             entry = tarfile.TarInfo(name)
-            entry.size = len(content)
+            entry.size, entry.mode = len(content), 0o600
             archive.addfile(entry, io.BytesIO(content))
-        for name, file in shipped.items():
+        for name, file in shipped_files(files).items():
             archive.add(file, f"{WORK}/{name}")
 
 

@@ -1,19 +1,23 @@
 """Runs on GKE as a JobSet: a job for each slice, a pod for each host."""
 
+import base64
 import dataclasses
+import json
 import logging
 import math
+import os
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import yaml
 
 from tpuframe.config import yaml_text
 from tpuframe.errors import ConfigError, UserError
-from tpuframe.launch.local_files import find_local_files
+from tpuframe.launch.environment import Environment
+from tpuframe.launch.local_files import LocalFiles
 from tpuframe.launch.request import Request
-from tpuframe.launch.tools import Tools
+from tpuframe.launch.tools import ToolError, Tools
 from tpuframe.parallel import pod
-from tpuframe.parallel.chips import format_topology
+from tpuframe.parallel.chips import CHIPS_PER_POD_HOST, format_topology
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +30,14 @@ ACCELERATORS = {
     "v7x": "tpu7x",
 }
 
-# The config travels as an annotation, mounted as a file, since Kubernetes expands `$(NAME)` in
-# arguments and environment values.
+# The config travels as an annotation, which is mounted as a file.
 CONFIG_ANNOTATION = "tpuframe/config"
 _CONFIG_FOLDER = "/etc/tpuframe"
+_API = "jobset.x-k8s.io/v1alpha2"
+_WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_LABEL = re.compile(rf"([a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_WORD}=({_WORD})?", re.ASCII)
 _SAVE_SECONDS = 300
+_KEEP_SECONDS = 600  # How long the logs of a finished JobSet outlast --delete-when-done.
 _JOIN_SECONDS = 900  # Hosts pull the image at different speeds.
 _PORTS = (8471, 8080, 8431)  # Between a slice's hosts, between slices, and TPU metrics.
 
@@ -47,6 +54,11 @@ class Options:
     spot: bool = False
     max_restarts: int = 20
     """Pre-emptions count too."""
+    chips_per_host: int | None = None
+    delete_when_done: bool = False
+    label: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    node_selector: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    env: Environment = dataclasses.field(default_factory=Environment)
 
 
 class GkeRun:
@@ -57,27 +69,41 @@ class GkeRun:
             message = f"{self._chip.name} is not offered on GKE; use --on tpu-vm."
             raise ConfigError([("tpu.tpu_version", message)])
         self._name = request.resource_name(options.name)
+        self._secret_name = f"{self._name}-env"
+        self._hosts = request.hosts_per_slice(options.chips_per_host)
+        self._chips = math.prod(self._shape) // self._hosts
+        _check_labels("--label", options.label)
+        _check_labels("--node-selector", options.node_selector)
 
-    def start(self) -> None:
+    def start(self, check: Callable[[LocalFiles], None]) -> None:
+        options = self._options
+        options.env.require_all()
         self._request.require_bucket("a pod's disk does not outlive it")
-        if not self._options.image and not self._tools.dry_run:
+        if not options.image and not self._tools.dry_run:
             raise UserError("--image is required; build and push tpuframe's Dockerfile.")
-        if not self._options.image:
+        if not options.image:
             logger.info("IMAGE is a placeholder; give --image")
-        self._warn_of_local_needs()
-        text = yaml.dump(self._manifest(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        text, local = yaml_text.dump(self._manifest()), self._request.local_files()
+        check(local)
+        self._advise(local)
         if self._tools.dry_run:
             print(text, end="")
             return
+        if options.env.secret:
+            # A client-side apply would copy the values into an annotation.
+            self._tools.run(self._kubectl("apply", "--server-side", "--filename=-"), self._secret())
         self._tools.run(self._kubectl("create", "--filename=-"), stdin=text)
         logger.info("started %s; add --status, --logs or --stop to this command", self._name)
+        if options.env.secret:
+            self._give_secret_to_jobset()
 
     def status(self) -> None:
-        self._tools.run(self._kubectl("get", "jobset", self._name), is_result=True)
+        self._tools.show(self._kubectl("get", "jobset", self._name), self._options.env.redact)
 
     def logs(self) -> None:
         pods = f"--selector=jobset.sigs.k8s.io/jobset-name={self._name}"
-        self._tools.run(self._kubectl("logs", pods, "--prefix", "--tail=100"), is_result=True)
+        command = self._kubectl("logs", pods, "--prefix", "--tail=100")
+        self._tools.show(command, self._options.env.redact)
 
     def stop(self) -> None:
         """Deleting the JobSet sends each pod SIGTERM, on which the run saves."""
@@ -85,9 +111,34 @@ class GkeRun:
 
     delete = stop
 
+    def _secret(self) -> str:
+        values = self._options.env.secret.items()
+        data = {name: base64.b64encode(os.fsencode(value)).decode() for name, value in values}
+        metadata = {"name": self._secret_name}
+        return json.dumps(
+            {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
+        )
+
+    def _give_secret_to_jobset(self) -> None:
+        """Kubernetes then deletes the one with the other."""
+        owner = {"apiVersion": _API, "kind": "JobSet", "name": self._name}
+        try:
+            query = self._kubectl("get", "jobset", self._name, "--output=jsonpath={.metadata.uid}")
+            owner["uid"] = self._tools.read(query).strip()
+            patch = f"--patch={json.dumps({'metadata': {'ownerReferences': [owner]}})}"
+            self._tools.run(
+                self._kubectl("patch", "secret", self._secret_name, "--type=merge", patch)
+            )
+        except ToolError as error:
+            logger.warning("%s Delete the Secret %s after the run.", error, self._secret_name)
+
     def _manifest(self) -> dict[str, Any]:
-        options, hosts = self._options, self._tpu.hosts_per_slice
-        config = yaml_text.dump(self._request.config.to_mapping())
+        options, hosts, config = self._options, self._hosts, self._request.config
+        # Kueue admits the JobSet as a whole, and must not queue its pods again.
+        labels = {k: v for k, v in options.label.items() if not k.startswith("kueue.x-k8s.io/")}
+        metadata = {"labels": labels} if labels else {}
+        if config is not None:
+            metadata["annotations"] = {CONFIG_ANNOTATION: yaml_text.dump(config.to_mapping())}
         bad_input = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}}
         job = {
             "parallelism": hosts,
@@ -95,10 +146,7 @@ class GkeRun:
             "completionMode": "Indexed",
             "backoffLimit": 0,  # One host cannot restart alone; the JobSet restarts them all.
             "podFailurePolicy": {"rules": [bad_input]},
-            "template": {
-                "metadata": {"annotations": {CONFIG_ANNOTATION: config}},
-                "spec": self._pod(),
-            },
+            "template": {"metadata": metadata, "spec": self._pod()},
         }
         no_restart = {
             "name": "badInput",
@@ -106,16 +154,18 @@ class GkeRun:
             "onJobFailureReasons": ["PodFailurePolicy"],
         }
         return {
-            "apiVersion": "jobset.x-k8s.io/v1alpha2",
+            "apiVersion": _API,
             "kind": "JobSet",
             "metadata": {
                 "name": self._name,
                 **({"namespace": options.namespace} if options.namespace else {}),
+                **({"labels": dict(options.label)} if options.label else {}),
                 "annotations": {
                     "alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"
                 },
             },
             "spec": {
+                **({"ttlSecondsAfterFinished": _KEEP_SECONDS} if options.delete_when_done else {}),
                 "failurePolicy": {
                     "maxRestarts": options.max_restarts,
                     "restartStrategy": "BlockingRecreate",  # The old pods save first.
@@ -128,45 +178,75 @@ class GkeRun:
         }
 
     def _pod(self) -> dict[str, Any]:
-        chips = math.prod(self._shape) // self._tpu.hosts_per_slice
-        container = {
-            "name": "train",
+        words = self._request.words_in_image(f"{_CONFIG_FOLDER}/config.yaml")
+        container: dict[str, Any] = {
+            "name": self._request.command,
             "image": self._options.image or "IMAGE",
-            "command": ["tpuframe", "train", f"{_CONFIG_FOLDER}/config.yaml"],
-            "env": [{"name": pod.JOIN_SECONDS, "value": str(_JOIN_SECONDS)}],
+            "command": ["tpuframe", *map(_literal, words)],
+            "env": self._variables(),
             "ports": [{"containerPort": port} for port in _PORTS],
-            "resources": {kind: {"google.com/tpu": chips} for kind in ("requests", "limits")},
-            "volumeMounts": [{"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True}],
+            "resources": {kind: {"google.com/tpu": self._chips} for kind in ("requests", "limits")},
         }
-        field = {"fieldPath": f"metadata.annotations['{CONFIG_ANNOTATION}']"}
-        items = [{"path": "config.yaml", "fieldRef": field}]
         spec: dict[str, Any] = {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": _SAVE_SECONDS,
             "nodeSelector": self._node_selector(),
             "containers": [container],
-            "volumes": [{"name": "config", "downwardAPI": {"items": items}}],
         }
+        if self._request.config is not None:
+            field = {"fieldPath": f"metadata.annotations['{CONFIG_ANNOTATION}']"}
+            items = [{"path": "config.yaml", "fieldRef": field}]
+            spec["volumes"] = [{"name": "config", "downwardAPI": {"items": items}}]
+            mount = {"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True}
+            container["volumeMounts"] = [mount]
         if self._options.service_account:
             spec["serviceAccountName"] = self._options.service_account
         if self._tpu.num_slices > 1:
             spec |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
         return spec
 
+    def _variables(self) -> list[dict[str, Any]]:
+        env = self._options.env
+        plain = {pod.JOIN_SECONDS: str(_JOIN_SECONDS), **env.plain}
+        variables: dict[str, Any] = {name: {"value": _literal(x)} for name, x in plain.items()}
+        for name in env.secret:
+            variables[name] = {
+                "valueFrom": {"secretKeyRef": {"name": self._secret_name, "key": name}}
+            }
+        return [{"name": name, **source} for name, source in variables.items()]
+
     def _node_selector(self) -> dict[str, str]:
         shape, policy = format_topology(self._shape), self._options.placement_policy
         labels = {"gke-tpu-accelerator": ACCELERATORS[self._chip.name], "gke-tpu-topology": shape}
-        if policy or (self._chip.name == "v7x" and self._tpu.hosts_per_slice > 1):
+        if policy or (self._chip.name == "v7x" and self._hosts > 1):
             as_xpk_names_it = f"{self._tpu.accelerator_type}-{shape}-placement-policy"
             labels["placement-policy-name"] = policy or as_xpk_names_it
         if self._options.spot:
             labels["gke-spot"] = "true"
-        return {f"cloud.google.com/{label}": value for label, value in labels.items()}
+        selector = {f"cloud.google.com/{label}": value for label, value in labels.items()}
+        return selector | dict(self._options.node_selector)
 
-    def _warn_of_local_needs(self) -> None:
-        if self._tpu.simulate:
+    def _advise(self, local: LocalFiles) -> None:
+        tpu, options = self._tpu, self._options
+        logger.info(
+            "billing: the node pools of %d x %s (%d chips in all%s) are billed while they have "
+            "nodes. The run's end frees them, as does --stop added to this command; then resize "
+            "or delete a pool that does not autoscale to zero",
+            tpu.num_slices,
+            tpu.accelerator_type,
+            tpu.num_slices * math.prod(self._shape),
+            ", spot" if options.spot else "",
+        )
+        if secrets := options.env.secret:
+            logger.info("%s go(es) in the Secret %s", ", ".join(secrets), self._secret_name)
+        if self._chips > CHIPS_PER_POD_HOST and not options.chips_per_host:
+            logger.info(
+                "the pod asks for %d chips; on a pool of 4-chip hosts, as xpk makes, it would "
+                "stay Pending without --chips-per-host 4",
+                self._chips,
+            )
+        if tpu.simulate:
             logger.warning("tpu.simulate is set, so the pods will train on their CPUs")
-        local = find_local_files(self._request.config)
         if needs := [*map(str, local.files.values()), *local.requirements]:
             logger.warning(
                 "pods see only their image and gs://, so the image must hold %s%s",
@@ -179,11 +259,15 @@ class GkeRun:
         return ["kubectl", *words, *([f"--namespace={namespace}"] if namespace else [])]
 
 
-class _Dumper(yaml.SafeDumper):
-    """Writes the config as a readable block."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
+def _literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in arguments and environment values."""
+    return text.replace("$", "$$")
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+def _check_labels(flag: str, labels: Mapping[str, str]) -> None:
+    for key, value in labels.items():
+        if not _LABEL.fullmatch(f"{key}={value}"):
+            raise UserError(
+                f"{flag} {key}={value}: after an optional prefix such as example.com/, a key and a "
+                "value are each up to 63 letters and digits, with - _ or . only between them."
+            )

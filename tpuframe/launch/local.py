@@ -9,41 +9,57 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tpuframe.errors import ConfigError, Preempted, RunError, UserError
+from tpuframe.launch.environment import Environment
+from tpuframe.launch.local_files import LocalFiles
 from tpuframe.launch.request import Request
 from tpuframe.parallel import pod
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_PROCESSES = 2
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 20  # For the others to exit by themselves once one worker has.
 
 
 def launch(
-    source: str,
-    overrides: Sequence[str],
+    request: Request,
     dry_run: bool,
+    check: Callable[[LocalFiles], None],
+    env: Environment,
     processes: int | None = None,
+    chips_per_host: int | None = None,
     max_restarts: int = 3,
 ) -> None:
-    request = Request.load(source, [*overrides, "tpu.simulate=true"])
+    env.require_all()
+    if chips_per_host and processes:
+        raise UserError("--chips-per-host and --processes both set the hosts; keep one.")
+    if chips_per_host:
+        processes = request.hosts_per_slice(chips_per_host) * request.tpu.num_slices
     count = _count_processes(request, processes)
-    command = [sys.executable, "-m", "tpuframe", "train", request.source, *request.overrides]
-    if not dry_run:
-        supervise(command, count, max_restarts)
+    command = [sys.executable, "-m", "tpuframe", request.command, *request.words]
+    if not dry_run:  # Nothing is rented, and the workers check for themselves.
+        supervise(command, count, max_restarts, env)
         return
+    check(request.local_files())
+    if env.secret:
+        logger.info("the workers take %s from the shell", ", ".join(env.secret))
     for settings in worker_settings(count):
-        print(shlex.join(["env", *(f"{k}={v}" for k, v in settings.items()), *command]), "&")
+        variables = [f"{name}={value}" for name, value in {**env.plain, **settings}.items()]
+        print(shlex.join(["env", *variables, *command]), "&")
     print("wait")
 
 
-def supervise(command: Sequence[str], count: int, max_restarts: int) -> None:
+def supervise(
+    command: Sequence[str], count: int, max_restarts: int, env: Environment | None = None
+) -> None:
     """Runs `count` workers to their end, starting all again after a death or a pre-emption."""
     with _stop_signals() as signals:
         for restarts in range(max_restarts + 1):
-            with contextlib.closing(_Workers(command, count)) as workers:
+            with contextlib.closing(_Workers(command, count, env or Environment())) as workers:
                 index, status = workers.wait(signals)
             if status == 0:
                 return
@@ -75,21 +91,23 @@ def worker_settings(count: int) -> list[dict[str, str]]:
 class _Workers:
     """One life of the pod."""
 
-    def __init__(self, command: Sequence[str], count: int) -> None:
+    def __init__(self, command: Sequence[str], count: int, env: Environment) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._relays: list[threading.Thread] = []
+        shared = {**os.environ, **env.plain, **env.secret, pod.LAUNCHER: str(os.getpid())}
         for index, settings in enumerate(worker_settings(count)):
             process = subprocess.Popen(
                 command,
-                env={**os.environ, **settings, pod.LAUNCHER: str(os.getpid())},
+                env=shared | settings,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which passes it on.
             )
             self._processes.append(process)
-            self._relays.append(threading.Thread(target=_relay, args=(index, process), daemon=True))
-            self._relays[-1].start()
+            relay = threading.Thread(target=_relay, args=(index, process, env), daemon=True)
+            self._relays.append(relay)
+            relay.start()
             logger.info("started worker %d as process %d", index, process.pid)
 
     def wait(self, signals: Sequence[int]) -> tuple[int, int]:
@@ -124,9 +142,9 @@ class _Workers:
 
 
 def _count_processes(request: Request, asked: int | None) -> int:
-    tpu, batch = request.config.tpu.sized(), request.config.train.global_batch_size
+    tpu, batch = request.tpu.sized(), request.config and request.config.train.global_batch_size
     devices = tpu.devices_per_slice and tpu.devices_per_slice * tpu.num_slices
-    count = asked or (tpu.hosts_per_slice * tpu.num_slices if tpu.chip else 2)
+    count = asked or (tpu.hosts_per_slice * tpu.num_slices if tpu.chip else DEFAULT_PROCESSES)
     if devices and devices % count:
         divisors = ", ".join(str(n) for n in range(1, devices + 1) if devices % n == 0)
         raise UserError(f"--processes: {count} cannot share {devices} devices; use {divisors}.")
@@ -136,12 +154,13 @@ def _count_processes(request: Request, asked: int | None) -> int:
     return count
 
 
-def _relay(index: int, process: subprocess.Popen[bytes]) -> None:
+def _relay(index: int, process: subprocess.Popen[bytes], env: Environment) -> None:
     assert process.stdout is not None
     with process.stdout as lines:
         for line in lines:
+            text = env.redact(line.decode(errors="replace").rstrip())
             with contextlib.suppress(OSError):  # A closed terminal must not block the worker.
-                sys.stderr.write(f"[worker {index}] {line.decode(errors='replace').rstrip()}\n")
+                sys.stderr.write(f"[worker {index}] {text}\n")
                 sys.stderr.flush()
 
 
@@ -151,7 +170,8 @@ def _stop_signals() -> Iterator[list[int]]:
     received: list[int] = []
     replaced = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP  # As under nohup.
     }
     try:
         yield received

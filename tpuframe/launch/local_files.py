@@ -4,13 +4,15 @@ import dataclasses
 import glob
 import importlib.machinery
 import importlib.metadata
+import importlib.util
 import json
 import os
 import pathlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from tpuframe.data.records.indexed import GRAIN
 from tpuframe.errors import UserError
 from tpuframe.tasks.config import NamedPath, RunConfig
 
@@ -23,46 +25,77 @@ class LocalFiles:
     """By their path in a worker's folder."""
     overrides: list[str] = dataclasses.field(default_factory=list)
     """They point the config at the files that move."""
+    moved: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What a worker calls each of those."""
     requirements: list[str] = dataclasses.field(default_factory=list)
     missing: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     """A problem for each key that names something which is not here."""
 
 
 def find_local_files(config: RunConfig, include: Sequence[str] = ()) -> LocalFiles:
+    return find_files(config.named_paths(), config.named_modules(), include)
+
+
+def find_files(
+    paths: Iterable[NamedPath], modules: Iterable[tuple[str, str]], include: Sequence[str]
+) -> LocalFiles:
     found = LocalFiles()
-    for named in config.named_paths():
+    for named in paths:
         moved = _relocate(named, named.value, found)
         if moved != named.value:
             found.overrides.append(f"{named.key}={json.dumps(moved, ensure_ascii=False)}")
-    for key, module in config.named_modules():
-        _add_module(key, module.partition(".")[0], found)
+    for key, module in modules:
+        _add_module(key, module, found)
     for pattern in include:
         if _place(pattern) != os.path.normpath(pattern) or not _add_matches(pattern, found):
             raise UserError(f"--include: {pattern} must be a relative path to files under here.")
     return found
 
 
+def paths_in(value: Any) -> Iterator[str]:
+    """The paths in the value of a `NamedPath`."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from paths_in(item)
+    elif isinstance(value, dict):
+        yield from paths_in(value["path"])
+    elif value:
+        yield value
+
+
+def is_here(pattern: str) -> bool:
+    """Whether this machine has it. A name with a scheme, such as `builtin:`, is not a file."""
+    return bool(_matches(pattern))
+
+
 def _relocate(named: NamedPath, value: Any, found: LocalFiles) -> Any:
     """Adds the files that `value` names, and returns it as a worker needs it."""
-    if isinstance(value, list):
-        return [_relocate(named, item, found) for item in value]
+    if isinstance(value, list | tuple):
+        return type(value)(_relocate(named, item, found) for item in value)
     if isinstance(value, dict):
         return value | {"path": _relocate(named, value["path"], found)}
     if value is None or value == "bytes" or value.startswith("builtin:") or "://" in value:
         return value
     if not value:
         found.missing.append((named.key, "is not set; give a file, a folder or a glob."))
+    elif value.startswith(GRAIN):
+        _add_module(named.key, value.removeprefix(GRAIN).partition(":")[0], found)
     elif _add_matches(value, found):
-        return value if _place(value) == os.path.normpath(value) else _place(value)
+        if _place(value) != os.path.normpath(value):
+            return found.moved.setdefault(value, _place(value))
     elif named.is_data and not value.startswith(("/", "~")):  # Those may be a worker's disk.
         message = f"no file here matches {value}; give one, or a gs:// path."
         found.missing.append((named.key, message))
     return value
 
 
-def _add_matches(pattern: str, found: LocalFiles) -> bool:
+def _matches(pattern: str) -> list[str]:
     path = os.path.expanduser(pattern)
-    matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+    return [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+
+
+def _add_matches(pattern: str, found: LocalFiles) -> bool:
+    matches = _matches(pattern)
     found.files |= {_place(match): pathlib.Path(match) for match in matches}
     return bool(matches)
 
@@ -73,11 +106,14 @@ def _place(path: str) -> str:
     return _OUTSIDE + os.path.abspath(normal) if is_outside else normal
 
 
-def _add_module(key: str, name: str, found: LocalFiles) -> None:
+def _add_module(key: str, module: str, found: LocalFiles) -> None:
     """Ships a module of the user's own; one installed from an index is installed again."""
-    if name == "tpuframe":
+    name = module.partition(".")[0]
+    if name == "tpuframe" or name in sys.stdlib_module_names:
         return
     spec = importlib.machinery.PathFinder.find_spec(name, [*sys.path, os.getcwd()])
+    if spec is None and name.isidentifier():  # An editable install has a finder of its own.
+        spec = importlib.util.find_spec(name)
     if spec is None:
         found.missing.append((key, f"no module {name!r}; launch from the folder that holds it."))
         return

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tpuframe.errors import RunError, UserError
 
@@ -20,17 +20,23 @@ class Tools:
 
     dry_run: bool
 
-    def run(self, command: Sequence[str], stdin: str = "", *, is_result: bool = False) -> None:
-        """Lets the command speak: on stdout if that is the result asked for, else on stderr."""
+    def run(self, command: Sequence[str], stdin: str = "") -> None:
+        """Lets the command speak on stderr."""
         if self.dry_run:
             print(shlex.join(command))
             return
         sys.stdout.flush()
-        done = subprocess.run(
-            _found(command), input=stdin, text=True, stdout=None if is_result else 2
-        )
-        if done.returncode:
-            raise ToolError(f"`{_title(command)}` ended with status {done.returncode}; see above.")
+        _check(subprocess.run(_found(command), input=stdin, text=True, stdout=2))
+
+    def show(self, command: Sequence[str], redact: Callable[[str], str]) -> None:
+        """Prints the command's output, which is the result that was asked for."""
+        if self.dry_run:
+            print(shlex.join(command))
+            return
+        sys.stdout.flush()
+        done = subprocess.run(_found(command), input="", errors="replace", stdout=subprocess.PIPE)
+        print(redact(done.stdout), end="", flush=True)
+        _check(done)
 
     def read(self, command: Sequence[str]) -> str:
         """The output of a command that changes nothing."""
@@ -38,6 +44,11 @@ class Tools:
         if done.returncode:
             raise ToolError(f"`{_title(command)}` failed: {done.stderr.strip()}")
         return done.stdout
+
+
+def _check(done: subprocess.CompletedProcess[str]) -> None:
+    if done.returncode:
+        raise ToolError(f"`{_title(done.args)}` ended with status {done.returncode}; see above.")
 
 
 def _found(command: Sequence[str]) -> Sequence[str]:

@@ -6,9 +6,10 @@ A run lives in ~/tpuframe-runs/NAME. Its wrapper holds `lock` while it runs and 
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tpuframe.launch import bundle
+from tpuframe.launch.environment import exports
 
 RUNNING, STOPPED, IDLE = "running", "stopped", "idle"
 
@@ -23,13 +24,15 @@ def archive_name(name: str) -> str:
     return f"{name}.tar.gz"
 
 
-def install(name: str) -> str:
+def install(name: str, variables: Mapping[str, str]) -> str:
     """Unpacks the bundle and installs it, with this Python's version: the image's is too old."""
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     return _in_folder(
         name,
         _LOCK,
-        f"rm -rf {bundle.WORK} && mkdir {bundle.WORK} && tar -xmzf ../../{archive_name(name)}",
+        f"rm -rf pid status stopped {bundle.WORK} && mkdir {bundle.WORK}",
+        f"tar -xmzf ../../{archive_name(name)} && rm ../../{archive_name(name)}",
+        *_environment(variables),
         'export PATH="$PATH:$PWD/uv/bin"',
         "{ command -v uv > /dev/null || python3 -m pip install --quiet --target uv uv; }",
         f"uv venv --quiet --allow-existing --python {python} venv",
@@ -38,14 +41,15 @@ def install(name: str) -> str:
     )
 
 
-def start(name: str, overrides: Sequence[str]) -> str:
+def start(name: str, words: Sequence[str], variables: Mapping[str, str]) -> str:
     """Starts the run in a session of its own, so that it outlives the ssh connection."""
-    train = ["../venv/bin/tpuframe", "train", f"../{bundle.CONFIG}", *overrides]
-    detached = shlex.join(["nohup", "setsid", "sh", "-c", _WRAPPER, "sh", *train])
+    command = ["../venv/bin/tpuframe", *words]
+    detached = shlex.join(["nohup", "setsid", "sh", "-c", _WRAPPER, "sh", *command])
     return _in_folder(
         name,
         _LOCK,
-        f"rm -f pid status stopped && cd {bundle.WORK}",
+        *_environment(variables),
+        f"cd {bundle.WORK}",
         f"{{ {detached} >> ../log 2>&1 < /dev/null & }}",
     )
 
@@ -75,6 +79,17 @@ def stop(name: str) -> str:
         "{ flock -n lock true || "
         f'{{ touch stopped; kill -TERM "$(cat pid)"; flock -w {_SAVE_SECONDS} lock true; }}; }}',
     )
+
+
+def abandon(name: str) -> str:
+    """Ends a run that is waiting for hosts which were never started."""
+    return _in_folder(
+        name, '{ flock -n lock true || { kill -KILL "$(cat pid)"; flock -w 30 lock true; }; }'
+    )
+
+
+def _environment(variables: Mapping[str, str]) -> list[str]:
+    return [f". ./{bundle.SECRETS}", *exports(variables)]
 
 
 def _in_folder(name: str, *steps: str) -> str:

@@ -22,14 +22,16 @@ class _AbsentDevice:
     id: int
     device_kind: str
     num_cores: int
-    platform: str = "tpu"
+    platform: str
     process_index: int = 0
 
 
-def absent_mesh(config: RunConfig, chip: Chip) -> Mesh:
+def absent_mesh(config: RunConfig, chip: Chip | None) -> Mesh:
     """The mesh of a placed config, over devices that are not there."""
-    shape, cores = [getattr(config.mesh, axis) for axis in AXES], chip.cores // chip.devices
-    grid = np.array([_AbsentDevice(n, chip.device_kind, cores) for n in range(math.prod(shape))])
+    shape = [getattr(config.mesh, axis) for axis in AXES]
+    kind, cores = (chip.device_kind, chip.cores // chip.devices) if chip else ("cpu", 1)
+    platform = "tpu" if chip else "cpu"
+    grid = np.array([_AbsentDevice(n, kind, cores, platform) for n in range(math.prod(shape))])
     return Mesh(grid.reshape(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 

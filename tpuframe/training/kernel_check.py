@@ -118,7 +118,7 @@ def _errors(call: KernelCall, mesh: Mesh) -> dict[str, float]:
         return {"the output": jnp.stack(results).max(), **named}
 
     errors = jax.jit(errors_of, out_shardings=jax.P())(values)
-    return {name: float(error) for name, error in errors.items()}
+    return {name: float(errors[name]) for name in sorted(errors, reverse=True)}
 
 
 def _within_memory(arguments: dict[str, Any]) -> dict[str, Any]:

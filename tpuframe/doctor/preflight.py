@@ -1,0 +1,226 @@
+"""The check before renting: refuses what the hosts would, as far as this machine can see."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import pathlib
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from tpuframe.checkpoint.run_directory import refuse_foreign
+from tpuframe.config.imports import import_named
+from tpuframe.config.sources import merge, parse_overrides
+from tpuframe.data.records.builtin import BUILTIN
+from tpuframe.data.records.indexed import GRAIN
+from tpuframe.doctor import config_checks
+from tpuframe.errors import ConfigError, UserError
+from tpuframe.launch.local_files import LocalFiles, is_here, paths_in
+from tpuframe.launch.request import FileJobRequest, Request
+from tpuframe.plan.rough import absent_mesh
+from tpuframe.run import RunConfig
+from tpuframe.storage import is_remote, to_path
+from tpuframe.tasks.config import NamedPath
+
+logger = logging.getLogger(__name__)
+
+Hidden = dict[str, dict[str, str]]
+"""For each key, the paths that are not to be read here, each with the reason."""
+
+_COMPRESSED = (".gz", ".zst", ".xz", ".bz2")
+
+
+@dataclasses.dataclass
+class Preflight:
+    request: Request
+    target: str
+    dry_run: bool
+    check_job: Callable[[], None]
+    """A job over files checks itself."""
+    processes: int
+    """The devices of a local pod that names no slice."""
+    _checked: list[str] = dataclasses.field(default_factory=lambda: ["the keys"])
+    _unchecked: list[str] = dataclasses.field(default_factory=list)
+    _missing: list[str] = dataclasses.field(default_factory=list)
+    """The keys that name something which only a pod's image may have."""
+
+    def __call__(self, local: LocalFiles) -> None:
+        jax.config.update("jax_platforms", "cpu")  # This machine's TPU may be in use.
+        try:
+            self._refuse_missing(local)
+            if isinstance(self.request, FileJobRequest):
+                self._check_file_job(self.request)
+            elif self.request.config is not None:
+                self._check_run(self.request.config)
+        except UserError as error:
+            raise UserError(f"{error}\nNothing was started. --no-check skips this check.") from None
+        logger.info("checked: %s", "; ".join(self._checked))
+        for what in self._unchecked:
+            logger.info("left unchecked: %s", what)
+
+    def _refuse_missing(self, local: LocalFiles) -> None:
+        """What is not here may be in a pod's image, but a key that is not set is set nowhere."""
+        paths = self.request.config.named_paths() if self.request.config else ()
+        unset = [named.key for named in paths if named.is_data and named.value == ""]
+        if missing := [p for p in local.missing if self.target != "gke" or p[0] in unset]:
+            raise ConfigError(missing)
+        self._missing = [key for key, _ in local.missing]
+
+    def _check_file_job(self, request: FileJobRequest) -> None:
+        hidden = [reason for named in request.paths for reason in self._hidden(named).values()]
+        if hidden:
+            self._unchecked.append(f"the model and the records, since {hidden[0]}")
+            return
+        with self._checking("the model and the first record"):
+            self.check_job()
+
+    def _check_run(self, config: RunConfig) -> None:
+        modules = dict(config.named_modules())
+        if absent := [module for key, module in modules.items() if key in self._missing]:
+            self._unchecked.append(f"the model, data and fit, since {absent[0]} is not here")
+            return
+        with tempfile.TemporaryDirectory() as nowhere:
+            config = self._with_visible_run_dir(config, nowhere)
+            if "task" in modules:  # A factory may do anything, and expect a worker.
+                with self._checking(f"that {config.task} exists"):
+                    import_named("task", config.task)
+                self._unchecked.append("the model, data and fit, which your factory decides")
+            else:
+                self._check_sources(config, os.path.join(nowhere, "hidden"))
+
+    def _with_visible_run_dir(self, config: RunConfig, nowhere: str) -> RunConfig:
+        is_ours = is_remote(config.run_dir) or self.target == "local"
+        reason = self._why_hidden(config.run_dir, False) if is_ours else "it is on a worker"
+        if reason is None:
+            with self._checking("run_dir"):
+                refuse_foreign(to_path(config.run_dir))
+                return config
+        else:
+            self._unchecked.append(f"run_dir, since {reason}")
+        return dataclasses.replace(config, run_dir=nowhere)
+
+    def _check_sources(self, config: RunConfig, placeholder: str) -> None:
+        hidden = {named.key: self._hidden(named) for named in config.named_paths()}
+        data = [named for named in config.named_paths() if named.is_data and named.value]
+        for key, reasons in hidden.items():
+            self._unchecked += [f"{key}, since {reason}" for reason in list(reasons.values())[:1]]
+        for named in data:
+            self._advise(named, hidden[named.key])
+        read, has_opened = None, False
+        if not hidden.get(config_checks.PRETRAINED):
+            with self._checking("the model"):
+                read = config_checks.check_model(config)
+        if read is None:
+            self._unchecked.append("the fit and the tokenizer, which need the model")
+        else:
+            tpu = read.tpu.sized()
+            devices = (tpu.devices_per_slice or self.processes) * tpu.num_slices
+            placed = read.placed(devices, tpu.chip)
+            # Where arithmetic cannot size a model, its data does.
+            if tpu.chip and (read.workload().parameters or not any(hidden[n.key] for n in data)):
+                with self._checking("the fit"):
+                    logger.info("%s", config_checks.check_fit(read, devices, tpu.chip))
+            elif tpu.chip:
+                self._unchecked.append("the fit, which depends on the data")
+            has_opened = self._open_data(placed, hidden, placeholder)
+        for named in data:
+            if set(paths_in(named.value)) <= hidden[named.key].keys():
+                continue
+            with self._checking(named.key if has_opened else f"the first record of {named.key}"):
+                if not (
+                    has_opened
+                    or config_checks.check_first_records(config, named.key, hidden[named.key])
+                ):
+                    raise LookupError("it is opened after what is left unchecked")
+
+    def _open_data(self, placed: RunConfig, hidden: Hidden, placeholder: str) -> bool:
+        """Opens the data as `train` would, up to the first path that is hidden. True if none is."""
+        try:
+            visible = _without(placed, hidden, placeholder)
+            config_checks.check_data(visible, absent_mesh(placed, placed.tpu.chip))
+            return True
+        except UserError as error:
+            if placeholder not in str(error):
+                raise
+        except Exception as error:
+            self._unchecked.append(f"the data as a whole, since {_cause(error)}")
+        return False
+
+    def _advise(self, named: NamedPath, hidden: dict[str, str]) -> None:
+        for path in hidden:
+            if path.startswith(GRAIN) and named.key not in self._missing:
+                with self._checking(f"that {path} exists"):
+                    import_named(named.key, path.removeprefix(GRAIN))
+            elif path.endswith(_COMPRESSED):
+                logger.warning(
+                    "%s: compressed files are read whole into memory, so a large corpus is "
+                    "refused; run `tpuframe prepare` on it first",
+                    named.key,
+                )
+
+    def _hidden(self, named: NamedPath) -> dict[str, str]:
+        reasons = {path: self._why_hidden(path, named.is_data) for path in paths_in(named.value)}
+        return {path: reason for path, reason in reasons.items() if reason}
+
+    def _why_hidden(self, path: str, is_data: bool) -> str | None:
+        if is_remote(path) and self.dry_run:
+            return f"a dry run does not read {path}"
+        if is_remote(path) and not _has_credentials():
+            return f"reading {path} here needs `gcloud auth application-default login`"
+        if path.startswith(GRAIN):
+            return f"{path} is your own code"
+        if "://" in path or path.startswith(BUILTIN) or self.target == "local" or is_here(path):
+            return None
+        if path.startswith(("/", "~")) or (is_data and self.target == "gke"):
+            return f"{path} is not here, and must be on the hosts"
+        return None
+
+    @contextlib.contextmanager
+    def _checking(self, what: str) -> Iterator[None]:
+        """An outage, or a package that only the hosts have, is no reason to refuse."""
+        try:
+            yield
+            self._checked.append(what)
+        except UserError:
+            raise
+        except Exception as error:
+            self._unchecked.append(f"{what}, since {_cause(error)}")
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or type(error).__name__
+
+
+def _without(config: RunConfig, hidden: Hidden, placeholder: str) -> RunConfig:
+    """The config less its hidden paths. A key that it cannot lose names `placeholder`."""
+
+    def visible(value: Any, paths: dict[str, str]) -> Any:
+        if isinstance(value, list | tuple):
+            return [kept for item in value if (kept := visible(item, paths))]
+        if isinstance(value, dict):
+            return (kept := visible(value["path"], paths)) and value | {"path": kept}
+        return None if value in paths else value
+
+    def changed(config: RunConfig, key: str, value: Any) -> RunConfig:
+        override = parse_overrides([f"{key}={json.dumps(value, ensure_ascii=False)}"])
+        return type(config).from_mapping(merge(config.to_mapping(), override))
+
+    for named in [named for named in config.named_paths() if hidden[named.key]]:
+        value = visible(named.value, hidden[named.key]) or placeholder
+        config = changed(config, named.key, value)
+        if value == placeholder and named.key == "data.eval":
+            with contextlib.suppress(ConfigError):
+                config = changed(config, named.key, None)
+    return config
+
+
+def _has_credentials() -> bool:
+    """Without them, the storage client would spend minutes asking for a metadata server."""
+    folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    named = ("STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS")
+    saved = pathlib.Path(folder, "application_default_credentials.json")
+    return any(map(os.environ.get, named)) or saved.exists()
