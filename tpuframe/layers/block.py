@@ -65,9 +65,11 @@ class TransformerBlock(nnx.Module):
         context = self.context(x, segment_ids)._replace(
             memory=memory, memory_segment_ids=memory_segment_ids, example_ids=example_ids
         )
-        first_key, last_key, *keys = split_key(dropout_key if rate else None, len(self.layers) + 2)
-        x = dropout(x.astype(execution.dtype), rate, first_key, context)
         layers = list(self.layers)
+        attentions = (getattr(layer, "self_attention", None) for layer in layers)
+        drops = rate or any(getattr(attention, "dropout_rate", 0) for attention in attentions)
+        first_key, last_key, *keys = split_key(dropout_key if drops else None, len(layers) + 2)
+        x = dropout(x.astype(execution.dtype), rate, first_key, context)
         *inputs, x = runs.run_layers(layers, execution, x, context, keys, return_hidden_states)
         x = dropout(self.final_layernorm(x), rate, last_key, context)
         return (x, [*inputs, x]) if return_hidden_states else x

@@ -44,8 +44,10 @@ class ModelConfig(Section):
     def has_architecture(self) -> bool:
         """Whether the shape is known without reading `pretrained`."""
         fields = dataclasses.fields(self.architecture_class)
-        is_written_out = all(f.default is None or f.name in self.shape for f in fields)
-        return is_written_out or (self.preset is not None and self.pretrained is None)
+        if self.pretrained is not None:  # Its values may differ from the defaults.
+            return all(f.default is None or f.name in self.shape for f in fields)
+        required = [f.name for f in fields if f.default is dataclasses.MISSING]
+        return self.preset is not None or all(name in self.shape for name in required)
 
     @property
     def shape(self) -> dict[str, Any]:

@@ -133,7 +133,7 @@ class EncoderDecoder(nnx.Module):
     def without_decoder(self) -> Self:
         """A copy that holds only what `encode` reads, under the same names."""
         copy = nnx.clone(self)
-        for name in vars(copy).keys() & {"decoder", "decoder_embedding", "lm_head"}:
+        for name in vars(copy).keys() & {"decoder", "decoder_embedding", "lm_head", "vision"}:
             delattr(copy, name)
         return copy
 

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from tpuframe.models.family import Architecture, Family
 
 DEFAULT_FAMILY = "t5"
-_BUILT_IN = {"t5": "tpuframe.models.t5.family:FAMILY"}
+_BUILT_IN = {
+    name: f"tpuframe.models.{name}.family:FAMILY" for name in ("t5", "umt5", "t5gemma", "t5gemma2")
+}
 _ENTRY_POINTS = "tpuframe.families"
 
 
