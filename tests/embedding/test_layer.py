@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from tests.embedding import definition
 from tests.embedding.definition import bag_matrix, make_layer, make_mesh, random_inputs
-from tpuframe.embedding import FTRL, SGD, Adagrad, Adam, RowWiseAdagrad, TableConfig, xla
+from tpuframe.embedding import FTRL, SGD, Adagrad, Adam, RowWiseAdagrad, TableConfig, rows
 from tpuframe.errors import UserError
 from tpuframe.parallel.mesh import create_mesh
 
@@ -86,7 +86,7 @@ def test_matches_the_definition_on_random_batches(optimizer, devices, sharding):
     np.testing.assert_array_equal(layer.get_tables()["t"][untouched], initial[untouched])
 
 
-@pytest.mark.parametrize("distinct", [1, 3, xla.CHUNK_ENTRIES, 3000])
+@pytest.mark.parametrize("distinct", [1, 3, rows.CHUNK_ENTRIES, 3000])
 def test_nothing_is_dropped_when_all_ids_fall_on_one_shard(distinct):
     table = TableConfig("t", 12_000, 2, optimizer=Adagrad(1.0, 1e6), init_stddev=0)
     layer = make_layer(table, mesh=make_mesh(4))

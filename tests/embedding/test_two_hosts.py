@@ -13,7 +13,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from tpuframe.embedding import Adagrad, ShardedEmbedding, TableConfig, bags_from_lists
+from tpuframe.embedding import Adagrad, ShardedEmbedding, TableConfig, bags_from_lists, routing
 from tpuframe.errors import ConfigError
 
 
@@ -40,12 +40,14 @@ def run_host(host, address, out):
     )
     alternating = np.array(jax.devices())[[0, 2, 1, 3]]
     even, free = train(alternating, 8, np.array([0, 1, 4, 5]) + 2 * host)
+    routing.moves_fewer_bytes, routing.slots_for = (lambda *_: True), (lambda *_: 5)
+    routed, _ = train(alternating, 8, np.array([0, 1, 4, 5]) + 2 * host, max_ids_per_example=400)
     uneven, fixed = train(jax.devices(), 6, np.arange(3) + 3 * host, max_ids_per_example=600)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         thread.submit(fixed.enqueue, [[0]], [[0]]).result()
         with pytest.raises(ConfigError, match="max_ids_per_example"):
             thread.submit(free.enqueue, [[0]], [[0]]).result()
-    np.savez(f"{out}/{host}.npz", even=even, uneven=uneven)
+    np.savez(f"{out}/{host}.npz", even=even, routed=routed, uneven=uneven)
 
 
 @pytest.mark.slow
@@ -62,7 +64,7 @@ def test_two_processes_match_one(tmp_path):
     finally:
         for host in hosts:
             host.kill()
-    for name, size in {"even": 8, "uneven": 6}.items():
+    for name, size in {"even": 8, "routed": 8, "uneven": 6}.items():
         expected, _ = train(jax.devices()[:4], size, range(size))
         for host in "01":
             np.testing.assert_allclose(np.load(tmp_path / f"{host}.npz")[name], expected, atol=2e-5)

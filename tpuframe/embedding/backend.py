@@ -1,6 +1,7 @@
-"""What the layer needs of a way to run one table."""
+"""What the layer needs of a way to run its tables."""
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ SMALLEST_CAPACITY = 1024
 
 @dataclass(frozen=True)
 class TableBackend(abc.ABC):
-    """Packs, looks up and updates one table. It holds no arrays, so `jit` takes it as static."""
+    """How one table is stored. It holds no arrays, so `jit` takes it as static."""
 
     table: TableConfig
     placement: Placement
@@ -35,24 +36,10 @@ class TableBackend(abc.ABC):
         """The room that a row of `width` values takes."""
         return width
 
+    @classmethod
     @abc.abstractmethod
-    def pack(self, entries: Entries) -> Any:
-        """Turns this host's entries, numbered from its first example, into padded arrays."""
-
-    @abc.abstractmethod
-    def lookup(self, rows: jax.Array, packed: Any) -> jax.Array:
-        """Returns the activations, [batch, features, dim]."""
-
-    @abc.abstractmethod
-    def update(
-        self,
-        state: Arrays,
-        packed: Any,
-        gradients: jax.Array,
-        coefficients: Arrays,
-        enabled: jax.Array,
-    ) -> Arrays:
-        """Returns the stored table and its slots after one update, or unchanged if not enabled."""
+    def stacks(cls, backends: Sequence["TableBackend"]) -> tuple["Stack", ...]:
+        """Groups a layer's tables into those that are looked up and updated together."""
 
     def fixed_capacity(self, entries: Entries) -> int | None:
         """The most ids that a host may enqueue, if the table sets a limit."""
@@ -72,3 +59,37 @@ class TableBackend(abc.ABC):
         """A power of two with room on every host, so that ragged batches share few programs."""
         needed = max(self.placement.largest_on_any_host(needed), SMALLEST_CAPACITY)
         return 1 << (needed - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Stack(abc.ABC):
+    """Packs, looks up and updates some tables. Sequences have an item for each of `members`."""
+
+    members: tuple[TableBackend, ...]
+
+    @property
+    def placement(self) -> Placement:
+        return self.members[0].placement
+
+    @property
+    def names(self) -> list[str]:
+        return [each.table.name for each in self.members]
+
+    @abc.abstractmethod
+    def pack(self, parts: Sequence[Entries]) -> Any:
+        """Turns this host's entries, numbered from its first example, into padded arrays."""
+
+    @abc.abstractmethod
+    def lookup(self, tables: Arrays, packed: Any) -> Arrays:
+        """Returns the activations, each [batch, features, dim]."""
+
+    @abc.abstractmethod
+    def update(
+        self,
+        states: Sequence[Arrays],
+        packed: Any,
+        gradients: Arrays,
+        step: jax.Array,
+        enabled: jax.Array,
+    ) -> list[Arrays]:
+        """Returns each table and its slots after one update, or unchanged if not enabled."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import struct
 
-from tpuframe.embedding.backend import TableBackend
+from tpuframe.embedding.backend import Stack, TableBackend
 from tpuframe.embedding.entries import Entries, EntryReader
 from tpuframe.embedding.placement import Placement
 from tpuframe.embedding.table import TableConfig, is_count
@@ -59,14 +60,19 @@ class BatchBuilder:
     def tables(self) -> tuple[TableConfig, ...]:
         return tuple(backend.table for backend in self.backends)
 
-    @property
+    @cached_property
+    def stacks(self) -> tuple[Stack, ...]:
+        return self.backends[0].stacks(self.backends)
+
+    @cached_property
     def signature(self) -> tuple[Any, ...]:
         """All that the meaning of a packed batch depends on."""
         tables = (
             (table.name, table.vocabulary_size, table.num_features, table.sharding)
             for table in self.tables
         )
-        return self.placement.batch_size, self.placement.num_shards, *tables
+        stacks = (tuple(stack.names) for stack in self.stacks)
+        return self.placement.batch_size, self.placement.num_shards, *tables, *stacks
 
     def check(
         self,
@@ -93,12 +99,13 @@ class BatchBuilder:
         return BatchPart(tuple(entries), mode, combiners)
 
     def build(self, parts: Sequence[BatchPart]) -> SparseBatch:
-        packed = {}
+        joined = {}
         for backend, *pieces in zip(self.backends, *(part.entries for part in parts), strict=True):
             entries = pieces[0]
             if len(pieces) > 1:
                 entries = Entries(*map(np.concatenate, zip(*pieces, strict=True)))
-            packed[backend.table.name] = backend.pack(entries)
+            joined[backend.table.name] = entries
+        packed = {s.names[0]: s.pack([joined[name] for name in s.names]) for s in self.stacks}
         return SparseBatch(packed, parts[0].mode, self.signature)
 
     def _examples_of(self, device_ordinal: int | None) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from tpuframe.embedding import variables
-from tpuframe.embedding.backend import TableBackend
+from tpuframe.embedding.backend import Stack, TableBackend
 from tpuframe.embedding.batch import BatchBuilder, PerTable, SparseBatch, parse_mode
 from tpuframe.embedding.optimizers import Arrays
 from tpuframe.embedding.placement import Placement
@@ -103,7 +103,7 @@ class ShardedEmbedding(nnx.Module):
                 "or enqueue it with mode_override='training'"
             )
         rows = {name: table.get_value() for name, table in self.tables.items()}
-        return _lookup(self._builder.backends, rows, batch.packed)
+        return _lookup(self._builder.stacks, rows, batch.packed)
 
     def apply_gradients(
         self, batch: SparseBatch, gradients: Mapping[str, ArrayLike], enabled: ArrayLike = True
@@ -130,7 +130,7 @@ class ShardedEmbedding(nnx.Module):
         held = {each.table.name: self._variables_of(each.table) for each in backends}
         state = {name: tuple(v.get_value() for v in group) for name, group in held.items()}
         state, step = _update(
-            backends, state, self.step.get_value(), batch.packed, gradients, enabled
+            self._builder.stacks, state, self.step.get_value(), batch.packed, gradients, enabled
         )
         self.step.set_value(step)
         for name, group in held.items():
@@ -222,14 +222,18 @@ def _initial_count(placement: Placement) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _lookup(
-    backends: tuple[TableBackend, ...], rows: dict[str, jax.Array], packed: dict[str, Any]
+    stacks: tuple[Stack, ...], rows: dict[str, jax.Array], packed: dict[str, Any]
 ) -> dict[str, jax.Array]:
-    return {b.table.name: b.lookup(rows[b.table.name], packed[b.table.name]) for b in backends}
+    activations: dict[str, jax.Array] = {}
+    for stack in stacks:
+        found = stack.lookup(tuple(rows[name] for name in stack.names), packed[stack.names[0]])
+        activations.update(zip(stack.names, found, strict=True))
+    return activations
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _update(
-    backends: tuple[TableBackend, ...],
+    stacks: tuple[Stack, ...],
     state: dict[str, Arrays],
     step: jax.Array,
     packed: dict[str, Any],
@@ -237,9 +241,10 @@ def _update(
     enabled: jax.Array,
 ) -> tuple[dict[str, Arrays], jax.Array]:
     enabled = jnp.asarray(enabled, bool)
-    updated = {}
-    for backend in backends:
-        name, coefficients = backend.table.name, backend.table.optimizer.coefficients(step)
-        gradient = gradients[name].astype(jnp.float32)
-        updated[name] = backend.update(state[name], packed[name], gradient, coefficients, enabled)
+    updated: dict[str, Arrays] = {}
+    for stack in stacks:
+        states = [state[name] for name in stack.names]
+        own = tuple(gradients[name].astype(jnp.float32) for name in stack.names)
+        states = stack.update(states, packed[stack.names[0]], own, step, enabled)
+        updated.update(zip(stack.names, states, strict=True))
     return updated, step + enabled

@@ -76,6 +76,11 @@ class Placement:
         return P(self.axes)
 
     @property
+    def by_example(self) -> P:
+        """How activations and their gradients lie."""
+        return self.split if self.splits_examples else P()
+
+    @property
     def on_tpu(self) -> bool:
         platform = (
             jax.default_backend() if self.mesh is None else self.mesh.devices.item(0).platform

@@ -5,6 +5,7 @@ it gets only checked entries, with combiners already applied, and limits counted
 Its kernels run our own optimizer code, on tables stored just as the XLA backend stores them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from jax_tpu_embedding.sparsecore.lib.core.primitives import (
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
 from jax_tpu_embedding.sparsecore.utils.utils import NUM_SC_PER_DEVICE_MAP
 
-from tpuframe.embedding.backend import TableBackend
+from tpuframe.embedding.backend import Stack, TableBackend
 from tpuframe.embedding.entries import Entries
 from tpuframe.embedding.optimizers import Arrays
 from tpuframe.errors import ConfigError, UserError
@@ -46,6 +47,10 @@ class SparseCoreBackend(TableBackend):
     def __post_init__(self) -> None:
         if problem := self._problem():
             raise ConfigError(f"table {self.table.name!r} cannot use SparseCore: {problem}")
+
+    @classmethod
+    def stacks(cls, backends: Sequence[TableBackend]) -> tuple[Stack, ...]:
+        return tuple(_OneTable((each,)) for each in backends)
 
     def _problem(self) -> str | None:
         table, placement = self.table, self.placement
@@ -188,6 +193,28 @@ class SparseCoreBackend(TableBackend):
             return embedding_spec.CustomOptimizerSpec.lower_to_stablehlo(
                 update_row, self.table.dim, num_arrays - 1, num_coefficients
             )
+
+
+@dataclass(frozen=True)
+class _OneTable(Stack):
+    members: tuple[Any]
+
+    def pack(self, parts: Sequence[Entries]) -> Partitions:
+        return self.members[0].pack(*parts)
+
+    def lookup(self, tables: Arrays, packed: Partitions) -> Arrays:
+        return (self.members[0].lookup(*tables, packed),)
+
+    def update(
+        self,
+        states: Sequence[Arrays],
+        packed: Partitions,
+        gradients: Arrays,
+        step: jax.Array,
+        enabled: jax.Array,
+    ) -> list[Arrays]:
+        coefficients = self.members[0].table.optimizer.coefficients(step)
+        return [self.members[0].update(*states, packed, *gradients, coefficients, enabled)]
 
 
 def _operands(packed: Partitions) -> Arrays:

@@ -1,5 +1,6 @@
 """The variables that hold a table's rows: creating, reading, writing and restoring them."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from tpuframe.embedding.backend import TableBackend
 from tpuframe.embedding.layout import RowLayout, tpu_width
+from tpuframe.embedding.table import MAX_VOCABULARY_SIZE
 from tpuframe.errors import UserError
 
 # Creating or moving a table takes temporary memory for only this many rows.
@@ -71,7 +73,13 @@ def create_variables(
     }
     if backend.placement.mesh is not None:
         metadata["logical_axes"] = ("shards", *(None for _ in backend.layout.shape(1)[1:]))
-    rows, *slots = _initial_values(backend, key)
+    # Tables that are stored alike share one compiled program.
+    stored = backend.layout.rows_per_shard * backend.layout.num_shards
+    size = min(stored, MAX_VOCABULARY_SIZE)
+    alike = dataclasses.replace(
+        table, name="table", vocabulary_size=size, num_features=1, max_ids_per_example=None
+    )
+    rows, *slots = _initial_values(dataclasses.replace(backend, table=alike), key)
     return EmbeddingTable(rows, width=table.dim, **metadata), {
         slot.name: ShardedRows(values, width=slot.width, **metadata)
         for slot, values in zip(table.optimizer.slots(table.dim), slots, strict=True)

@@ -1,0 +1,25 @@
+"""Both exchanges of the embedding layer, lowered for TPUs."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from tests.lowering.support import tpu_devices
+from tpuframe.embedding import Adam, ShardedEmbedding, TableConfig
+
+
+@pytest.mark.parametrize(("ids_a_bag", "collective"), [(1, "all_to_all"), (40, "reduce_scatter")])
+def test_a_sparse_step_lowers(ids_a_bag, collective):
+    mesh = jax.sharding.Mesh(np.array(tpu_devices("v5e")), ("x",))
+    tables = [TableConfig(name, 10_000, 64, optimizer=Adam(0.1)) for name in "ab"]
+    layer = nnx.eval_shape(lambda: ShardedEmbedding(tables, 1024, mesh, rngs=nnx.Rngs(0)))
+    samples = [np.arange(1024 * ids_a_bag) // ids_a_bag] * 2
+
+    def step(layer, batch):
+        layer.apply_gradients(batch, layer(batch))
+        return nnx.state(layer)
+
+    traced = jax.jit(step).trace(layer, layer.enqueue(samples, samples))
+    assert layer.tables["a"].shape[-1] == 128
+    assert f"stablehlo.{collective}" in traced.lower(lowering_platforms=("tpu",)).as_text()
