@@ -6,6 +6,7 @@ from .parallel.tpu_config import TPUConfig as TPUConfig
 from .training.config import TrainConfig as TrainConfig
 from .training.job import Job as Job
 from .training.job import JobContext as JobContext
+from .training.saved_weights import load_weights as load_weights
 from .training.task import Loss as Loss
 from .training.task import Task as Task
 from .training.trainer import Trainer as Trainer

@@ -57,23 +57,29 @@ class _Device:
         return getattr(jax.devices("cpu")[0], name)
 
 
-def lower_step(generation, overrides):
-    """The quickstart's train step with `overrides`, for a slice of eight devices."""
+def tpu_devices(generation):
+    """A slice of eight."""
     chip, topology = CHIPS[generation], _EIGHT_DEVICES.get(generation, "2x2")
-    tpu = f"tpu.tpu_version={generation} tpu.pod_topology={topology}"
-    config = load_config(
-        "quickstart", f"{tpu} tpu.enable_pod_coordination=true {overrides}".split()
-    )
     width, depth = (int(side) for side in topology.split("x")[:2])
     devices = []
     for number in range(8):
         at, core = divmod(number, chip.devices)
         coords = at % width, at // width % depth, at // (width * depth)
         devices.append(_Device(number, coords, core, chip.device_kind, chip.cores // chip.devices))
+    return devices
+
+
+def lower_step(generation, overrides):
+    """The quickstart's train step with `overrides`, for a slice of eight devices."""
+    topology = _EIGHT_DEVICES.get(generation, "2x2")
+    tpu = f"tpu.tpu_version={generation} tpu.pod_topology={topology}"
+    config = load_config(
+        "quickstart", f"{tpu} tpu.enable_pod_coordination=true {overrides}".split()
+    )
     # JAX takes the platform from the devices' client, which here is the CPU's.
     for_tpu = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
     with mock.patch.object(jax.stages.Traced, "lower", for_tpu):
-        return lower_train_step(config, devices)
+        return lower_train_step(config, tpu_devices(generation))
 
 
 class Kernel(NamedTuple):
