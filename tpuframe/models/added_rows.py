@@ -42,11 +42,12 @@ def with_trainable_rows(model: Any, ids: Sequence[int]) -> Any:
         shape[vocab_axis(variable) or 0] = len(ids)
         setattr(owner, path[-1] + ROWS_SUFFIX, _Rows(shape))
         paths.append(path)
-    model.__class__ = _mixed_class(type(model), tuple(paths), tuple(ids))
+    plain: Any = type(model)
+    model.__class__ = _mixed_class(plain, tuple(paths), tuple(ids))
     return model
 
 
-def _tables(model: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _tables(model: Any) -> Iterator[tuple[Any, Any]]:
     for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         if vocab_axis(variable) is not None:
             yield path, variable

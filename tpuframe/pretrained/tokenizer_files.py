@@ -75,7 +75,7 @@ def _written(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 def _compare_with_library(tokenizer: Tokenizer, pipeline: Pipeline) -> None:
     library = load_pipeline(pipeline)
-    typed_control = any_of(map(library.id_to_token, tokenizer.controls.ids))
+    typed_control = any_of(filter(None, map(library.id_to_token, tokenizer.controls.ids)))
     for text in itertools.filterfalse(typed_control.search, _samples(tokenizer)):
         if not _agrees(tokenizer, text, library.encode(text, add_special_tokens=False).ids):
             logger.warning(

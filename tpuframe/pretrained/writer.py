@@ -85,7 +85,7 @@ def _write_weights(folder: epath.Path, model: Exported, shard_bytes: int, dtype:
         shards[-1].append(name)
         filled += size
 
-    homes = {}
+    homes: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file = f"model-{number:05}-of-{len(shards):05}" if len(shards) > 1 else "model"
         tensors = {model.names[name].name: model.tensor(name) for name in shard}

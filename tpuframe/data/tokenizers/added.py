@@ -14,6 +14,7 @@ from tpuframe.data.tokenizers.pipeline import (
     added_token,
     dump_pipeline,
     load_pipeline,
+    pipeline_tokenizer,
     token_ids,
 )
 from tpuframe.data.tokenizers.subword import SentencePieceTokenizer
@@ -40,7 +41,7 @@ def with_added_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
         assert isinstance(tokenizer, PipelineTokenizer)
         pipeline = tokenizer.pipeline()
     _add(pipeline, new)
-    return PipelineTokenizer({PIPELINE_FILE: dump_pipeline(pipeline)}, tokenizer.controls)
+    return pipeline_tokenizer({PIPELINE_FILE: dump_pipeline(pipeline)}, tokenizer.controls)
 
 
 def ids_of(tokenizer: Tokenizer, tokens: Sequence[str]) -> tuple[int, ...]:

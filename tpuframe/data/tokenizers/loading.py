@@ -10,7 +10,7 @@ from etils import epath
 from tpuframe import storage
 from tpuframe.data.tokenizers.base import DESCRIPTION_FILE, FORMAT_VERSION, Controls, Tokenizer
 from tpuframe.data.tokenizers.byte import ByteTokenizer
-from tpuframe.data.tokenizers.pipeline import PIPELINE_FILE, PipelineTokenizer
+from tpuframe.data.tokenizers.pipeline import PIPELINE_FILE, PipelineTokenizer, pipeline_tokenizer
 from tpuframe.data.tokenizers.published import SETTINGS_FILES, read_published
 from tpuframe.data.tokenizers.subword import MODEL_FILE, SentencePieceTokenizer
 from tpuframe.errors import DataError, UserError
@@ -81,7 +81,7 @@ def _saved(folder: epath.Path, description: Mapping[str, Any]) -> Tokenizer:
     saved = description["controls"].items()
     controls = Controls(**{key: tuple(x) if isinstance(x, list) else x for key, x in saved})  # type: ignore[arg-type]
     if description["kind"] == PipelineTokenizer.kind:
-        return PipelineTokenizer(files, controls)
+        return pipeline_tokenizer(files, controls)
     sentinels = description["sentinels"]
     if is_bytes:
         found = ByteTokenizer().with_tail(sentinels, description["added"])

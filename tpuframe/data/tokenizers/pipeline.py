@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,6 +110,16 @@ class PipelineTokenizer(Tokenizer):
         tokens = [self._shown[i] for i in ids if i in self._shown]
         decoder = self._plain.library.decoder
         return decoder.decode(tokens) if decoder and tokens else " ".join(tokens)
+
+
+def pipeline_tokenizer(files: Mapping[str, bytes], controls: Controls) -> PipelineTokenizer:
+    """Remembers the last two, since a vocabulary of 256K takes seconds to build."""
+    return _remembered(tuple(sorted(files.items())), controls)
+
+
+@lru_cache(maxsize=2)
+def _remembered(files: tuple[tuple[str, bytes], ...], controls: Controls) -> PipelineTokenizer:
+    return PipelineTokenizer(dict(files), controls)
 
 
 def parse_pipeline(content: bytes) -> Pipeline:

@@ -10,12 +10,12 @@ from tpuframe.data.tokenizers.conversion import from_merges, from_sentencepiece,
 from tpuframe.data.tokenizers.pipeline import (
     PIPELINE_FILE,
     Pipeline,
-    PipelineTokenizer,
     added_token,
     dump_pipeline,
     framing,
     only_folds_spaces,
     parse_pipeline,
+    pipeline_tokenizer,
     token_ids,
     unknown_id,
 )
@@ -58,8 +58,8 @@ class _Settings:
 
     def id_of(self, role: str, ids: Mapping[str, int]) -> int | None:
         """The tokenizer's word goes first, since the model was trained on what it gave."""
-        named = self.values.get(f"{role}_token")
-        if (name := named.get("content") if isinstance(named, dict) else named) in ids:
+        named: Any = self.values.get(f"{role}_token")
+        if (name := named["content"] if isinstance(named, dict) else named) in ids:
             return ids[name]
         if usual := [ids[name] for name in _USUAL_NAMES[role] if name in ids]:
             return usual[0]
@@ -110,7 +110,7 @@ def read_published(fetch: Fetch) -> Tokenizer | None:
     if model and (original := _original_of(pipeline, model, controls)):
         original.files = files
         return original
-    return PipelineTokenizer(files, controls)
+    return pipeline_tokenizer(files, controls)
 
 
 def _bytes(settings: _Settings) -> Tokenizer:
@@ -158,7 +158,7 @@ def _converted(pipeline: Pipeline, settings: _Settings) -> Tokenizer:
     ids = token_ids(pipeline)
     controls = settings.controls(ids, unknown_id(pipeline), None)
     pipeline["post_processor"] = template(controls, {i: token for token, i in ids.items()})
-    return PipelineTokenizer({PIPELINE_FILE: dump_pipeline(pipeline)}, controls)
+    return pipeline_tokenizer({PIPELINE_FILE: dump_pipeline(pipeline)}, controls)
 
 
 def _take_added(pipeline: Pipeline, settings: _Settings) -> bool:
