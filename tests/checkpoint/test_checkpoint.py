@@ -7,21 +7,23 @@ import resource
 import time
 import uuid
 
+import gcsfs
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from jax._src.compilation_cache import compress_executable
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.pods.emulator import BUCKET, Emulator
-from tpuframe.checkpoint import reader
+from tpuframe.checkpoint import reader, writer
 from tpuframe.checkpoint.checksum import checksums, file_checksums
 from tpuframe.checkpoint.claim import Lease, claim
 from tpuframe.checkpoint.compile_cache import caching_in
 from tpuframe.checkpoint.metrics_log import MetricsLog, read_metrics
 from tpuframe.checkpoint.writer import CheckpointWriter
 from tpuframe.errors import RunError, UserError
-from tpuframe.storage import names_in, to_path, write_atomically
+from tpuframe.storage import names_in, naming_outages, to_path, write_atomically
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +58,9 @@ def weights(step):
 
 
 def save(run_dir, *steps, keep=3, best=None):
-    with contextlib.closing(CheckpointWriter(run_dir, keep)) as writer:
+    with contextlib.closing(CheckpointWriter(run_dir, keep)) as saver:
         for step in steps:
-            writer.save(step, {"w": sharded(weights(step), "a")}, {}, lambda x: x == best)
+            saver.save(step, {"w": sharded(weights(step), "a")}, {}, lambda x: x == best)
 
 
 def restore(run_dir):
@@ -230,3 +232,45 @@ def test_a_run_whose_lease_was_taken_stops(bucket):
 def test_a_missing_bucket_is_named(emulator):
     with pytest.raises(UserError, match="check that the bucket exists"):
         claim(to_path("gs://absent/run"))
+
+
+def test_a_checkpoint_that_cannot_be_copied_aside_stays(bucket, emulator, monkeypatch):
+    save(bucket, 1)
+    before = emulator.names("")
+    monkeypatch.setattr(emulator, "refuses", lambda method, path: "rewriteTo" in path)
+    with pytest.raises(OSError):
+        reader.set_aside(bucket, 1)
+    assert emulator.names("") == before
+
+
+def test_a_failed_prune_warns_and_the_next_save_makes_up(bucket, emulator, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "_RETRY_PAUSES", (0,))
+    with monkeypatch.context() as patch:
+        patch.setattr(emulator, "refuses", lambda verb, path: verb == "DELETE" and "/1/" in path)
+        save(bucket, 1, 2, keep=1)
+    assert "an old checkpoint could not be removed" in caplog.text
+    assert reader.saved_steps(bucket) == [2]
+    save(bucket, 3, keep=1)
+    assert names_in(bucket / "checkpoints") == ["3"]
+
+
+def test_stock_orbax_restores_a_checkpoint(run_dir):
+    save(run_dir, 1)
+    arrays = ocp.PyTreeCheckpointer().restore(run_dir / "checkpoints/1/state")
+    np.testing.assert_array_equal(arrays["w"], weights(1))
+
+
+def test_a_reader_moves_on_from_a_checkpoint_that_is_pruned_under_it(tmp_path, caplog):
+    def choose_targets(manifest):
+        if manifest["step"] == 1:
+            save(to_path(tmp_path), 2, keep=1)
+        return {"w": jax.ShapeDtypeStruct((64, 32), np.float32, sharding=sharded(0).sharding)}
+
+    save(to_path(tmp_path), 1)
+    assert reader.restore(to_path(tmp_path), choose_targets)[::3] == (2, [])
+    assert "corrupt" not in caplog.text
+
+
+def test_a_lasting_outage_is_a_message_and_no_fault_of_the_user():
+    with pytest.raises(RunError, match="Cloud Storage failed: .*503"), naming_outages():
+        raise gcsfs.retry.HttpError({"code": 503, "message": "Service Unavailable"})

@@ -58,8 +58,9 @@ class Processes:
         self._started.append(Process(arguments, log, self._environment | environment))
         return self._started[-1]
 
-    def launch(self, config, count, *words):
-        return self.start("launch", config, "--on=local", f"--processes={count}", *words)
+    def launch(self, config, count, *words, **environment):
+        words = "launch", config, "--on=local", f"--processes={count}", *words
+        return self.start(*words, **environment)
 
     def bare_pod(self, config, *words):
         """Two hosts with no launcher to look after them."""

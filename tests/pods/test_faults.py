@@ -1,13 +1,18 @@
 """Faults brought on real processes. The bar is the weights of an unbroken run, bit for bit."""
 
+import contextlib
 import os
+import select
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 
-from tests.pods.processes import TOY, faults, figures, is_alive, wait_until
+from tests.pods.emulator import BUCKET, Emulator
+from tests.pods.processes import PATIENCE, ROOT, TOY, faults, figures, is_alive, wait_until
 from tpuframe.launch.local import worker_settings
 
 pytestmark = pytest.mark.slow
@@ -71,13 +76,13 @@ def test_a_survivor_stops_within_30_seconds_with_no_launcher(processes, tmp_path
     assert time.time() - killed_at < 30
 
 
-def test_one_hosts_bad_record_ends_both_with_its_message(processes, tmp_path):
+def test_one_hosts_bad_record_saves_and_ends_both_with_its_message(processes, tmp_path):
     planned = faults(tmp_path, ("bad_record", 1, 7))
     for host in processes.bare_pod(TOY, f"run_dir={tmp_path / 'run'}", *planned):
         assert host.ends_with(2).output.count("toy.jsonl, line 7: not a record") == 1
         assert "Traceback" not in host.output
     assert time.time() - float((tmp_path / "fault-0").read_text()) < 30
-    assert os.listdir(tmp_path / "run/checkpoints") == ["5"]
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["5", "6"]
 
 
 def test_a_second_run_is_refused_and_workers_die_with_their_launcher(processes, tmp_path):
@@ -109,3 +114,56 @@ def test_a_missing_host_gives_a_timed_error(processes, tmp_path):
         message = f"a host is missing: host {host} of 2 timed out after 2 s"
         assert message in process.ends_with(1).output
         assert "Traceback" not in process.output
+
+
+def test_hosts_with_unequal_batches_stop_together_and_share_a_clock(processes, tmp_path):
+    planned = faults(tmp_path, ("end", 1, 4))
+    words = f"run_dir={tmp_path / 'run'}", "train.checkpoint_seconds=1e-6", *planned
+    for host in processes.bare_pod(TOY, *words):
+        assert "unequal numbers of batches: those of host 1 ended" in host.ends_with(0).output
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["1", "2", "3"]
+
+
+def test_a_run_dir_that_hosts_do_not_share_is_refused(processes, tmp_path):
+    words = "train", TOY, "run_dir=~/run", "tpu.enable_pod_coordination=true"
+    hosts = [
+        processes.start(*words, HOME=str(tmp_path / f"disk{host}"), **settings)
+        for host, settings in enumerate(worker_settings(2))
+    ]
+    for host in hosts:
+        assert "host 1 cannot see what host 0 writes" in host.ends_with(2).output
+    assert not list(tmp_path.glob("disk*/run"))
+
+
+def test_a_closed_terminal_saves(environment, tmp_path):
+    command = "-m", "tpuframe", "train", TOY, f"run_dir={tmp_path}", "train.steps=1000000"
+    ours, theirs = os.openpty()
+    # Opening the terminal makes it the new session's own, so that closing it sends SIGHUP.
+    attach = f'exec "$@" <>{os.ttyname(theirs)} >&0 2>&0'
+    words = ["sh", "-c", attach, "sh", sys.executable, *command, "train.checkpoint_every=1000000"]
+    with subprocess.Popen(words, cwd=ROOT, env=environment, start_new_session=True) as run:
+        try:
+            shown = b""
+            while b"step 1/" not in shown and run.poll() is None:
+                shown += os.read(ours, 4096) if select.select([ours], [], [], 1)[0] else b""
+            os.close(theirs)
+            os.close(ours)
+            assert run.wait(PATIENCE) == 143
+        finally:
+            run.kill()
+    assert os.listdir(tmp_path / "checkpoints") == [str(losses(tmp_path)[-1][0])]
+
+
+def test_a_flaky_bucket_and_an_installed_tensorflow_change_nothing(processes, unbroken, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    path = os.pathsep.join([str(tmp_path), str(ROOT)])
+    with contextlib.closing(Emulator(failures=0.05)) as emulator:
+        for steps in (20, 40):
+            words = f"run_dir=gs://{BUCKET}/run", "train.checkpoint_every=10", "--max-restarts=0"
+            words += f"train.steps={steps}", "train.keep_checkpoints=1"
+            run = processes.launch(TOY, 2, *words, PYTHONPATH=path, **emulator.environment)
+            assert "warning" not in run.ends_with(0).output
+    assert run.weights == unbroken[1]
+    assert figures(emulator.read("run/metrics.jsonl").decode(), "loss") == losses(unbroken[0])
+    assert {name.partition("/")[0] for name in emulator.names("run/checkpoints/")} == {"40"}
+    assert emulator.failed > 10 and emulator.strays == []

@@ -84,6 +84,10 @@ def bad_record(_):
     raise DataError("toy.jsonl, line 7: not a record")
 
 
+def end(_):
+    raise StopIteration
+
+
 def fill_disk(_):
     """From now on no file may grow past 100 bytes."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
@@ -100,6 +104,7 @@ FAULTS = {
     "kill_in_save": die_in_next_save,
     "term": preempt,
     "bad_record": bad_record,
+    "end": end,
     "fill_disk": fill_disk,
     "pause": pause,
 }
@@ -128,5 +133,11 @@ def job(context):
             name: count(trainer, path) for name, path in context.args.get("held_out", {}).items()
         }
 
-    batches = Batches(context)
-    return Job(task=Regression(), batches=batches, evaluate=evaluate, finish=print_weights)
+    return Job(
+        task=Regression(),
+        batches=Batches(context),
+        evaluate=evaluate,
+        save_assets=lambda run_dir: (run_dir / "notes.txt").write_text("a toy"),
+        finish=print_weights,
+        steps_per_epoch=context.args.get("steps_per_epoch"),
+    )

@@ -4,8 +4,7 @@ import os
 import pathlib
 from collections.abc import Sequence
 
-from tpuframe.config.sources import parse_overrides, read_values
-from tpuframe.errors import ConfigError
+from tpuframe.config.sources import read_values
 from tpuframe.pretrained.saved_run import SavedRun, find_run
 from tpuframe.tasks.config import RunConfig, TrainedModel
 from tpuframe.tasks.registry import config_class, model_class
@@ -15,9 +14,6 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     """The checked config of a file or a bundled name. `run_dir` defaults to runs/ and that name."""
     values = read_values(config, overrides)
     if isinstance(train := values.get("train"), dict) and train.get("epochs") is not None:
-        given = parse_overrides(overrides).get("train") or {}
-        if given.get("epochs") is not None and given.get("steps") is not None:
-            raise ConfigError([("train.epochs", "takes the place of train.steps; give only one.")])
         train.pop("steps", None)  # The run works them out, once it has opened the data.
     values.setdefault("run_dir", f"runs/{pathlib.PurePath(config).stem}")
     return config_class(values).from_mapping(values)
