@@ -1,4 +1,4 @@
-"""Version 2 of the checkpoint still opens. Its sample was written once, by `script` up to step 4."""
+"""Version 2 of the checkpoint still opens. Its sample was written once, by 4 steps of `script`."""
 
 import pathlib
 import shutil

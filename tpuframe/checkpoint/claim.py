@@ -31,6 +31,11 @@ def claim(run_dir: epath.Path) -> "Lock | Lease":
     return Lease(run_dir) if is_remote(run_dir) else Lock(run_dir)
 
 
+def is_claim(file: epath.Path) -> bool:
+    """Whether a run could have left this file."""
+    return file.is_file() and (not (content := file.read_bytes()) or "pid" in _parse(content))
+
+
 class Lock:
     """A lock on a local directory, which the kernel drops when its process dies."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from tpuframe.checkpoint import reader
-from tpuframe.checkpoint.claim import CLAIM_FILE, Lease, Lock, claim
+from tpuframe.checkpoint.claim import CLAIM_FILE, Lease, Lock, claim, is_claim
 from tpuframe.checkpoint.frozen import FROZEN_FOLDER, FrozenWeights
 from tpuframe.checkpoint.metrics_log import METRICS_FILE, MetricsLog
 from tpuframe.checkpoint.sharing import require_shared
@@ -64,7 +64,10 @@ def refuse_foreign(run_dir: epath.Path, names: Collection[str] = RUN_NAMES) -> N
 
 def refuse_taken(run_dir: epath.Path, names: Collection[str], held: Collection[str]) -> None:
     wanted = {name.casefold() for name in names}  # As a Mac's disk compares them.
-    if taken := sorted(name for name in held if name.casefold() in wanted):
+    taken = sorted(name for name in held if name.casefold() in wanted)
+    if CLAIM_FILE in taken and is_claim(run_dir / CLAIM_FILE):  # Of a run killed as it began.
+        taken.remove(CLAIM_FILE)
+    if taken:
         message = (
             f"{run_dir} is no run, as it has no {MARKER_FILE}, and a run would overwrite its "
             f"{', '.join(taken)}; choose an empty or new folder."

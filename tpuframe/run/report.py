@@ -15,6 +15,7 @@ Curves = dict[str, list[tuple[int, float]]]
 
 _FORMATS = ("png", "svg", "pdf")
 _COLUMNS = 3
+_SIGNATURE = b"Matplotlib"  # In the metadata of each format.
 
 
 def read_curves(run_dir: str) -> Curves:
@@ -64,7 +65,9 @@ def write_report(run_dirs: Sequence[str], out: str) -> None:
     kind = os.path.splitext(out)[1].lower().lstrip(".")
     if kind not in _FORMATS:
         raise UserError(f"--out {out}: the name must end in one of {', '.join(_FORMATS)}.")
+    if (file := to_path(out)).exists() and _SIGNATURE not in file.read_bytes():
+        raise UserError(f"{out} exists and is no earlier report; choose another --out.")
     picture = io.BytesIO()
     draw({run_dir: read_curves(run_dir) for run_dir in run_dirs}).savefig(picture, format=kind)
-    to_path(out).parent.mkdir(parents=True, exist_ok=True)
+    file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, picture.getvalue())

@@ -51,6 +51,7 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
     saved_step, context = newest["step"] if newest else 0, config.context(mesh, batch_size)
     held = history.held_config(run_dir, saved_step, config)
     with stopwatch.phase("data"):
+        config = config.for_training()
         config = with_length(config, held, functools.partial(config.steps_per_epoch, context))
 
     with contextlib.ExitStack() as cleanup:

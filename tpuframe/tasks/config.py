@@ -136,6 +136,10 @@ class RunConfig(Section, abc.ABC):
         """Like `resolved`, but free to read what the config points to."""
         return self.resolved()
 
+    def for_training(self) -> Self:
+        """With what a run takes from its tokenizer, its source and its own past written out."""
+        return self
+
     def step_inputs(self, context: JobContext) -> StepInputs:
         """By default, this opens the data to see the shape of a batch."""
         job = self.job(context)

@@ -130,6 +130,7 @@ class Trainer:
             self._prefetcher.pause()
         if self._compile:
             self._compile.wait()  # It may yet write to the compilation cache.
+            self._compile = None
         if directory:
             directory.close()
 
@@ -230,8 +231,7 @@ class Trainer:
         """Of each call of `steps`. Until here, the run directory is as it was found."""
         config = self._config
         if self._compile:
-            compile_, self._compile = self._compile, None
-            compile_.finish()
+            self._compile.finish()
         if self._directory:
             corrupt_steps, keep = self._corrupt_steps, config.keep_checkpoints
             with self.stopwatch.phase("logs"):
@@ -257,7 +257,6 @@ class Trainer:
                 began = time.monotonic()
                 batch = prefetcher.take(config.steps and config.steps - self._step)
                 if batch is None:
-                    self._compile = None  # It had no batch either.
                     return
                 monitor.waited_for_input(time.monotonic() - began)
                 if self._step == first_step:
