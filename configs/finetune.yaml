@@ -8,7 +8,7 @@ data:
   objective: seq2seq
   input_length: 128
   target_length: 128
-  pack: false  # So that the batch size counts examples.
+  pack: false  # So that the batch size counts examples. Their padding is still taken out.
 optimizer:
   name: adamw
   learning_rate: 3e-4

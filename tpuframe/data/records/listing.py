@@ -103,7 +103,8 @@ def _in_folder(folder: str, config: DataConfig, split: str | None) -> Found:
         message = f"{folder}: leaving out {_some(others)}{remedy}"
         _say(logging.INFO if is_expected else logging.WARNING, message)
     if split and config.reader_version > 1:
-        every, (names, taken) = names, choose_split(folder, names, split)
+        every, has_splits = names, "dataset_dict.json" in relative
+        names, taken = choose_split(folder, every, split, has_splits=has_splits)
         if taken:
             rest = _some(set(every) - set(names)) or "nothing"
             _say(logging.INFO, f"{folder}: taking the {taken} split, {_some(names)}; not {rest}")

@@ -21,8 +21,11 @@ def split_of(name: str) -> str | None:
     return next((_SPLITS[w] for w in re.findall("[a-z]+", name.lower()) if w in _SPLITS), None)
 
 
-def choose_split(folder: str, names: Sequence[str], wanted: str) -> Choice:
-    """`eval` stands for the validation split or, without one, the test split."""
+def choose_split(folder: str, names: Sequence[str], wanted: str, *, has_splits: bool) -> Choice:
+    """`eval` stands for the validation split or, without one, the test split.
+
+    Unless the folder is known to have splits, its names must show at least two.
+    """
     splits = {name: split_of(name) for name in names}
     found = [split for split in splits.values() if split]
     if wanted not in _SPLITS:
@@ -30,15 +33,16 @@ def choose_split(folder: str, names: Sequence[str], wanted: str) -> Choice:
         chosen = list(filter(word.search, names))
     else:
         # A few such words among the names of many documents are chance.
-        if len(set(found)) < 2 or 2 * len(found) < len(names):
+        if not has_splits and (len(set(found)) < 2 or 2 * len(found) < len(names)):
             return Choice(list(names), None)
-        wanted = "test" if wanted == "eval" and "validation" not in found else _SPLITS[wanted]
+        only_test = "test" in found and "validation" not in found
+        wanted = "test" if wanted == "eval" and only_test else _SPLITS[wanted]
         chosen = [name for name in names if splits[name] == wanted]
     if not chosen:
         held = ", ".join(sorted(set(found))) or "no splits"
         raise DataError(
             f"{folder} has no {wanted} split; it holds {held}. Name the files with a glob, or the "
-            "split as in {path: FOLDER, split: test}"
+            "split as in {path: FOLDER, split: test}. data.holdout makes eval data of training data"
         )
     return Choice(chosen, wanted)
 
