@@ -10,6 +10,7 @@ import argparse
 import multiprocessing
 import os
 import tempfile
+import threading
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,7 +32,7 @@ def serve(folder: Path, delay: float, parent: Connection) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         emulator.put(str(path.relative_to(folder)), path.read_bytes())
     parent.send(emulator.environment)
-    parent.recv()
+    threading.Event().wait()
 
 
 def milliseconds_a_batch(path: str, tokenizer: str) -> float:

@@ -13,9 +13,7 @@ from tpuframe.data.templates import Template
 
 FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record", "arrow", "tfrecord"]
 
-BYTE_SENTINELS = 125
-SENTENCEPIECE_SENTINELS = 100
-
+_BYTE_SENTINELS = 125
 _TEMPLATE_KEYS = ("input_template", "target_template")
 
 
@@ -159,7 +157,7 @@ class DataConfig(Section):
 
     def _most_sentinels(self) -> int:
         """Only the name `bytes` tells; for any other tokenizer, the loader checks the count."""
-        return BYTE_SENTINELS if self.tokenizer == "bytes" else sys.maxsize
+        return _BYTE_SENTINELS if self.tokenizer == "bytes" else sys.maxsize
 
     def _unused_templates(self) -> Iterator[tuple[str, str]]:
         has_pairs = any(denoiser.kind == "pairs" for denoiser in self._denoisers())

@@ -57,7 +57,7 @@ class Denoiser:
         if not num_sentinels:
             return "objective", (
                 "span corruption needs sentinels such as <extra_id_0>, and this tokenizer has "
-                "none. Set data.objective to prefix_lm or seq2seq"
+                "none. List them in data.added_tokens, or set data.objective=prefix_lm"
             )
         needed = self._spans(input_length)
         if needed > num_sentinels:

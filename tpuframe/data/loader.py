@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from tpuframe.data.config import DataConfig
 from tpuframe.data.packing import Batch, BatchBuffer, Rows, host_rows
-from tpuframe.data.streams import Stream, Window, WindowTask, open_streams
+from tpuframe.data.streams import Window, WindowTask, open_streams
 from tpuframe.data.summary import summarize
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.data.workers import WindowMaker
@@ -41,6 +42,8 @@ class _Cursor:
     rows: Rows | None = None
     #: Waits for the window that is needed next: `window` until `rows` is set, then the one after.
     upcoming: Callable[[], Window] | None = None
+    #: That window's blocks, on their way from remote storage.
+    fetching: Future[Any] | None = None
 
     @property
     def rows_left(self) -> int:
@@ -154,7 +157,8 @@ class TrainingBatches:
             facts[f"data.objective{of}"] = stream.source.objective
             facts[f"data.prefix{of}"] = stream.source.prefix
             if not stream.corpus.totals:  # Where no hash of all tokens covers these.
-                facts |= {f"data.{key}{of}": x for key, x in self._renderings(stream).items()}
+                facts[f"the fields and templates{of}"] = repr(stream.source.templates)
+                facts["data.holdout"] = self._config.holdout
             if of:
                 facts[f"weight{of}"] = round(stream.source.weight / total, 12)
         if any(stream.maker.denoiser.kind == "spans" for stream in self._streams):
@@ -189,16 +193,6 @@ class TrainingBatches:
         if skipped := self._tally.pop("skipped", 0):
             logger.warning("this host skipped %s bad records while training", f"{skipped:,}")
 
-    def _renderings(self, stream: Stream) -> dict[str, Any]:
-        """The settings that are in use, of those that decide which texts the records give."""
-        sides = zip(("input", "target"), stream.source.templates, strict=False)
-        facts: dict[str, Any] = {
-            f"{side}_template": repr(template)
-            for side, template in sides
-            if template.literals != ("", "")
-        }
-        return facts | ({"holdout": self._config.holdout} if self._config.holdout else {})
-
     def _state_header(self) -> State:
         return {
             "format_version": STATE_VERSION,
@@ -213,21 +207,27 @@ class TrainingBatches:
         return [self._cursors[row // self._shard_rows][s] for row, s in enumerate(streams.tolist())]
 
     def _start_windows(self, cursors: list[_Cursor]) -> None:
-        """Keeps workers and threads busy or, with neither, spreads the work over the batches."""
+        """Keeps the workers busy or, with none, spreads the work evenly over the batches."""
         idle = [cursor for cursor in dict.fromkeys(cursors) if cursor.upcoming is None]
-        ahead = [cursor for cursor in idle if self._maker.is_in_background(cursor.stream)]
-        due = (
-            c for c in idle if c.rows_left <= c.row and not self._maker.is_in_background(c.stream)
-        )
-        ahead += sorted(due, key=lambda c: c.rows_left)[
-            : -(-len(cursors) // _ROWS_PER_WINDOW_AHEAD)
-        ]
-        for cursor in ahead:
-            cursor.upcoming = self._start(cursor, cursor.window + (cursor.rows is not None))
+        if not self._config.workers:
+            for cursor in idle:
+                if cursor.fetching is None and self._streams[cursor.stream].corpus.is_remote:
+                    cursor.fetching = self._maker.fetch(self._next_task(cursor))
+            due = (cursor for cursor in idle if cursor.rows_left <= cursor.row)
+            idle = [cursor for cursor in due if cursor.fetching is None or cursor.fetching.done()]
+            idle.sort(key=lambda cursor: cursor.rows_left)
+            del idle[-(-len(cursors) // _ROWS_PER_WINDOW_AHEAD) :]
+        for cursor in idle:
+            cursor.upcoming = self._start(cursor)
 
-    def _start(self, cursor: _Cursor, number: int) -> Callable[[], Window]:
+    def _next_task(self, cursor: _Cursor) -> WindowTask:
+        number = cursor.window + (cursor.rows is not None)
         blocks = self._streams[cursor.stream].blocks_of(cursor.shard, self._num_shards, number)
-        return self._maker.start(WindowTask(cursor.stream, cursor.shard, number, blocks))
+        return WindowTask(cursor.stream, cursor.shard, number, blocks)
+
+    def _start(self, cursor: _Cursor) -> Callable[[], Window]:
+        fetching, cursor.fetching = cursor.fetching, None
+        return self._maker.start(self._next_task(cursor), fetching)
 
     def _rows_at(self, cursor: _Cursor) -> Rows:
         """The rows that hold the cursor's next one, moving it on to a new window if need be."""
@@ -235,7 +235,7 @@ class TrainingBatches:
         while cursor.rows is None or cursor.rows_left <= 0:
             if cursor.rows is not None:
                 cursor.window, cursor.row, cursor.rows = cursor.window + 1, 0, None
-            wait, cursor.upcoming = cursor.upcoming or self._start(cursor, cursor.window), None
+            wait, cursor.upcoming = cursor.upcoming or self._start(cursor), None
             window = wait()
             cursor.rows = window.rows
             self._count(window.tally)

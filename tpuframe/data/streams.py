@@ -7,7 +7,7 @@ window, and a position in the data is just a window's number and a row within it
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -81,9 +81,9 @@ class Stream:
         positions = range(first, first + self.window_blocks * num_shards, num_shards)
         return shuffled_blocks(self.blocks.count, self._seed, positions)
 
-    def window(self, shard: int, number: int, blocks: list[int]) -> Window:
+    def window(self, shard: int, number: int, blocks: list[int], fetched: Any = None) -> Window:
         rng = np.random.default_rng([self._seed, shard, number])
-        documents = self.blocks.read(blocks)
+        documents = self.blocks.read(blocks, fetched)
         examples = self.maker(documents.fields, rng)
         if not self._is_shuffled:
             examples = examples.take(rng.permutation(len(examples)))

@@ -1,12 +1,13 @@
-"""Makes windows, in this thread, in others or in a pool of processes."""
+"""Makes windows, in this process or in a pool of others."""
 
 import contextlib
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any
 
 from tpuframe.data.streams import Stream, Window, WindowTask
 from tpuframe.errors import RunError
@@ -20,30 +21,28 @@ _worker_streams: list[Stream] = []
 class WindowMaker:
     def __init__(self, streams: Sequence[Stream], workers: int) -> None:
         self._streams = streams
-        self._pool = self._threads = None
-        if not workers and any(stream.corpus.is_remote for stream in streams):
-            self._threads = ThreadPoolExecutor(_THREADS, "tpuframe-reader")
+        self._pool = None
+        self._threads = ThreadPoolExecutor(_THREADS, "tpuframe-reader")
         if workers:
             # Forking a process in which JAX has started its threads can deadlock.
             context = multiprocessing.get_context("spawn")
             self._pool = ProcessPoolExecutor(workers, context, _start_worker, (streams,))
 
-    def is_in_background(self, stream: int) -> bool:
-        return self._pool is not None or self._streams[stream].corpus.is_remote
+    def fetch(self, task: WindowTask) -> Future[Any]:
+        """Asks remote storage for a window's blocks."""
+        return self._threads.submit(self._streams[task.stream].blocks.fetch, task.blocks)
 
-    def start(self, task: WindowTask) -> Callable[[], Window]:
+    def start(self, task: WindowTask, fetching: Future[Any] | None) -> Callable[[], Window]:
         """Starts on a window, and returns the function that waits for it."""
-        if self._threads and self.is_in_background(task.stream):
-            return self._threads.submit(_make, self._streams, task).result
         if self._pool is None:
-            window = _make(self._streams, task)
+            window = _make(self._streams, task, fetching and fetching.result())
             return lambda: window
         with _reporting_death():
             future = self._pool.submit(_make_in_worker, task)
         return _reporting_death()(future.result)
 
     def close(self) -> None:
-        if executor := self._pool or self._threads:
+        for executor in filter(None, (self._pool, self._threads)):
             executor.shutdown(cancel_futures=True)
 
 
@@ -58,8 +57,8 @@ def _reporting_death() -> Iterator[None]:
         ) from error
 
 
-def _make(streams: Sequence[Stream], task: WindowTask) -> Window:
-    return streams[task.stream].window(task.shard, task.number, task.blocks)
+def _make(streams: Sequence[Stream], task: WindowTask, fetched: Any = None) -> Window:
+    return streams[task.stream].window(task.shard, task.number, task.blocks, fetched)
 
 
 def _make_in_worker(task: WindowTask) -> Window:

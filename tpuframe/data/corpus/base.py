@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,11 +23,18 @@ class Documents:
 
 @dataclass(frozen=True)
 class Blocks:
-    """A corpus cut into the numbered parts that are shuffled. `read` can be pickled."""
+    """A corpus cut into the numbered parts that are shuffled. It can be pickled."""
 
     count: int
     tokens_each: float
-    read: Callable[[Sequence[int]], Documents]
+    #: Waits for storage, and computes little.
+    fetch: Callable[[Sequence[int]], Any]
+    #: Turns what was fetched into documents, unless it is that already.
+    decode: Callable[[Any], Documents] | None = None
+
+    def read(self, blocks: Sequence[int], fetched: Any = None) -> Documents:
+        fetched = self.fetch(blocks) if fetched is None else fetched
+        return self.decode(fetched) if self.decode else fetched
 
     def sample(self, tokens: int) -> list[int]:
         """Evenly spaced blocks that hold about this many tokens, or all of them."""

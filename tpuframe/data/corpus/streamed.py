@@ -8,6 +8,7 @@ import itertools
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from tpuframe import storage
 from tpuframe.data.config import DataConfig
@@ -21,8 +22,16 @@ from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Record
 
 _BLOCK_BYTES = 16 << 10
 _LOOK_AHEAD = 2 << 10
+# A second request costs more than these bytes do.
+_REMOTE_LOOK_AHEAD = 48 << 10
 _BYTES_PER_SUBWORD = 4
 _SAMPLES = 64
+
+
+class _Block(NamedTuple):
+    file: DataFile
+    offset: int
+    lines: bytes
 
 
 class _StreamedCorpus(abc.ABC):
@@ -35,14 +44,14 @@ class _StreamedCorpus(abc.ABC):
         self._config = config
         self._fields = encoder.fields
 
-    def _read(self, blocks: Sequence[int]) -> Documents:
+    def _read(self, blocks: Any) -> Documents:
         bad = BadRecords(self._config.skip_bad_records, quiet=True)
         documents = self._encoder.encode(list(self._encoder.kept(self._records(blocks, bad))))
         documents.tally.update(skipped=bad.count)
         return documents
 
     @abc.abstractmethod
-    def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
+    def _records(self, blocks: Any, bad: BadRecords) -> Iterator[Record]:
         """The records of some blocks."""
 
 
@@ -112,21 +121,28 @@ class LineCorpus(_StreamedCorpus):
     def blocks(self, text_length: int) -> Blocks:
         bytes_per_token = 1 if self._encoder.tokenizer.kind == "bytes" else _BYTES_PER_SUBWORD
         mean_bytes = sum(file.size for file in self._files) / self._first_blocks[-1]
-        return Blocks(self._first_blocks[-1], mean_bytes / bytes_per_token, self._read)
+        return Blocks(self._first_blocks[-1], mean_bytes / bytes_per_token, self._fetch, self._read)
 
     def _locate(self, block: int) -> tuple[DataFile, int]:
         index = bisect.bisect_right(self._first_blocks, block) - 1
         return self._files[index], (block - self._first_blocks[index]) * _BLOCK_BYTES
 
-    def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
+    def _fetch(self, blocks: Sequence[int]) -> list[_Block]:
         places = list(map(self._locate, blocks))
+        reach = _REMOTE_LOOK_AHEAD if self.is_remote else _LOOK_AHEAD
         # A line starts just after a newline, so each range begins one byte early.
-        ranges = [(f, max(0, at - 1), at + _BLOCK_BYTES + _LOOK_AHEAD) for f, at in places]
-        for (file, start), content in zip(places, read_ranges(ranges), strict=True):
+        ranges = [(f, max(0, at - 1), at + _BLOCK_BYTES + reach) for f, at in places]
+        for file, _ in places:
             if file.path not in self._encodings:
                 self._encodings[file.path] = detect_encoding(file, self._config.encoding, search=0)
+        return [
+            _Block(file, *_lines_starting_in(file, start, start + _BLOCK_BYTES, content))
+            for (file, start), content in zip(places, read_ranges(ranges), strict=True)
+        ]
+
+    def _records(self, blocks: Sequence[_Block], bad: BadRecords) -> Iterator[Record]:
+        for file, offset, content in blocks:
             encoding = self._encodings[file.path]
-            offset, content = _lines_starting_in(file, start, start + _BLOCK_BYTES, content)
             lines = decode_lines(io.BytesIO(content), encoding)
             yield from read_lines(file, lines, encoding, self._fields, bad, offset)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tpuframe.checkpoint.reader import saved_steps
+from tpuframe.checkpoint.reader import Arrays, Targets, saved_steps
 from tpuframe.checkpoint.run_directory import is_run_directory
 from tpuframe.config import Problem
 from tpuframe.data import DataConfig, EvalBatches, Tokenizer, TrainingBatches
@@ -23,6 +24,7 @@ from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import Pretrained, fastest_spec
 from tpuframe.models.loading import from_run, open_pretrained
 from tpuframe.models.registry import family_of
+from tpuframe.models.warm_start import read_matching
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.compiler import compiler_options
@@ -36,7 +38,7 @@ from tpuframe.tasks.text.batches import repacked, tiling_on
 from tpuframe.tasks.text.outputs import TextGenerator, TrainingEvaluation
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
 from tpuframe.tasks.text.task import INPUT_KEYS, TARGET_KEYS, TextTask
-from tpuframe.tasks.text.vocabulary import check_vocabulary, resolve_tokenizer
+from tpuframe.tasks.text.vocabulary import added_ids, check_vocabulary, read_fitted, run_tokenizer
 from tpuframe.training.job import Job, JobContext
 
 logger = logging.getLogger(__name__)
@@ -52,15 +54,16 @@ class TextRunConfig(RunConfig):
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
 
     def problems(self) -> Iterator[Problem]:
-        if self.train.keep_best and not self.data.has_eval:
-            yield "train.keep_best", "needs evaluation; set data.eval or data.holdout."
+        watched, key = self.train.watched_metric, self.train.watching_key
+        if watched and not self.data.has_eval:
+            yield key, "needs evaluation; set data.eval or data.holdout."
         if self.data.holdout is not None and self.data.eval is not None:
             yield "data.holdout", "takes the place of data.eval; set one of them to null."
         pooled = ["loss", *self.eval.metric_names]
         metrics = pooled + [f"{name}_{x}" for name in self.data.eval_names for x in pooled]
-        if (self.train.keep_best or "loss").removeprefix("eval_") not in metrics:
+        if (watched or "loss").removeprefix("eval_") not in metrics:
             known = f"evaluation gives {', '.join(metrics)}; choose one, or add to eval.metrics."
-            yield "train.keep_best", f"is {self.train.keep_best}, but {known}"
+            yield key, f"is {watched}, but {known}"
         if self.lora.rank and self.model.pretrained is None:
             yield "lora.rank", "freezes the model's weights, so it needs model.pretrained."
 
@@ -69,6 +72,10 @@ class TextRunConfig(RunConfig):
         yield NamedPath("data.eval", self.data.to_mapping()["eval"], is_data=True)
         yield NamedPath("data.tokenizer", self.data.tokenizer or None)
         yield NamedPath("model.pretrained", self.model.pretrained or None)
+
+    def named_modules(self) -> Iterator[tuple[str, str]]:
+        yield from super().named_modules()
+        yield from self.model.named_modules()
 
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
         totals = prepare(self.data, self.open_tokenizer(), out_dir, on_progress)
@@ -117,7 +124,7 @@ class TextRunConfig(RunConfig):
         return config, mesh, batch_size
 
     def resumed_run(self) -> SavedRun | None:
-        """The fine-tuning that this config goes on with, which needs its source no longer."""
+        """The run that this config goes on with, which needs its source no longer."""
         run_dir = to_path(self.run_dir)
         if not (is_run_directory(run_dir) and saved_steps(run_dir)):
             return None
@@ -133,8 +140,12 @@ class TextRunConfig(RunConfig):
             raise ConfigError([("model.pretrained", str(error))]) from None
 
     def open_tokenizer(self) -> Tokenizer:
-        resumed = self.resumed_run() if self.model.pretrained else None
-        return resolve_tokenizer(self.data.tokenizer, self.model.pretrained, resumed)
+        return run_tokenizer(self)
+
+    def read_pretrained(self, targets: Targets) -> Arrays:
+        source, shape = self.open_pretrained(), self.model.architecture()
+        read = functools.partial(read_matching, source, shape, trains_the_rest=not self.lora.rank)
+        return read_fitted(self, source._replace(read=read), targets)
 
     def step_inputs(self, context: JobContext) -> StepInputs:
         task, rows = self.text_task(context.mesh), context.global_batch_size
@@ -161,7 +172,8 @@ class TextRunConfig(RunConfig):
             self.loss.label_smoothing,
             memory.loss_chunks,
             self.lora,
-            (lambda targets: self.open_pretrained().read(targets)) if has_source else None,
+            self.read_pretrained if has_source else None,
+            added_ids=added_ids(self) if self.lora.rank else (),
         )
 
     def steps_per_epoch(self, context: JobContext) -> float:
@@ -229,5 +241,6 @@ class TextRunConfig(RunConfig):
     def _identity(self) -> dict[str, Any]:
         facts = {f"model.{key}": x for key, x in self.model.architecture().to_mapping().items()}
         facts.pop("model.dropout_rate", None)
+        facts.pop("model.attention_dropout_rate", None)
         facts |= {"model.pretrained": self.model.pretrained, "lora.rank": self.lora.rank}
         return facts | ({"lora.alpha": self.lora.alpha} if self.lora.rank else {})
