@@ -89,3 +89,18 @@ def assert_same_batches(actual, expected):
         assert one.keys() == other.keys()
         for key in one:
             np.testing.assert_array_equal(one[key], other[key], err_msg=key)
+
+
+def tf_example(**features):
+    """A tf.train.Example of short texts and small numbers."""
+
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    def feature(x):
+        return (
+            field(3, field(1, bytes([x]))) if isinstance(x, int) else field(1, field(1, x.encode()))
+        )
+
+    entries = (field(1, name.encode()) + field(2, feature(x)) for name, x in features.items())
+    return field(1, b"".join(field(1, entry) for entry in entries))

@@ -1,10 +1,14 @@
 """Corpora that are not simply loaded: streamed, prepared and indexed."""
 
+import contextlib
 import gzip
 import json
 import lzma
+import os
+import pathlib
 import sys
 import types
+from unittest import mock
 
 import pytest
 
@@ -18,15 +22,17 @@ from tests.data.support import (
     take,
     text_of,
     texts_in,
+    tf_example,
     write_lines,
     write_pairs,
 )
+from tests.pods.emulator import Emulator
 from tpuframe import cli
 from tpuframe.data import DataConfig, EvalBatches
 from tpuframe.data.corpus import encoding, opening, streamed
 from tpuframe.data.corpus.prepared import prepare
 from tpuframe.data.streams import open_streams
-from tpuframe.errors import DataError
+from tpuframe.errors import ConfigError, DataError
 
 LINES = [*numbered_lines(150), "café " * 90 + "fin", "x" * 127, "y" * 128, *numbered_lines(3)]
 
@@ -159,9 +165,67 @@ def test_an_interrupted_prepare_is_refused_and_can_be_run_again(tmp_path):
     assert f"records    {len(LINES)}" in open_batches(train=prepared(tmp_path, path)).summary()
     with pytest.raises(DataError, match="already holds a prepared corpus"):
         prepared(tmp_path, path)
-    (tmp_path / "tokens.bin").write_text("the user's own")
+
+
+@pytest.mark.parametrize("names", [["tokens.bin", "offsets.bin"], ["source-0/tokens.bin"], ["a"]])
+def test_prepare_overwrites_nothing_that_it_did_not_write(tmp_path, names):
+    files = [tmp_path / "prepared" / name for name in names]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("the user's own")
     with pytest.raises(DataError, match="in use"):
-        prepare(DataConfig(train=path), BYTES, str(tmp_path))
+        prepared(tmp_path, write_lines(tmp_path / "a.txt", LINES))
+    assert {file.read_text() for file in files} == {"the user's own"}
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_file_replaced_in_mid_run_is_named(tmp_path, everything_is_large, is_prepared):
+    source = write_lines(tmp_path / "a.txt", LINES)
+    batches = open_batches(train=prepared(tmp_path, source) if is_prepared else source)
+    take(batches, 2)
+    file = tmp_path / ("prepared/tokens.bin" if is_prepared else "a.txt")
+    (tmp_path / "new").write_bytes(file.read_bytes().replace(b"o", b"p"))
+    (tmp_path / "new").replace(file)
+    with pytest.raises(DataError, match=f"{file} has been changed or replaced"):
+        take(batches, 200)
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_cloud_storage_is_read_ahead_and_watched(tmp_path, everything_is_large, is_prepared):
+    path = write_lines(tmp_path / "a.txt", LINES)
+    path = prepared(tmp_path, path) if is_prepared else path
+    with contextlib.ExitStack() as cleanup:
+        cloud = cleanup.enter_context(contextlib.closing(Emulator(delay=0.005)))
+        cleanup.enter_context(mock.patch.dict(os.environ, cloud.environment))
+        for file in filter(pathlib.Path.is_file, tmp_path.rglob("*")):
+            cloud.put(str(file.relative_to(tmp_path)), file.read_bytes())
+        batches = open_batches(train=f"gs://bucket/{pathlib.Path(path).name}")
+        cleanup.callback(batches.close)
+        assert_same_batches(take(batches, 60), take(open_batches(train=path), 60))
+        assert cloud.most_in_flight > 4
+        name = "prepared/tokens.bin" if is_prepared else "a.txt"
+        cloud.put(name, cloud.read(name).replace(b"o", b"p"))
+        with pytest.raises(DataError, match=f"{name} has been changed or replaced"):
+            take(batches, 400)
+    assert not cloud.strays
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_holdout_parts_the_records(tmp_path, monkeypatch, is_large):
+    monkeypatch.setattr(opening, "SMALL_BYTES", 0 if is_large else 1 << 20)
+    pairs = numbered_pairs(200)
+    settings = {"objective": "seq2seq", "input_length": 32, "holdout": 0.1}
+    sides = []
+    for name, order in (("a.jsonl", pairs), ("b.jsonl", pairs[::-1])):
+        path = write_pairs(tmp_path / name, order)
+        held_out = pairs_in(EvalBatches(DataConfig(train=path, **settings), BYTES, batch_size=4))
+        trained = pairs_in(take(open_batches(train=path, seed=len(sides), **settings), 80))
+        assert sorted({*trained} | {*held_out}) == sorted(pairs) and not {*trained} & {*held_out}
+        sides.append(sorted(held_out))
+    assert sides[0] == sides[1]
+    assert len(sides[0]) == pytest.approx(20, abs=10 if is_large else 0)
+    with pytest.raises(ConfigError, match="data.holdout"):
+        prepared(tmp_path, path, **settings)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +254,7 @@ def test_the_prepare_command(tmp_path, capsys):
     assert "2 records as 8 tokens" in capsys.readouterr().out
     assert set(texts_in(take(open_batches(train=folder), 2))) == {"one", "three"}
     assert cli.main(["prepare", "recommender", str(tmp_path / "other")]) == 2
-    assert "only t5" in capsys.readouterr().err
+    assert "no text to tokenise" in capsys.readouterr().err
 
 
 def test_the_prepare_command_passes_on_a_mixtures_target_length(tmp_path, capsys):
@@ -199,17 +263,6 @@ def test_the_prepare_command_passes_on_a_mixtures_target_length(tmp_path, capsys
     train = json.dumps([text, {"path": pairs, "objective": "seq2seq"}])
     assert cli.main(["prepare", "quickstart", str(tmp_path / "out"), f"data.train={train}"]) == 0
     assert "data.target_length=128" in capsys.readouterr().out
-
-
-def tf_example(**features):
-    def field(number, content):
-        return bytes([number << 3 | 2, len(content)]) + content
-
-    entries = (
-        field(1, field(1, name.encode()) + field(2, field(1, field(1, value.encode()))))
-        for name, value in features.items()
-    )
-    return field(1, b"".join(entries))
 
 
 @pytest.mark.parametrize(

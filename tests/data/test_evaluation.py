@@ -12,6 +12,7 @@ from tests.data.support import (
     write_pairs,
 )
 from tpuframe.data import DataConfig, EvalBatches
+from tpuframe.data.packing import Tiling
 from tpuframe.errors import DataError
 
 
@@ -66,3 +67,36 @@ def test_a_list_of_sources_is_read_once_each(tmp_path):
     batches = open_eval([{"path": text, "objective": "prefix_lm", "weight": 9}, pairs])
     first, *rest = [(e.input_text, e.target_text) for e in batches.examples()]
     assert ("".join(first), rest) == ("some text", numbered_pairs(2))
+
+
+def test_references_come_from_lists_and_from_repeated_inputs(tmp_path):
+    rows = [("a", ["x", "y"]), ("b", "x"), ("c", "z"), ("b", "y"), ("c", "z")]
+    batches = open_eval(write_pairs(tmp_path / "a.jsonl", rows))
+    assert [target for _, target in pairs_in(batches)] == list("xxzyz")
+    found = [("".join(e.references), e.is_repeat) for e in batches.examples()]
+    assert found == [("xy", False), ("xy", False), ("z", False), ("yx", True), ("z", False)]
+    with pytest.raises(DataError, match="line 2: 'target' is an empty list"):
+        open_eval(write_pairs(tmp_path / "b.jsonl", [("a", "x"), ("b", [])]))
+
+
+def test_each_entry_is_a_set(tmp_path):
+    a, b = (write_pairs(tmp_path / f"{n}.jsonl", numbered_pairs(n)) for n in (2, 3))
+    assert [(s.name, s.num_examples) for s in open_eval([a, b]).sets] == [(None, 2), (None, 3)]
+    named, _ = open_eval([{"path": [a, b], "name": "both"}, b]).sets
+    assert [e.set_name for e in named.examples()] == ["both"] * 5 == ["both"] * len(pairs_in(named))
+    assert named.num_tokens == sum(len(target) for _, target in segments(named))
+
+
+@pytest.mark.parametrize("count", [1, 70])
+def test_packed_sets_share_a_shape_and_hold_each_example_once(tmp_path, count):
+    pairs = numbered_pairs(count)
+    paths = [write_pairs(tmp_path / "a.jsonl", pairs), write_pairs(tmp_path / "b.jsonl", pairs[:1])]
+    config = DataConfig(eval=paths, objective="seq2seq", input_length=128)
+    hosts = [
+        EvalBatches(config, BYTES, batch_size=4, process_index=i, process_count=2, tiling=Tiling(2))
+        for i in (0, 1)
+    ]
+    first, second = ([batch for host in hosts for batch in host.sets[i]] for i in (0, 1))
+    assert (sorted(pairs_in(first)), pairs_in(second)) == (sorted(pairs), pairs[:1])
+    assert len({(x["input_ids"].shape, x["target_ids"].shape) for x in first + second}) == 1
+    assert len(first) <= 4

@@ -83,9 +83,16 @@ class RepackedBatches:
         self._batch = next(self._batches)
         lengths = _lengths(self._batch).reshape(self._parts, self._size, self._microbatches, 2)
         groups = lengths.swapaxes(1, 2).reshape(-1, self._size, 2)
-        dealt = {rows: balance(groups, rows) for rows in {x.rows for x in self.ladder.shapes}}
+        dealt: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        fits = []
+        for shape in self.ladder.shapes:
+            if shape.rows not in dealt:
+                dealt[shape.rows] = balance(groups, shape.rows)
+            fits.append(bool((dealt[shape.rows][1] <= shape[1:]).all()))
+            if fits[-1] and self._batches.process_count == 1:
+                break
         self._rows_of = {rows: row_of for rows, (row_of, _) in dealt.items()}
-        return [bool((dealt[shape.rows][1] <= shape[1:]).all()) for shape in self.ladder.shapes]
+        return fits
 
     def _packed(self, batch: Batch, shape: Shape, row_in_group: np.ndarray) -> Batch:
         part, _, microbatch = np.indices((self._parts, self._size, self._microbatches))
