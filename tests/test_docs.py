@@ -10,17 +10,16 @@ from tpuframe import MemoryConfig, cli
 from tpuframe.config.section import dotted_keys
 from tpuframe.config.sources import bundled_configs, parse_overrides
 from tpuframe.config.values import untyped
+from tpuframe.models.registry import family_names, get_family
 from tpuframe.run import load_config
-from tpuframe.tasks.custom import CustomRunConfig
-from tpuframe.tasks.recommender.config import RecommenderRunConfig
+from tpuframe.tasks import registry
 from tpuframe.tasks.text.config import TextRunConfig
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-KEYS = {
-    key
-    for cls in (TextRunConfig, RecommenderRunConfig, CustomRunConfig)
-    for key in dotted_keys(cls)
+CLASSES = [registry.config_class({"task": task}) for task in (*registry._TASKS, "module:factory")]
+KEYS = {key for cls in CLASSES for key in dotted_keys(cls)} | {
+    f"model.{key}" for name in family_names() for key in dotted_keys(get_family(name).config)
 }
 
 
