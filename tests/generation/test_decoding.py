@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
 
+from tests.generation.support import one_batch
 from tests.models.t5.tiny_checkpoints import (
     FAST_COMPILE,
     log_softmax,
@@ -18,8 +17,7 @@ from tests.models.t5.tiny_checkpoints import (
 from tpuframe import TPUConfig, create_mesh
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.batching import bucket
-from tpuframe.generation.decoding import _choose
-from tpuframe.generation.inference import decode_batch
+from tpuframe.generation.logits import sample, top_k
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import GenerationConfig, T5Config, generate, load_pretrained
 from tpuframe.parallel.mesh import arrange_mesh
@@ -92,9 +90,10 @@ def test_greedy_at_several_limits_and_lengths_compiles_once(model, caplog):
     assert {ids[-1] == 1 for ids in expected} == {True, False}
     assert any(0 in ids for ids in expected)
     assert run(model, max_new_tokens=20) == expected
+    assert not GenerationConfig(temperature=0, top_k=2).samples
     with jax.log_compiles():
         assert run(model, INPUTS[:7], max_new_tokens=3) == [ids[:3] for ids in expected[:7]]
-    assert "decode_batch" not in caplog.text
+    assert "decode" not in caplog.text
 
 
 @pytest.mark.parametrize(("penalty", "axes"), [(1.0, None), (2.0, {"fsdp": 2, "tensor": 2})])
@@ -123,33 +122,47 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(model):
         ({"top_k": 99, "top_p": 0.75}, [0, 4, 2, 3]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
-        ({"temperature": 0, "top_k": 2}, [0, 1, 0, 0]),
     ],
 )
 def test_sampling_frequencies(settings, weights):
     draws, expected = 4000, np.divide(weights, sum(weights))
     logits = np.tile(np.log([0.1, 0.4, 0.2, 0.3], dtype=np.float32), (draws, 1))
-    choose = jax.jit(_choose, static_argnums=3, compiler_options=FAST_COMPILE)
-    ids = choose(
-        logits, jax.random.split(jax.random.key(0), draws), 0, GenerationConfig(**settings)
+    draw = jax.vmap(lambda row, key: sample(row, key, GenerationConfig(**settings)))
+    ids = jax.jit(draw, compiler_options=FAST_COMPILE)(
+        logits, jax.random.split(jax.random.key(0), draws)
     )
     shares = np.bincount(ids, minlength=4) / draws
     np.testing.assert_allclose(shares, expected, atol=0.03)
     assert not shares[expected == 0].any()
 
 
-def test_the_loop_stops_when_all_rows_have_ended(model, monkeypatch):
-    steps, decode_step = [], type(model).decode_step
+def test_top_p_breaks_ties_by_id():
+    draw = jax.vmap(lambda key: sample(jnp.zeros(8), key, GenerationConfig(top_p=0.3)))
+    ids = jax.jit(draw, compiler_options=FAST_COMPILE)(jax.random.split(jax.random.key(0), 99))
+    assert set(ids.tolist()) == {0, 1, 2}
 
-    def counted(self, ids, segment_ids, cache, position):
-        jax.debug.callback(steps.append, position)
-        return decode_step(self, ids, segment_ids, cache, position)
 
-    monkeypatch.setattr(type(model), "decode_step", counted)
-    short = [inputs for inputs in INPUTS if 1 in reference_greedy(TENSORS, inputs, 20)][:3]
-    found = run(model, short, max_new_tokens=40)
+def test_top_k_by_blocks_equals_a_stable_sort():
+    scores = np.random.default_rng(0).integers(0, 900, (20, 2001)).astype(np.float32)
+    scores[0, 5:] = -np.inf
+    places = jax.jit(jax.vmap(lambda row: top_k(row, 3)[1]), compiler_options=FAST_COMPILE)(scores)
+    np.testing.assert_array_equal(places, np.argsort(-scores, kind="stable")[:, :3])
+
+
+def test_a_slot_is_refilled_as_soon_as_its_input_ends(model):
+    steps = []
+
+    def count(logits, ids, positions):
+        jax.debug.callback(steps.append, positions)
+        return logits
+
+    options = {"batch_size": 2, "compiler_options": FAST_COMPILE, "logits_hook": count}
+    found = generate(model, INPUTS, GenerationConfig(max_new_tokens=20), **options)
     jax.effects_barrier()
-    assert len(steps) == max(map(len, found)) <= 20
+    ends = [0, 0]
+    for ids in reversed(found):  # The longest input goes first.
+        ends[np.argmin(ends)] += len(ids)
+    assert len(steps) == max(ends)
 
 
 def test_a_logits_hook_steers_the_output(model):
@@ -184,16 +197,9 @@ def test_the_loop_compiles_for_v5e(settings):
     mesh = arrange_mesh(tpu, MeshConfig(data=2, tensor=2), offline_devices(tpu))
     config = T5Config.preset("tiny", d_kv=64, num_heads=4, num_encoder_layers=1)
     layout = ModelLayout(TextTask(config, "flash", Execution(dtype=jnp.bfloat16)).build, mesh)
-    graph, state = nnx.split(layout.merge(layout.shapes))
+    model = layout.merge(layout.shapes)
     ids = jax.ShapeDtypeStruct((8, 32), jnp.int32, sharding=batch_sharding(mesh))
-    scalar = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec()))
-    static, batch = (
-        (graph, GenerationConfig(**settings), 64, None),
-        (ids, ids, ids.update(shape=(8,))),
-    )
     with jax.set_mesh(mesh):
-        lowered = jax.jit(decode_batch, static_argnums=0).lower(
-            static, state, batch, scalar, scalar
-        )
+        lowered = jax.jit(one_batch(GenerationConfig(**settings))).lower(model, ids)
     program = lowered.compile().as_text()
     assert " while(" in program and "flash_forward" in program

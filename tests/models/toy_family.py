@@ -39,14 +39,6 @@ class Toy(nnx.Module):
     def logits(self, hidden):
         return self.head(hidden)
 
-    def start_decoding(self, input_ids, segment_ids, hypotheses, length):
-        summary = self.summary(input_ids, segment_ids, jnp.ones((len(input_ids), 1), jnp.int32))
-
-        def step(ids, cache, position):
-            return self.logits(jnp.tanh(summary + self.outputs(ids))), cache
-
-        return step, ()
-
     def encode(self, input_ids, segment_ids):
         return self.inputs(input_ids)
 

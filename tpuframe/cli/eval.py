@@ -12,11 +12,12 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_arguments.add_model(parser)
-    parser.add_argument("file", metavar="FILE", help="a data file, a folder or a glob")
+    model_arguments.add_file(parser)
     parser.add_argument(
         "--metrics",
         metavar="NAMES",
-        help="score generated text too, from 0 to 100: exact_match,bleu,chrf,rouge_l",
+        help="score generated text too, from 0 to 100: exact_match, f1, bleu, chrf, rouge_1, "
+        "rouge_2, rouge_l or rouge_lsum, with commas between them",
     )
     parser.add_argument("--samples", metavar="N", help="show N outputs on stderr")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -36,5 +37,5 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}))
         return
     for name, value in metrics.items():
-        digits = 0 if isinstance(value, int) else 5 if name == "loss" else 2
+        digits = 0 if isinstance(value, int) else 5 if name == "loss" or 0 < abs(value) < 1 else 2
         print(f"{name:<16}{value:.{digits}f}")

@@ -1,91 +1,136 @@
 """Runs a model over any number of examples, in sharded batches of a few fixed shapes."""
 
+import contextlib
 import functools
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpuframe.checkpoint.checksum import checksums
 from tpuframe.errors import UserError
 from tpuframe.parallel.mesh import AXES
-from tpuframe.parallel.sharding import batch_sharding, batch_shards
+from tpuframe.parallel.sharding import batch_sharding, batch_shards, constrain
 
 logger = logging.getLogger(__name__)
 
 Ids = Sequence[int] | np.ndarray
 
-_SHORTEST_BUCKET = 32
 _BUCKET_STEP = 512
 _SECONDS_BETWEEN_REPORTS = 10
 
 
-def bucket(length: int) -> int:
+def bucket(length: int, shortest: int = 32) -> int:
     """The padded length: a power of two, and past 512 a multiple of that."""
     if length > _BUCKET_STEP:
         return length + -length % _BUCKET_STEP
-    return max(_SHORTEST_BUCKET, 1 << (length - 1).bit_length())
+    return max(shortest, 1 << (length - 1).bit_length())
 
 
 class Runner:
-    """Calls a compiled function of a model where its weights are, with batches from the host."""
+    """Calls compiled functions of a model where its weights are."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        static: tuple[Any, ...],
-        model: Any,
-        compiler_options: Mapping[str, Any] | None,
-    ) -> None:
-        graph, self._state = nnx.split(model)
-        self._static = graph, *static
-        mesh = getattr(jax.tree.leaves(self._state)[0].sharding, "mesh", None)
-        self._mesh = mesh if mesh is not None and mesh.axis_names == AXES else None
-        self._function = _jitted(function, self._mesh, tuple((compiler_options or {}).items()))
+    def __init__(self, model: Any, compiler_options: Mapping[str, Any] | None = None) -> None:
+        graph, state = nnx.split(model)
+        self._weights, tree = jax.tree.flatten(state)
+        self._structure = _Structure(graph, tree)
+        self._options = tuple((compiler_options or {}).items())
+        mesh = getattr(getattr(self._weights[0], "sharding", None), "mesh", None)
+        self._mesh = mesh if mesh is not None and set(AXES) <= set(mesh.axis_names) else None
+        self.shards = batch_shards(self._mesh) if self._mesh else 1
 
-    def batches(self, sizes: Sequence[Any], batch_size: int) -> Iterator[tuple[list[int], int]]:
-        """The examples of each batch, longest first to fail early, and its padded row count."""
+    def rows(self, examples: int, batch_size: int) -> int:
+        """The padded size of a batch."""
         if batch_size < 1:
             raise UserError(f"batch_size must be at least 1, got {batch_size}.")
-        order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
-        rows = min(batch_size, 1 << (len(order) - 1).bit_length())
-        rows += -rows % (batch_shards(self._mesh) if self._mesh else 1)
-        reported_at = time.monotonic()
-        for first in range(0, len(order), rows):
-            if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
-                logger.info("%s of %s examples", f"{first:,}", f"{len(order):,}")
-                reported_at = time.monotonic()
-            yield order[first : first + rows], rows
+        rows = min(batch_size, 1 << (examples - 1).bit_length())
+        return rows + -rows % self.shards
 
-    def __call__(self, batch: Any, *scalars: np.generic) -> np.ndarray:
-        if self._mesh is None:
-            return np.asarray(self._function(self._static, self._state, batch, *scalars))
-        sharding = batch_sharding(self._mesh)
-        with jax.set_mesh(self._mesh):
-            placed = jax.tree.map(
-                lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), batch
-            )
-            return np.asarray(self._function(self._static, self._state, placed, *scalars))
+    def __call__(
+        self, function: Callable[..., Any], static: Any, *arguments: Any, donated: Any = None
+    ) -> Any:
+        """`function(model, static, donated, *arguments)`, without `donated` if there is none.
+
+        NumPy arrays among the arguments are split by rows.
+        """
+        jitted = _jitted(function, self._options)
+        with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
+            placed = jax.tree.map(self._placed, arguments)
+            return jitted(self._structure, static, self._weights, donated, *placed)
+
+    def _placed(self, x: Any) -> Any:
+        if self._mesh is None or not isinstance(x, np.ndarray):
+            return x
+        return jax.make_array_from_callback(x.shape, batch_sharding(self._mesh), x.__getitem__)
+
+
+def batches(sizes: Sequence[Any], rows: int) -> Iterator[list[int]]:
+    """The examples of each batch, longest first to fail early."""
+    order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    reported_at = time.monotonic()
+    for first in range(0, len(order), rows):
+        if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
+            logger.info("%s of %s examples", f"{first:,}", f"{len(order):,}")
+            reported_at = time.monotonic()
+        yield order[first : first + rows]
+
+
+def padded(
+    sequences: Sequence[Ids], rows: int, length: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Ids or embeddings, [rows, length, ...], and segment ids. The default length is a bucket."""
+    shape = rows, length or bucket(max(map(len, sequences)))
+    width = np.shape(sequences[0])[1:]
+    values = np.zeros((*shape, *width), np.float32 if width else np.int32)
+    segment_ids = np.zeros(shape, np.int32)
+    for row, sequence in enumerate(sequences):
+        values[row, : len(sequence)] = sequence
+        segment_ids[row, : len(sequence)] = 1
+    return values, segment_ids
+
+
+def for_host(tree: Any) -> Any:
+    """Inside a compiled function: results that every host can read."""
+    return jax.tree.map(lambda x: constrain(x, *[None] * x.ndim), tree)
+
+
+def fingerprint(model: Any) -> str:
+    """Tells one set of weights from another, on any mesh."""
+    weights = jax.tree.leaves(nnx.state(model, nnx.Param))
+    sums = checksums({str(index): x for index, x in enumerate(weights)})
+    return hashlib.sha256(repr(sorted(sums.values())).encode()).hexdigest()[:12]
+
+
+class _Structure(NamedTuple):
+    graph: nnx.GraphDef[Any]
+    tree: Any
 
 
 @functools.cache
 def _jitted(
-    function: Callable[..., Any], mesh: Mesh | None, options: tuple[tuple[str, Any], ...]
+    function: Callable[..., Any], options: tuple[tuple[str, Any], ...]
 ) -> Callable[..., Any]:
-    everywhere = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-    return jax.jit(
-        function, static_argnums=0, out_shardings=everywhere, compiler_options=dict(options)
-    )
+    def program(
+        structure: _Structure, static: Any, weights: list[jax.Array], donated: Any, *arguments: Any
+    ) -> Any:
+        state = nnx.map_state(_for_compute, jax.tree.unflatten(structure.tree, weights))
+        arguments = arguments if donated is None else (donated, *arguments)
+        model = nnx.merge(structure.graph, state)
+        model.eval()
+        return function(model, static, *arguments)
+
+    program.__name__ = function.__name__
+    return jax.jit(program, static_argnums=(0, 1), donate_argnums=3, compiler_options=dict(options))
 
 
-def padded(sequences: Sequence[Ids], rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and segment ids, [rows, bucket]."""
-    ids, segment_ids = np.zeros((2, rows, bucket(max(map(len, sequences)))), np.int32)
-    for row, sequence in enumerate(sequences):
-        ids[row, : len(sequence)] = sequence
-        segment_ids[row, : len(sequence)] = 1
-    return ids, segment_ids
+def _for_compute(_path: object, variable: nnx.Variable[jax.Array]) -> nnx.Variable[jax.Array]:
+    """Rounds and gathers a weight once, where a loop would do so for every token."""
+    if not hasattr(variable, "compute_dtype"):
+        return variable
+    rounded = variable[...].astype(variable.compute_dtype)
+    return variable.replace(constrain(rounded, *variable.logical_axes))

@@ -1,34 +1,43 @@
 """Generates for any number of inputs, with a model of any family."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import jax
 import numpy as np
-from flax import nnx
 
 from tpuframe.errors import ConfigError, UserError
-from tpuframe.generation.batching import Ids, Runner, bucket, padded
-from tpuframe.generation.decoding import Cache, GenerationConfig, LogitsHook, Step, decode
-from tpuframe.parallel.sharding import constrain
+from tpuframe.generation import decoder
+from tpuframe.generation.batching import Ids, Runner, batches, bucket, padded
+from tpuframe.generation.decoding import GenerationConfig, Generative, LogitsHook, stop_ids
+from tpuframe.generation.search import Found, Search
 
 DEFAULT_NEW_TOKENS = 128
 
-
-class Generative(Protocol):
-    """An `nnx.Module` whose `config` has `vocab_size` and `token_ids`."""
-
-    config: Any
-
-    def start_decoding(
-        self, input_ids: jax.Array, segment_ids: jax.Array, hypotheses: int, length: int
-    ) -> tuple[Step, Cache]:
-        """Reads the inputs, and makes room for `hypotheses` outputs of `length` ids for each."""
-        ...
+_SHORTEST_INPUT = 16
 
 
+class Hypothesis(NamedTuple):
+    ids: list[int]
+    score: float
+    """The log-probability, divided by the length to the power `length_penalty`."""
+
+
+@overload
 def generate(
+    model: Generative,
+    inputs: Sequence[Ids],
+    config: GenerationConfig | None = None,
+    *,
+    n_best: int,
+    **options: Any,
+) -> list[list[Hypothesis]]: ...
+@overload
+def generate(
+    model: Generative, inputs: Sequence[Ids], config: GenerationConfig | None = None, **options: Any
+) -> list[list[int]]: ...
+def generate(  # type: ignore[misc]
     model: Generative,
     inputs: Sequence[Ids],
     config: GenerationConfig | None = None,
@@ -37,60 +46,98 @@ def generate(
     seed: int = 0,
     compiler_options: Mapping[str, Any] | None = None,
     logits_hook: LogitsHook | None = None,
-) -> list[list[int]]:
-    """The new ids for each input, with their EOS if they reach one. An input ends in EOS too.
+    n_best: int | None = None,
+    first_index: int = 0,
+) -> list[list[int]] | list[list[Hypothesis]]:
+    """The new ids for each input, with their EOS if they reach one; or its `n_best` hypotheses.
 
-    Batches are split over the model's mesh; on a pod, every host passes all inputs and gets all
-    outputs. A sampled output depends on the seed and the input's index, not on the batching.
-    `logits_hook(logits, ids, position)` is traced, and changes the logits of each step.
+    An input is ids, which for T5 end in EOS too, or embeddings, [length, d_model]. Batches are
+    split over the model's mesh; on a pod, every host passes all inputs and gets all outputs. A
+    sampled output depends on the seed and the input's index, counted from `first_index`, and not
+    on the batching. `logits_hook(logits, ids, positions)` is traced, and may change the logits.
     """
     config = config or GenerationConfig()
-    _check_ids(inputs, model.config.vocab_size)
-    if config.beams > model.config.vocab_size:
-        message = f"{config.beams} is more than the {model.config.vocab_size} ids to choose from."
-        raise ConfigError([("generate.beams", message)])
+    inputs = [np.asarray(x) for x in inputs]
+    _check_inputs(inputs, model.config)
+    check_beams(config, model.config.vocab_size, n_best)
     limit = config.max_new_tokens or DEFAULT_NEW_TOKENS
-    static = dataclasses.replace(config, max_new_tokens=None), bucket(limit), logits_hook
-    eos_id = model.config.token_ids.eos
-    runner = Runner(decode_batch, static, model, compiler_options)
-    outputs: list[list[int]] = [[] for _ in inputs]
-    for indices, rows in runner.batches([len(ids) for ids in inputs], batch_size):
-        ids, segment_ids = padded([inputs[i] for i in indices], rows)
-        numbers = np.pad(indices, (0, rows - len(indices))).astype(np.uint32)
-        found = runner((ids, segment_ids, numbers), np.uint32(seed), np.int32(limit))
-        for index, row in zip(indices, found[:, :limit].tolist(), strict=False):
-            outputs[index] = row[: row.index(eos_id) + 1] if eos_id in row else row
-    return outputs
+    settings = dataclasses.replace(config, max_new_tokens=None)
+    start_id = model.config.token_ids.start
+    search = Search(settings, bucket(limit), start_id, stop_ids(model), n_best, logits_hook)
+    runner = Runner(model, compiler_options)
+    outputs: list[list[Hypothesis]] = [[] for _ in inputs]
+    rows = runner.rows(len(inputs), batch_size)
+    for found in _decode_all(runner, search, inputs, rows, first_index, seed, limit):
+        for row in np.flatnonzero((found.number >= 0) & ~found.is_open):
+            ranked = zip(found.ids[row], found.lengths[row], found.scores[row], strict=True)
+            outputs[found.number[row] - first_index] = [
+                Hypothesis(ids[:length].tolist(), float(score))
+                for rank, (ids, length, score) in enumerate(ranked)
+                if rank == 0 or (rank < (n_best or 1) and score > -np.inf)
+            ]
+    return outputs if n_best else [best[0].ids for best in outputs]
 
 
-def decode_batch(
-    static: tuple[nnx.GraphDef[Any], GenerationConfig, int, LogitsHook | None],
-    state: nnx.State,
-    batch: tuple[jax.Array, jax.Array, jax.Array],
-    seed: jax.Array,
-    limit: jax.Array,
-) -> jax.Array:
-    """The program that `generate` compiles. A batch holds ids, segment ids and row numbers."""
-    graph, config, length, logits_hook = static
-    input_ids, segment_ids, numbers = batch
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
-    model = nnx.merge(graph, nnx.map_state(_for_compute, state))
-    step, cache = model.start_decoding(input_ids, segment_ids, config.beams, length)
-    has_input, token_ids = segment_ids.any(axis=1), model.config.token_ids
-    return decode(step, cache, has_input, keys, limit, config, length, token_ids, logits_hook)
+def check_beams(config: GenerationConfig, vocab_size: int, n_best: int | None) -> None:
+    if config.beams > vocab_size:
+        message = f"{config.beams} is more than the {vocab_size} ids to choose from."
+        raise ConfigError([("generate.beams", message)])
+    if n_best is not None and n_best < 1:
+        raise UserError(f"n_best must be at least 1, got {n_best}.")
+    if (n_best or 1) > config.beams:
+        message = f"is {config.beams}, but the {n_best} best outputs need at least {n_best} beams."
+        raise ConfigError([("generate.beams", message)])
 
 
-def _for_compute(_path: object, variable: nnx.Variable[jax.Array]) -> nnx.Variable[jax.Array]:
-    """Rounds and gathers a weight once, where the loop would do so for every token."""
-    if not hasattr(variable, "compute_dtype"):
-        return variable
-    rounded = variable[...].astype(variable.compute_dtype)
-    return variable.replace(constrain(rounded, *variable.logical_axes))
+def _decode_all(
+    runner: Runner,
+    search: Search,
+    inputs: Sequence[Ids],
+    rows: int,
+    first_index: int,
+    seed: int,
+    limit: int,
+) -> Iterator[Found]:
+    """Queues one batch after another. The slots shrink once their longer inputs have ended."""
+    sizes = [len(x) for x in inputs]
+    # Dealt out like cards, so that every shard has as much to do.
+    dealt = np.arange(rows).reshape(-1, runner.shards).T.ravel()
+    slots, room, needed, left = None, 0, 0, len(inputs)
+    for indices in batches(sizes, rows):
+        length = bucket(sizes[indices[0]], _SHORTEST_INPUT)
+        values, segment_ids = padded([inputs[i] for i in indices], rows, length)
+        numbers = np.full(rows, -1, np.int32)
+        numbers[: len(indices)] = np.add(indices, first_index)
+        queue = runner(decoder.read_inputs, search, values[dealt], segment_ids[dealt])
+
+        wanted = bucket(max(length, needed), _SHORTEST_INPUT)
+        static = search, jax.ShapeDtypeStruct((rows, wanted, *values.shape[2:]), values.dtype)
+        if slots is None:
+            slots = runner(decoder.empty_slots, static)
+        elif wanted != room:
+            slots = slots._replace(inputs=runner(decoder.resized, static, slots.inputs))
+        if wanted != length:
+            queue = runner(decoder.resized, static, queue)
+        room, left = wanted, left - len(indices)
+
+        scalars = np.uint32(seed), np.int32(limit), np.bool_(not left)
+        slots, found = runner(
+            decoder.decode, search, queue, numbers[dealt], *scalars, donated=slots
+        )
+        ended, current = jax.device_get(found)
+        yield from (ended, current)
+        needed = max((sizes[n - first_index] for n in current.number[current.is_open]), default=0)
 
 
-def _check_ids(inputs: Sequence[Ids], vocab_size: int) -> None:
-    for index, ids in enumerate(map(np.asarray, inputs)):
-        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
-            raise UserError(f"inputs[{index}] must be a list of one or more token ids.")
-        if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
-            raise UserError(f"inputs[{index}] has id {outside[0]}; the model has {vocab_size} ids.")
+def _check_inputs(inputs: Sequence[Any], config: Any) -> None:
+    for index, x in enumerate(inputs):
+        is_embedded = x.ndim == 2 and jax.dtypes.issubdtype(x.dtype, np.floating)
+        if not x.size or not (is_embedded or (x.ndim == 1 and x.dtype.kind in "iu")):
+            forms = "a list of one or more token ids, or floats of shape [length, d_model]"
+            raise UserError(f"inputs[{index}] must be {forms}.")
+        if x.shape[1:] != inputs[0].shape[1:]:
+            shapes = f"{x.shape}, but inputs[0] has {inputs[0].shape}"
+            raise UserError(f"inputs[{index}] has shape {shapes}; only their lengths may differ.")
+        if not is_embedded and (outside := x[(x < 0) | (x >= config.vocab_size)]).size:
+            known = f"the model has {config.vocab_size} ids"
+            raise UserError(f"inputs[{index}] has id {outside[0]}; {known}.")

@@ -5,12 +5,17 @@ import dataclasses
 import itertools
 import json
 import logging
+import signal
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tpuframe.errors import UserError
+import jax
+from jax.experimental import multihost_utils
+
+from tpuframe.errors import Preempted, UserError
 from tpuframe.generation.result_files import Position, ResultFile, Row, json_line, open_results
 from tpuframe.parallel import pod
 
@@ -30,13 +35,14 @@ class FileJob:
     """The new fields for some consecutive records, given the index of the first."""
     settings: Callable[[], Mapping[str, Any]]
     """All else that decides the results, as JSON values. A resume must find the same."""
-    batch_size: int
+    batch_size: int | Callable[[], int]
+    """A function, if the devices must start first."""
     finish: Callable[[], None] = lambda: None
     """Reports on the records that this run has processed."""
 
     def results(self) -> Iterator[tuple[Row, Any, Row]]:
         """Each record's two parts and its new fields, as they become known."""
-        for first, chunk in self._chunks(iter(self.records), 0):
+        for first, chunk in self._chunks(self._opened(), 0):
             found = self.process([item for _, item in chunk], first)
             yield from ((*record, new) for record, new in zip(chunk, found, strict=True))
         self.finish()
@@ -49,17 +55,30 @@ class FileJob:
                 if pod.is_leader():
                     print(json_line(merge(own, new)), flush=True)
             return
-        settings = json.loads(json.dumps(self.settings()))
+        records, settings = self._opened(), json.loads(json.dumps(self.settings()))
         with contextlib.ExitStack() as stack:
             file = pod.on_each(
                 lambda: (
                     stack.enter_context(open_results(out, settings)) if pod.is_leader() else None
                 )
             )
-            self._write(out, file, Position(*pod.gather(file and file.position)[0]))
+            start = Position(*pod.gather(file and file.position)[0])
+            self._write(records, out, file, start, stack.enter_context(_stoppable(out)))
 
-    def _write(self, out: str, file: ResultFile | None, start: Position) -> None:
-        records, merge = iter(self.records), _Merger()
+    def _opened(self) -> Iterator[Any]:
+        """Reads one record, so that a wrong path or field fails before the model loads."""
+        records = iter(self.records)
+        return itertools.chain(list(itertools.islice(records, 1)), records)
+
+    def _write(
+        self,
+        records: Iterator[Any],
+        out: str,
+        file: ResultFile | None,
+        start: Position,
+        stop_if_asked: Callable[[], None],
+    ) -> None:
+        merge = _Merger()
         done = _after(Position(), itertools.islice(records, start.records))
         if done != start:
             raise UserError(
@@ -70,6 +89,7 @@ class FileJob:
             logger.info("%s has %s results already", out, f"{start.records:,}")
         started_at = reported_at = time.monotonic()
         for first, chunk in self._chunks(records, start.records):
+            stop_if_asked()
             found = self.process([item for _, item in chunk], first)
             done = _after(done, chunk)
             if file:
@@ -87,10 +107,32 @@ class FileJob:
 
         Their records therefore share the same batches, and give the same floats to the last bit.
         """
-        sizes = self.batch_size, self.batch_size * _MOST_BATCHES_A_CHUNK
-        while chunk := list(itertools.islice(records, min(max(first, sizes[0]), sizes[1]))):
+        least = self.batch_size() if callable(self.batch_size) else self.batch_size
+        most = least * _MOST_BATCHES_A_CHUNK
+        while chunk := list(itertools.islice(records, min(max(first, least), most))):
             yield first, chunk
             first += len(chunk)
+
+
+@contextlib.contextmanager
+def _stoppable(out: str) -> Iterator[Callable[[], None]]:
+    """On SIGTERM, one process stops at once, and the hosts of a pod before the same chunk."""
+    chunks, signals = itertools.count(), []
+    in_pod = jax.distributed.is_initialized()  # Then JAX's runtime listens for the signal.
+
+    def stop_if_asked() -> None:
+        if multihost_utils.reached_preemption_sync_point(next(chunks)) if in_pod else signals:
+            raise Preempted(f"stopped; the same command goes on with {out}")
+
+    def on_signal(number: int, _frame: object) -> None:
+        signals.append(number)
+        stop_if_asked()
+
+    with contextlib.ExitStack() as stack:
+        if not in_pod and threading.current_thread() is threading.main_thread():
+            replaced = signal.signal(signal.SIGTERM, on_signal)
+            stack.callback(signal.signal, signal.SIGTERM, replaced or signal.SIG_DFL)
+        yield stop_if_asked
 
 
 def _after(position: Position, records: Iterable[tuple[Row, Any]]) -> Position:

@@ -10,14 +10,12 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from tpuframe.errors import UserError
-from tpuframe.generation.decoding import Cache, Step
 from tpuframe.layers import ModuleSpec, TransformerBlock, TransformerBlockSubmodules, decoding
 from tpuframe.layers.dropout import split_key
 from tpuframe.layers.embed import check_inputs
 from tpuframe.layers.kv_cache import Cursor
 from tpuframe.layers.layer import LayerCache
 from tpuframe.layers.state import call_on_copy, write_back
-from tpuframe.parallel.sharding import constrain
 
 StackSpec = TransformerBlockSubmodules | ModuleSpec
 
@@ -150,20 +148,6 @@ class EncoderDecoder(nnx.Module):
         x = self.embed_targets(ids)
         hidden, cache = decoding.decode_next(self._decoder, x, memory, cache, cursor)
         return self.logits(hidden), cache
-
-    def start_decoding(
-        self, input_ids: jax.Array, segment_ids: jax.Array, hypotheses: int, length: int
-    ) -> tuple[Step, Cache]:
-        """Encodes the inputs. Only self attention's KV cache changes from step to step."""
-        first = self.decoder.start_cache(self.encode(input_ids, segment_ids), hypotheses, length)
-
-        def step(ids: jax.Array, own: Cache, position: jax.Array) -> tuple[jax.Array, Cache]:
-            own = jax.tree.map(lambda x: constrain(x, "batch", "heads", None, None), own)
-            cache = [c._replace(self_attention=x) for c, x in zip(first, own, strict=True)]
-            logits, cache = self.decode_step(ids, segment_ids, cache, position)
-            return logits, [layer.self_attention for layer in cache]
-
-        return step, [layer.self_attention for layer in first]
 
     def decode_step(
         self,

@@ -54,7 +54,12 @@ class TrainedModel:
         raise self._not_offered("eval")
 
     def generate(
-        self, texts: Sequence[str], file: str | None, n_best: int | None = None
+        self,
+        texts: Sequence[str],
+        file: str | None,
+        n_best: int | None = None,
+        *,
+        with_ids: bool = False,
     ) -> FileJob:
         raise self._not_offered("generate")
 

@@ -1,8 +1,10 @@
 """Generated text, its scores and the samples shown, during training and after it."""
 
 import dataclasses
+import itertools
 import json
 import logging
+import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,8 +45,8 @@ class TextGenerator:
     compiler_options: Mapping[str, Any]
 
     def generate(
-        self, model: TextModel, inputs: Sequence[Ids], default_limit: int
-    ) -> list[list[int]]:
+        self, model: TextModel, inputs: Sequence[Ids], default_limit: int, **options: Any
+    ) -> list[Any]:
         limit = self.settings.max_new_tokens or default_limit
         return generate(
             model,
@@ -53,32 +55,47 @@ class TextGenerator:
             batch_size=self.batch_size,
             seed=self.seed,
             compiler_options=self.compiler_options,
+            **options,
         )
 
     def score(
-        self, model: TextModel, examples: Sequence[EvalExample], config: EvalConfig
+        self, model: TextModel, sets: Sequence[Sequence[EvalExample]], config: EvalConfig
     ) -> tuple[dict[str, float], list[Sample]]:
-        """The metrics and the samples that `config` asks for. With neither, nothing runs."""
-        scored = len(examples[: config.max_examples]) if config.metric_names else 0
-        chosen = examples[: max(scored, config.samples)]
-        if not chosen:
+        """The metrics of all sets together and of each named one, and the samples to show."""
+        scored = [x for examples in sets for x in scored_examples(examples, config)]
+        every = (x for examples in sets for x in examples if not x.is_repeat)
+        shown = list(itertools.islice(every, config.samples))
+        if not (chosen := {id(x): x for x in scored + shown}):
             return {}, []
-        longest = max(len(example.target_ids) for example in chosen)
+        longest = max(len(example.target_ids) for example in chosen.values())
         if scored and (self.settings.max_new_tokens or longest) < longest:
             logger.warning("generate.max_new_tokens is under the longest target, %d", longest)
         limit = max(_FEWEST_EVAL_TOKENS, bucket(longest + longest // 4))
-        found = self.generate(model, [example.input_ids for example in chosen], limit)
+        inputs = [example.input_ids for example in chosen.values()]
+        found = dict(zip(chosen, self.generate(model, inputs, limit), strict=True))
 
-        references = [example.target_text for example in chosen[:scored]]
-        outputs = list(map(self._as_scored, found, references))
-        metrics = {name: METRICS[name](outputs, references) for name in config.metric_names}
-        shown = zip(chosen[: config.samples], map(self.tokenizer.decode, found), strict=False)
-        return metrics, [Sample(x.input_text, x.target_text, output) for x, output in shown]
+        groups = {"": scored} if scored else {}
+        for example in scored:
+            if example.set_name:
+                groups.setdefault(f"{example.set_name}_", []).append(example)
+        metrics = {}
+        for prefix, examples in groups.items():
+            outputs = [self._as_scored(found[id(x)], x.target_text) for x in examples]
+            for name in config.metric_names:
+                metrics[prefix + name] = METRICS[name](outputs, [x.references for x in examples])
+        decode = self.tokenizer.decode
+        return metrics, [Sample(x.input_text, x.target_text, decode(found[id(x)])) for x in shown]
 
     def _as_scored(self, ids: list[int], reference: str) -> str:
         """Special tokens are dropped, but sentinels stay where the reference has them too."""
         known = [i for i in ids if i != self.tokenizer.unk_id]
         return self.tokenizer.decode(known, sentinels="<extra_id_" in reference)
+
+
+def scored_examples(examples: Sequence[EvalExample], config: EvalConfig) -> list[EvalExample]:
+    """Those of one set that the metrics cover."""
+    distinct = [x for x in examples if not x.is_repeat] if config.metric_names else []
+    return distinct[: config.max_examples]
 
 
 class TrainingEvaluation:
@@ -94,11 +111,12 @@ class TrainingEvaluation:
     ) -> None:
         self._text, self._held_out, self._config = text, held_out, config
         self._folder, self._last_step = run_dir / "samples", last_step
-        self._examples = held_out.examples() if config.metric_names or config.samples else []
+        generates = config.metric_names or config.samples
+        self._examples = [part.examples() for part in held_out.sets] if generates else []
         self._samples: list[Sample] | None = None
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
-        losses = trainer.evaluate(self._held_out)
+        losses = self._losses(trainer)
         if not self._examples:
             return losses
         metrics, self._samples = self._text.score(trainer.model, self._examples, self._config)
@@ -109,6 +127,16 @@ class TrainingEvaluation:
             if trainer.step != self._last_step:
                 logger.info("samples at step %d:\n%s", trainer.step, describe(self._samples))
         return losses | metrics
+
+    def _losses(self, trainer: Trainer) -> dict[str, float]:
+        sets = self._held_out.sets
+        if not any(part.name for part in sets):
+            return trainer.evaluate(self._held_out)
+        each, tokens = [trainer.evaluate(part) for part in sets], [x.num_tokens for x in sets]
+        losses = {key: statistics.fmean([x[key] for x in each], tokens) for key in each[0]}
+        for part, own in zip(sets, each, strict=True):
+            losses |= {f"{part.name}_{key}": x for key, x in own.items() if part.name}
+        return losses
 
     def show_samples(self, trainer: Trainer) -> None:
         if self._samples is None and self._config.samples:  # The run had no step left to take.

@@ -30,7 +30,7 @@ class EvalConfig(Section):
     metrics: str | tuple[str, ...] = ()
     """Scores of generated text, as a list or with commas between them."""
     max_examples: PositiveInt | None = None
-    """The metrics cover only this many examples, the first. The loss always covers all."""
+    """The metrics cover only this many examples of each set, the first. The loss covers all."""
     samples: NonNegativeInt = 0
     """How many outputs to show."""
 

@@ -1,0 +1,74 @@
+"""From a step's logits to candidates: penalties as transformers defines them, top-k and top-p."""
+
+import jax
+import jax.numpy as jnp
+
+from tpuframe.generation.decoding import GenerationConfig
+
+_BLOCK = 128
+
+
+def penalised(
+    scores: jax.Array,
+    history: jax.Array,
+    count: jax.Array,
+    position: jax.Array,
+    config: GenerationConfig,
+    stop_ids: tuple[int, ...],
+) -> jax.Array:
+    """One hypothesis's scores, [vocabulary]. Its first `count` ids include `position` new ones."""
+    nowhere, places = len(scores), jnp.arange(len(history))
+    if (penalty := config.repetition_penalty) != 1:
+        seen = scores[history]
+        seen = jnp.where(seen < 0, seen * penalty, seen / penalty)
+        scores = scores.at[jnp.where(places < count, history, nowhere)].set(seen, mode="drop")
+    if 0 < (size := config.no_repeat_ngram_size) <= len(history):
+        back = jnp.arange(1, size)
+        follows_tail = (history[places[:, None] - back] == history[count - back]).all(axis=1)
+        repeats = follows_tail & (places >= size - 1) & (places < count)
+        scores = scores.at[jnp.where(repeats, history, nowhere)].set(-jnp.inf, mode="drop")
+    if config.min_new_tokens:
+        too_soon = jnp.where(position < config.min_new_tokens, -jnp.inf, 0)
+        scores = scores.at[jnp.array(stop_ids)].add(too_soon)
+    return scores
+
+
+def sample(logits: jax.Array, key: jax.Array, config: GenerationConfig) -> jax.Array:
+    """An id for one row of logits. Temperature applies first, then top-k, then top-p."""
+    scores = (logits - logits.max()) / (config.temperature or 1.0)
+    ids = jnp.arange(len(scores))
+    if config.top_k:
+        scores, ids = top_k(scores, min(config.top_k, len(scores)))
+    if config.top_p and config.top_p < 1:
+        scores = jnp.where(_in_nucleus(jax.nn.softmax(scores), config.top_p), scores, -jnp.inf)
+    return ids[jax.random.categorical(key, scores)]
+
+
+def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`jax.lax.top_k` of one row. The k best lie in the k blocks with the highest maxima."""
+    if len(scores) <= 4 * k * _BLOCK:
+        values, places = jax.lax.top_k(scores, k)
+        return values, places
+    blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf)
+    blocks = blocks.reshape(-1, _BLOCK)
+    # In their own order, so that a tie still goes to the lower id.
+    chosen = jnp.sort(jax.lax.top_k(blocks.max(axis=1), k)[1])
+    values, places = jax.lax.top_k(blocks[chosen].ravel(), k)
+    return values, chosen[places // _BLOCK] * _BLOCK + places % _BLOCK
+
+
+def _in_nucleus(shares: jax.Array, top_p: float) -> jax.Array:
+    """The fewest largest shares that sum to `top_p`.
+
+    Floats from 0 to 1 are ordered as their 30 bits are, so the smallest is found bit by bit.
+    """
+    bits = jax.lax.bitcast_convert_type(shares, jnp.int32)
+
+    def raise_floor(step: jax.Array, floor: jax.Array) -> jax.Array:
+        higher = floor | (1 << (29 - step))
+        return jnp.where(jnp.where(bits >= higher, shares, 0).sum() >= top_p, higher, floor)
+
+    floor = jax.lax.fori_loop(0, 30, raise_floor, jnp.zeros((), jnp.int32))
+    above, ties = bits > floor, bits == floor
+    needed = (top_p - jnp.where(above, shares, 0).sum()) / jnp.where(ties, shares, 0).max()
+    return above | (ties & (ties.cumsum() - 1 < needed))

@@ -1,0 +1,124 @@
+"""Likelihoods of given outputs, and encoder outputs, for any number of inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpuframe.generation.batching import Ids, Runner, batches, bucket, for_host, padded
+from tpuframe.generation.decoding import Generative
+from tpuframe.layers.kv_cache import as_cursor
+
+_CHOICES_AT_ONCE = 16
+# The positions of each row whose logits exist at once.
+_PIECE = 16
+
+
+def target_log_probs(
+    model: Any,
+    pairs: Sequence[tuple[Ids, Ids]],
+    batch_size: int,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> np.ndarray:
+    """The log-probability of the target of each (input, target) pair."""
+    runner, found = Runner(model, compiler_options), np.zeros(len(pairs))
+    rows = runner.rows(len(pairs), batch_size)
+    for indices in batches([(bucket(len(x)), len(y)) for x, y in pairs], rows):
+        inputs, targets = (padded([pairs[i][side] for i in indices], rows) for side in (0, 1))
+        found[indices] = np.asarray(runner(_force_targets, None, *inputs, *targets))[: len(indices)]
+    return found
+
+
+def choice_log_probs(
+    model: Generative,
+    inputs: Sequence[Ids],
+    choices: Sequence[Ids],
+    batch_size: int,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> np.ndarray:
+    """[inputs, choices]. The choices are decoded side by side, over one encoding of the input."""
+    runner, found = Runner(model, compiler_options), np.zeros((len(inputs), len(choices)))
+    rows, width = runner.rows(len(inputs), batch_size), min(len(choices), _CHOICES_AT_ONCE)
+    longest = max(map(len, choices))
+    for indices in batches([len(x) for x in inputs], rows):
+        batch = padded([inputs[i] for i in indices], rows)
+        for first in range(0, len(choices), width):
+            some = choices[first : first + width]
+            forced = (np.tile(x, (rows, 1, 1)) for x in padded(some, width, longest))
+            sums = np.asarray(runner(_force_choices, None, *batch, *forced))
+            found[indices, first : first + width] = sums[: len(indices), : len(some)]
+    return found
+
+
+def embeddings(
+    model: Generative,
+    inputs: Sequence[Ids],
+    pool: str,
+    batch_size: int,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> list[np.ndarray]:
+    """The encoder's float32 output for each input: [width], or unpooled [length, width]."""
+    runner, found = Runner(model, compiler_options), {}
+    rows = runner.rows(len(inputs), batch_size)
+    for indices in batches([len(x) for x in inputs], rows):
+        pooled = np.asarray(runner(_encode, pool, *padded([inputs[i] for i in indices], rows)))
+        for index, row in zip(indices, pooled, strict=False):
+            found[index] = row[: len(inputs[index])] if pool == "none" else row
+    return [found[index] for index in range(len(inputs))]
+
+
+def _force_targets(
+    model: Any,
+    _static: None,
+    inputs: jax.Array,
+    input_segment_ids: jax.Array,
+    targets: jax.Array,
+    segment_ids: jax.Array,
+) -> jax.Array:
+    shifted = _after_start(targets, model)
+    hidden = model.hidden_states(inputs, shifted, input_segment_ids, segment_ids, None)
+
+    def pieces(x: jax.Array) -> jax.Array:
+        return x.reshape(len(x), -1, _PIECE, *x.shape[2:]).swapaxes(0, 1)
+
+    def total(piece: list[jax.Array]) -> jax.Array:
+        return _log_probs(model.logits(piece[0]), *piece[1:]).sum(axis=1)
+
+    return for_host(jax.lax.map(total, [pieces(x) for x in (hidden, targets, segment_ids)]).sum(0))
+
+
+def _force_choices(
+    model: Generative,
+    _static: None,
+    inputs: jax.Array,
+    segment_ids: jax.Array,
+    choices: jax.Array,
+    is_real: jax.Array,
+) -> jax.Array:
+    rows, width, length = choices.shape
+    memory, cache = model.prefill(model.encode(inputs, segment_ids), segment_ids, width, length)
+    shifted = _after_start(choices, model)
+
+    def step(cache: Any, at: jax.Array) -> tuple[Any, jax.Array]:
+        logits, cache = model.decode_next(shifted[..., at], memory, cache, as_cursor(at, rows))
+        return cache, _log_probs(logits, choices[..., at], is_real[..., at])
+
+    return for_host(jax.lax.scan(step, cache, jnp.arange(length))[1].sum(axis=0))
+
+
+def _encode(model: Generative, pool: str, inputs: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    encoded, is_real = model.encode(inputs, segment_ids).astype(jnp.float32), segment_ids != 0
+    if pool == "mean":
+        return for_host(encoded.mean(axis=1, where=is_real[..., None]))
+    return for_host(encoded[:, 0] if pool == "first" else encoded)
+
+
+def _after_start(targets: jax.Array, model: Generative) -> jax.Array:
+    return jnp.roll(targets, 1, axis=-1).at[..., 0].set(model.config.token_ids.start)
+
+
+def _log_probs(logits: jax.Array, targets: jax.Array, is_real: jax.Array) -> jax.Array:
+    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
+    return jnp.where(is_real != 0, chosen - jax.nn.logsumexp(logits, axis=-1), 0)

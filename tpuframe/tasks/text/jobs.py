@@ -1,0 +1,169 @@
+"""`generate`, `score` and `embed` as jobs over the records of a file."""
+
+import collections
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpuframe.data import DataConfig, Tokenizer
+from tpuframe.data.pairs import Pair, input_head, input_of, read_pairs
+from tpuframe.errors import DataError, UserError
+from tpuframe.generation import scoring
+from tpuframe.generation.batching import fingerprint
+from tpuframe.generation.decoding import stop_ids
+from tpuframe.generation.jobs import FileJob
+from tpuframe.generation.result_files import Row
+from tpuframe.models.family import TextModel
+from tpuframe.tasks.text.outputs import TextGenerator
+
+logger = logging.getLogger(__name__)
+
+_INPUT_KEYS = ("prefix", "input_field", "input_template", "input_length", "reader_version")
+_TARGET_KEYS = ("target_field", "target_template", "target_length")
+
+
+@dataclasses.dataclass(frozen=True)
+class TextJobs:
+    """Makes one job. `load` starts the devices, which nothing needs until the job runs."""
+
+    data: DataConfig
+    tokenizer: Tokenizer
+    load: Callable[[], tuple[TextModel, TextGenerator]]
+    mixed_precision: bool
+    _warnings: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def generate(
+        self, texts: Sequence[str], file: str | None, limit: int, n_best: int | None, with_ids: bool
+    ) -> FileJob:
+        def process(pairs: list[Pair], first: int) -> Iterable[Row]:
+            model, text = self.load()
+            options = {"n_best": n_best, "first_index": first}
+            for found in text.generate(model, self._inputs(pairs), limit, **options):
+                ids = found[0].ids if n_best else found
+                if len(ids) == limit and ids[-1] not in stop_ids(model):
+                    self._warnings[f"outputs stop at --max-new-tokens {limit}"] += 1
+                row: dict[str, Any] = {"output": self.tokenizer.decode(ids)}
+                if n_best:
+                    row["outputs"] = [self.tokenizer.decode(x.ids) for x in found]
+                    row["scores"] = [x.score for x in found]
+                yield row | ({"output_ids": ids} if with_ids else {})
+
+        def settings() -> Row:
+            text = self.load()[1]
+            chosen = dataclasses.replace(text.settings, max_new_tokens=limit)
+            return {f"generate.{key}": x for key, x in chosen.to_mapping().items()} | {
+                "seed": text.seed if chosen.samples else None,
+                "--n-best": n_best,
+                "--json": with_ids,
+            }
+
+        given = [
+            Pair({"input": text}, f"--text {number}", input_of(text, self.data), ())
+            for number, text in enumerate(texts, start=1)
+        ]
+        read = () if file is None else read_pairs(file, self.data)
+        return self._job("generate", itertools.chain(given, read), process, settings)
+
+    def score(self, file: str) -> FileJob:
+        def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
+            model, text = self.load()
+            several = sum(len(pair.references) > 1 for pair in pairs)
+            self._warnings["records have several targets; log_prob is the first one's"] += several
+            targets = self._targets([(pair.where, pair.references[0]) for pair in pairs])
+            ids = list(zip(self._inputs(pairs), targets, strict=True))
+            found = scoring.target_log_probs(model, ids, text.batch_size, text.compiler_options)
+            return ({"log_prob": x} for x in found.tolist())
+
+        pairs = read_pairs(file, self.data, targets=True)
+        return self._job("score", pairs, process, lambda: self._data_settings(_TARGET_KEYS))
+
+    def choose(self, file: str, choices: Sequence[str]) -> FileJob:
+        start, end = self.tokenizer.target_start, self.tokenizer.eos_id
+        targets = [(*start, *self.tokenizer.encode(x, sentinels=True), end) for x in choices]
+        for index, ids in enumerate(targets):
+            if (first := targets.index(ids)) < index:
+                both = f"{choices[first]!r} and {choices[index]!r}"
+                raise UserError(f"--choices: {both} are the same to the tokenizer; change one.")
+
+        def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
+            model, text = self.load()
+            found = scoring.choice_log_probs(
+                model, self._inputs(pairs), targets, text.batch_size, text.compiler_options
+            )
+            return ({"choice": choices[x.argmax()], "log_probs": x.tolist()} for x in found)
+
+        return self._job(
+            "score", read_pairs(file, self.data), process, lambda: {"--choices": choices}
+        )
+
+    def embed(self, file: str, pool: str) -> FileJob:
+        def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
+            model, text = self.load()
+            found = scoring.embeddings(
+                model, self._inputs(pairs), pool, text.batch_size, text.compiler_options
+            )
+            return ({"embedding": x} for x in found)
+
+        return self._job("embed", read_pairs(file, self.data), process, lambda: {"--pool": pool})
+
+    def _job(
+        self,
+        command: str,
+        pairs: Iterable[Pair],
+        process: Callable[[list[Pair], int], Iterable[Row]],
+        settings: Callable[[], Row],
+    ) -> FileJob:
+        processed = 0
+
+        def counted(pairs: list[Pair], first: int) -> list[Row]:
+            nonlocal processed
+            processed += len(pairs)
+            return list(process(pairs, first))
+
+        def finish() -> None:
+            for message, count in (+self._warnings).items():
+                logger.warning("%d of %d %s", count, processed, message)
+
+        def every_setting() -> Row:
+            return {
+                "the command": command,
+                "the weights' checksum": fingerprint(self.load()[0]),
+                "the tokenizer": self.tokenizer.fingerprint,
+                "tpu.mixed_precision": self.mixed_precision,
+                **self._data_settings(_INPUT_KEYS),
+                **settings(),
+            }
+
+        records = ((pair.own, pair) for pair in pairs)
+        return FileJob(records, counted, every_setting, lambda: self.load()[1].batch_size, finish)
+
+    def _data_settings(self, keys: Sequence[str]) -> dict[str, Any]:
+        return {f"data.{key}": getattr(self.data, key) for key in keys}
+
+    def _inputs(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
+        frame = input_head(self.tokenizer, self.data.prefix), self.tokenizer.input_end
+        return self._encoded([(pair.where, pair.input) for pair in pairs], "input", *frame)
+
+    def _targets(self, texts: Sequence[tuple[str, str]]) -> list[np.ndarray]:
+        return self._encoded(texts, "target", self.tokenizer.target_start, [self.tokenizer.eos_id])
+
+    def _encoded(
+        self, texts: Sequence[tuple[str, str]], side: str, head: Any, end: Sequence[int]
+    ) -> list[np.ndarray]:
+        """As training encodes a text, so an overlong one is cut or refused."""
+        length = getattr(self.data, f"{side}_length")
+        room, framed = length - len(end), []
+        encoded = self.tokenizer.encode_many([text for _, text in texts], sentinels=True)
+        for (where, _), own in zip(texts, encoded, strict=True):
+            ids = np.concatenate([head, own])
+            if len(ids) > room:
+                if self.data.overlong == "error":
+                    remedy = f"Raise data.{side}_length, or set data.overlong=truncate."
+                    raise DataError(f"{where}: {len(ids)} tokens do not fit in {room}. {remedy}")
+                self._warnings[f"{side}s are cut to fit data.{side}_length={length}"] += 1
+            framed.append(np.concatenate([ids[:room], end]).astype(np.int32))
+        return framed
