@@ -125,8 +125,10 @@ def test_ids_and_text_are_those_of_the_tokenizers_library(name, tmp_path):
     assert [framed(ours, text) for text in samples] == [library.encode(t).ids for t in samples]
     for ids in ours.encode_many(samples, sentinels=True, threads=2):
         assert ours.decode(ids) == library.decode(ids.tolist(), skip_special_tokens=False)
-    assert ours.target_start == ours.starting_at(0).input_start
-    assert ours.starting_at(2).target_start == ((1,) if name == "byte-level" else ())
+    start = {"byte-level": (0, (1,)), "gemma": (2, ())}.get(
+        name, (library.token_to_id("<pad>"), ())
+    )
+    assert (ours.start_id, ours.target_start) == start
 
 
 @pytest.mark.parametrize("name", PIECES)

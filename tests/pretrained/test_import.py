@@ -94,6 +94,15 @@ def test_control_ids_come_from_the_config(tmp_path, changes, ids):
     assert config.token_ids[:3] == ids
 
 
+def test_generation_settings_may_name_more_ids_that_end_an_output(tmp_path):
+    (write_checkpoint(tmp_path, TENSORS) / "generation_config.json").write_text(
+        '{"eos_token_id": [1, 7]}'
+    )
+    config = open_pretrained(str(tmp_path)).config
+    assert (config.eos_token_id, config.stop_token_ids) == (1, (7,))
+    assert config_json.to_json(config)["eos_token_id"] == [1, 7]
+
+
 def test_omitted_keys_take_the_defaults_of_transformers():
     assert config_json.from_json({"model_type": "t5"}, False, "x") == T5Config.preset("t5-small")
     assert config_json.from_json({"model_type": "mt5"}, True, "x") == T5Config.preset("mt5-small")

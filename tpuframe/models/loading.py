@@ -18,10 +18,13 @@ from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import Pretrained, SpecName
 from tpuframe.models.registry import DEFAULT_FAMILY, family_names, family_of, get_family
 from tpuframe.parallel.mesh import one_device_mesh, with_standard_axes
+from tpuframe.pretrained.generation_settings import SETTINGS_FILE
 from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, find_run
 from tpuframe.pretrained.sources import open_files
 from tpuframe.pretrained.tensors import read_config, refusal
 from tpuframe.training.weights import ModelLayout, part_of_build
+
+_DECODING_IDS = ("eos_token_id", "decoder_start_token_id")
 
 
 def load_pretrained(
@@ -86,6 +89,9 @@ def _from_transformers(files: ModelFiles) -> Pretrained:
     if values is None:
         raise refusal(files, "there is no such folder, and no config.json on the hub or cached.")
     kind = values.get("model_type") or _implied_type(values)
+    # transformers generates with the ids of this file, which may list more that end an output.
+    settings = files.read_json(SETTINGS_FILE) or {}
+    values = values | {key: settings[key] for key in _DECODING_IDS if settings.get(key) is not None}
     known: list[str] = []
     for family in map(get_family, family_names()):
         if kind in family.model_types and family.from_transformers:

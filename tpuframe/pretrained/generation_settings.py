@@ -73,8 +73,6 @@ def their_settings(settings: Mapping[str, Any], source: str | None) -> dict[str,
     """For generation_config.json. What `source` had and we do not apply is handed on."""
     had = _their_settings(source) if source else {}
     values = {key: had[key] for key, idle in _OTHERS.items() if had.get(key) not in (None, idle)}
-    if isinstance(had.get("eos_token_id"), list):
-        values["eos_token_id"] = had["eos_token_id"]
     values |= {
         theirs: settings[key] for key, theirs, idle in _KEYS if settings[key] not in (None, idle)
     }

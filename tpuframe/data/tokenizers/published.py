@@ -82,8 +82,9 @@ class _Settings:
             has_bos = is_roberta or self.values.get("add_bos_token", not is_t5s)
             before = (bos,) if has_bos and bos is not None else ()
             after = (eos,) if is_t5s or is_roberta or self.values.get("add_eos_token") else ()
-        start = self.model_id("decoder_start")
-        return Controls(pad, eos, pad if start is None else start, before, after)
+        if (start := self.model_id("decoder_start")) is None:
+            start = before[0] if before and not after else pad  # T5Gemma's starts with its BOS.
+        return Controls(pad, eos, start, before, after)
 
     def special_tokens(self) -> Iterator[dict[str, Any]]:
         """Each as a name and its flags."""

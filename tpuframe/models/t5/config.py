@@ -73,6 +73,8 @@ class T5Config(Architecture):
     pad_token_id: NonNegativeInt = 0
     eos_token_id: NonNegativeInt = 1
     decoder_start_token_id: NonNegativeInt = 0
+    stop_token_ids: tuple[NonNegativeInt, ...] = ()
+    """More ids that end an output."""
 
     @classmethod
     def implied(cls, overrides: Mapping[str, Any]) -> dict[str, Any]:

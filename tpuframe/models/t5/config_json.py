@@ -57,11 +57,10 @@ def is_encoder_only(values: Mapping[str, Any]) -> bool:
 
 
 def token_ids(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Of several EOS ids, the first. A decoder with no start of its own starts with padding."""
-    given = {key: values.get(key) for key in _TOKEN_KEYS}
-    ids = {
-        key: x[0] if isinstance(x, list) else x for key, x in given.items() if x not in (None, [])
-    }
+    """A decoder with no start of its own starts with padding."""
+    ids = {key: values[key] for key in _TOKEN_KEYS if values.get(key) not in (None, [])}
+    if isinstance(ids.get("eos_token_id"), list):
+        ids["eos_token_id"], *ids["stop_token_ids"] = ids["eos_token_id"]
     return {"decoder_start_token_id": ids.get("pad_token_id", 0)} | ids
 
 
@@ -98,7 +97,7 @@ def to_json(config: T5Config) -> dict[str, Any]:
     """For a model that scales its outputs exactly when its head is tied, as transformers 4 must."""
     # Without this key, transformers 5 gives its cache only as many layers as the encoder has.
     is_deeper = config.num_decoder_layers > config.num_encoder_layers
-    has_decoder = config.num_decoder_layers > 0
+    has_decoder, stops = config.num_decoder_layers > 0, config.stop_token_ids
     return {
         **({"decoder_layers": config.num_decoder_layers} if is_deeper else {}),
         "architectures": ["T5ForConditionalGeneration" if has_decoder else "T5EncoderModel"],
@@ -109,6 +108,7 @@ def to_json(config: T5Config) -> dict[str, Any]:
         "tie_word_embeddings": config.tie_embeddings,
         "scale_decoder_outputs": config.scale_decoder_outputs,
         **{key: getattr(config, key) for key in _TOKEN_KEYS},
+        **({"eos_token_id": [config.eos_token_id, *stops]} if stops else {}),
     }
 
 
