@@ -28,6 +28,7 @@ COMMANDS = {
     "generate": Command("generate text with a model"),
     "score": Command("find the likelihood of targets, or the best of some choices"),
     "embed": Command("write the encoder's output for each record"),
+    "predict": Command("score clicks, or rank items, with a recommender"),
     "export": Command("write a folder that transformers loads"),
     "prepare": Command("tokenise a corpus once"),
     "tokenizer": Command("train a SentencePiece vocabulary", takes_overrides=False),

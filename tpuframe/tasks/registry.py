@@ -15,7 +15,9 @@ class _Entry(NamedTuple):
 
 _TASKS = {
     "t5": _Entry("text.config:TextRunConfig", "text.trained:TrainedTextModel"),
-    "recommender": _Entry("recommender.config:RecommenderRunConfig"),
+    "recommender": _Entry(
+        "recommender.config:RecommenderRunConfig", "recommender.trained:TrainedRecommender"
+    ),
 }
 _CUSTOM = _Entry("custom:CustomRunConfig")
 

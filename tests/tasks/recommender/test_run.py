@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -11,7 +12,9 @@ from flax import nnx
 from tpuframe import Trainer, create_mesh
 from tpuframe.errors import ConfigError, DataError, UserError
 from tpuframe.run import load_config
+from tpuframe.run.loading import open_model
 from tpuframe.run.train import train
+from tpuframe.tasks.recommender.tables import host_rows
 from tpuframe.training.job import JobContext
 
 COUNT = 21
@@ -28,8 +31,8 @@ def small(tmp_path):
     return [f"data.train={path}", f"data.eval={path}", *sizes.split(), *schedule.split()]
 
 
-def job_of(overrides, rows=8, host=0, hosts=1):
-    context = JobContext(create_mesh(), rows, 0, host, hosts)
+def job_of(overrides):
+    context = JobContext(create_mesh(), 8, 0, 0, 1)
     return load_config("next_item", overrides).job(context)
 
 
@@ -44,7 +47,9 @@ def command(*arguments):
     )
 
 
-def test_each_epoch_has_every_example_once_and_resumes_anywhere(small):
+@pytest.mark.parametrize("most_listed", [COUNT, 0])
+def test_each_epoch_has_every_example_once_and_resumes_anywhere(small, monkeypatch, most_listed):
+    monkeypatch.setattr("tpuframe.tasks.recommender.batches.MOST_EXAMPLES_LISTED", most_listed)
     batches, other = job_of(small).batches, job_of(small).batches
     epochs = np.concatenate([next(batches)["labels"] for _ in range(COUNT)]).reshape(8, COUNT)
     assert (np.sort(epochs) == np.arange(COUNT)).all()
@@ -53,12 +58,34 @@ def test_each_epoch_has_every_example_once_and_resumes_anywhere(small):
         other.set_state(other.merge_states([batches.get_state()]))
         jax.tree.map(np.testing.assert_array_equal, next(other), next(batches))
     with pytest.raises(UserError, match="newer tpuframe"):
-        other.set_state({"format": 2})
+        other.set_state({"format": 3})
+    other.set_state({"format": 1, "examples_used": 3})  # As released, at any size.
+    assert (next(other)["labels"] == np.random.default_rng([0, 0]).permutation(COUNT)[3:11]).all()
 
 
-def test_hosts_share_out_the_same_global_batch(small):
-    parts = [next(job_of(small, host=host, hosts=2).batches)["labels"] for host in (0, 1)]
-    np.testing.assert_array_equal(np.concatenate(parts), next(job_of(small).batches)["labels"])
+def test_interleaved_hosts_share_out_the_same_global_batch(small, monkeypatch):
+    hosts = np.array([0, 0, 1, 1, 1, 1, 0, 0])
+    devices = np.array([types.SimpleNamespace(process_index=host) for host in hosts])
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "process_count", lambda: 2)
+        patch.setattr(jax, "process_index", lambda: 0)
+        own = host_rows(types.SimpleNamespace(devices=devices, size=8), 8)
+    assert own.tolist() == [0, 1, 6, 7]
+    whole = next(job_of(small).batches)["labels"]
+    monkeypatch.setattr("tpuframe.tasks.recommender.config.host_rows", lambda *_: own)
+    np.testing.assert_array_equal(next(job_of(small).batches)["labels"], whole[own])
+
+
+def test_a_holdout_is_the_end_of_the_data_and_is_not_trained_on(small):
+    batches = job_of([*small, "data.eval=null", "data.holdout=0.24"]).batches
+    assert {*next(batches)["labels"], *next(batches)["labels"]} == set(range(16))
+
+
+def test_memory_keys_that_do_not_apply_are_named(small, caplog):
+    job_of(small)
+    assert "does not apply" not in caplog.text
+    job_of([*small, "tpu.memory_optimization=custom", "memory.remat=full", "memory.loss_chunks=4"])
+    assert "memory.remat=full and memory.loss_chunks=4 does not apply" in caplog.text
 
 
 def test_eval_counts_each_example_once(small):
@@ -96,6 +123,8 @@ def test_model_keys_reach_the_tables(small, name):
         ("data.sparse_fields=[{fields: a, weight_fields: [b, c]}]", "weight_fields: needs one"),
         ("data.encoding=none", "data.encoding"),
         ("model.num_items=5", "model.num_items: only the next_item head"),
+        ("model.cross_rank=5", "model.cross_rank: only DCNv2"),
+        ("data.holdout=0.1", "data.holdout: takes the place of data.eval"),
         ("model.backend=sparsecore", "set tpu.experimental_features"),
         ("train.microbatches=2", "train.microbatches: must be 1"),
         ("tpu.gradient_compression=true", "does not apply"),
@@ -128,6 +157,14 @@ def test_a_run_resumes_exactly_and_on_other_meshes_and_hosts(small, tmp_path):
     command(*launch, *small, *pod, f"run_dir={parts}", "train.steps=9")
     assert logged(parts, "loss") == pytest.approx(losses, abs=1e-5)
     assert logged(parts, "eval_loss")[9] == pytest.approx(logged(whole, "eval_loss")[9], abs=1e-5)
+
+    rows = (tmp_path / "visits.jsonl").rename(tmp_path / "other.jsonl")
+    model = open_model(str(parts), ["train.global_batch_size=3", "model.recall_at=[4]"])
+    metrics, _ = model.evaluate(str(rows))
+    assert metrics["loss"] == pytest.approx(logged(whole, "eval_loss")[9], abs=1e-5)
+    hits = [own["label"] in new["items"] for own, _, new in model.predict(str(rows), 4).results()]
+    assert np.mean(hits) == metrics["recall_at_4"]
+    rows.rename(tmp_path / "visits.jsonl")
 
     with pytest.raises(UserError, match="model.embedding_dim"):
         train(load_config("next_item", [*small, f"run_dir={parts}", "model.embedding_dim=4"]))

@@ -14,6 +14,9 @@ class RecommenderConfig(Section):
     recall_at: tuple[PositiveInt, ...] = (10,)
     embedding_dim: PositiveInt = 32
     bottom_mlp: tuple[PositiveInt, ...] = (64,)
+    interaction: Literal["dot", "cross"] = "dot"
+    cross_layers: PositiveInt = 3
+    cross_rank: PositiveInt | None = None
     top_mlp: tuple[PositiveInt, ...] = (128, 64)
     dropout_rate: Fraction = 0.0
     embedding_optimizer: Literal["sgd", "adagrad", "row_wise_adagrad", "adam", "ftrl"] = "adam"
@@ -28,3 +31,6 @@ class RecommenderConfig(Section):
                     key,
                     "only the next_item head uses it; remove it, or set model.head=next_item.",
                 )
+        for key in ("cross_layers", "cross_rank"):
+            if self.interaction == "dot" and getattr(self, key) != getattr(RecommenderConfig, key):
+                yield key, "only DCNv2 uses it; remove it, or set model.interaction=cross."

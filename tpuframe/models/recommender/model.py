@@ -1,4 +1,8 @@
-"""DLRM (Naumov et al., 2019): embeddings, their pairwise dot products, and an MLP on top."""
+"""Embeddings, their interactions, and an MLP on top.
+
+The interactions are DLRM's pairwise dot products (Naumov et al., 2019), or the cross network of
+DCNv2 (Wang et al., 2021).
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,16 +17,21 @@ from tpuframe.embedding import ShardedEmbedding
 from tpuframe.models.recommender.config import RecommenderConfig
 
 
+def _linear(
+    inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, use_bias: bool = True
+) -> nnx.Linear:
+    # A TPU multiplies float32 in bfloat16 unless told otherwise.
+    precision = "highest" if dtype == jnp.float32 else None
+    return nnx.Linear(
+        inputs, outputs, use_bias=use_bias, dtype=dtype, precision=precision, rngs=rngs
+    )
+
+
 class MLP(nnx.Module):
     """Linear layers through `sizes`, with ReLU between them and none after the last."""
 
     def __init__(self, sizes: Sequence[int], dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        # A TPU multiplies float32 in bfloat16 unless told otherwise.
-        precision = "highest" if dtype == jnp.float32 else None
-        self.layers = nnx.List(
-            nnx.Linear(inputs, outputs, dtype=dtype, precision=precision, rngs=rngs)
-            for inputs, outputs in itertools.pairwise(sizes)
-        )
+        self.layers = nnx.List(_linear(*pair, dtype, rngs) for pair in itertools.pairwise(sizes))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for index, layer in enumerate(self.layers):
@@ -30,16 +39,26 @@ class MLP(nnx.Module):
         return x.astype(jnp.float32)
 
 
-class Standardizer(nnx.Module):
-    """Gives each dense value mean 0 and variance 1 over the training examples."""
+class CrossLayer(nnx.Module):
+    """`first * (x W + b) + x`. With a rank, W is the product of two thin matrices."""
 
-    def __init__(self, dense: np.ndarray) -> None:
-        spread = dense.std(axis=0, dtype=np.float64)
-        self.mean = nnx.Variable(jnp.asarray(dense.mean(axis=0, dtype=np.float64), jnp.float32))
-        self.spread = nnx.Variable(jnp.asarray(np.where(spread > 0, spread, 1), jnp.float32))
+    def __init__(self, width: int, rank: int | None, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.down = _linear(width, rank, dtype, rngs, use_bias=False) if rank else None
+        self.up = _linear(rank or width, width, dtype, rngs)
+
+    def __call__(self, first: jax.Array, x: jax.Array) -> jax.Array:
+        return first * self.up(x if self.down is None else self.down(x)) + x
+
+
+class Standardizer(nnx.Module):
+    """Gives each dense value mean 0 and variance 1 in training. A missing one, NaN, becomes 0."""
+
+    def __init__(self, mean: np.ndarray, deviation: np.ndarray) -> None:
+        self.mean = nnx.Variable(jnp.asarray(mean, jnp.float32))
+        self.spread = nnx.Variable(jnp.asarray(np.where(deviation > 0, deviation, 1), jnp.float32))
 
     def __call__(self, dense: jax.Array) -> jax.Array:
-        return (dense - self.mean[...]) / self.spread[...]
+        return jnp.where(jnp.isnan(dense), 0, (dense - self.mean[...]) / self.spread[...])
 
 
 class Recommender(nnx.Module):
@@ -49,7 +68,7 @@ class Recommender(nnx.Module):
         config: The layer sizes.
         embedding: The tables, which the trainer looks up and updates apart from the rest.
         num_bags: Bags of ids in an example, over all tables.
-        train_dense: The training examples' dense values, [examples, width]; the width may be 0.
+        dense_moments: The mean and the deviation of each dense value; there may be none.
         num_outputs: 1 for the binary head, or the number of items.
         dtype: Of the MLPs' arithmetic.
         rngs: Seeds the MLPs.
@@ -60,23 +79,28 @@ class Recommender(nnx.Module):
         config: RecommenderConfig,
         embedding: ShardedEmbedding,
         num_bags: int,
-        train_dense: np.ndarray,
+        dense_moments: tuple[np.ndarray, np.ndarray],
         num_outputs: int,
         dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
         self.embedding = embedding
         self.dropout_rate = config.dropout_rate
-        dim, dense_width = config.embedding_dim, train_dense.shape[1]
+        dim, dense_width = config.embedding_dim, len(dense_moments[0])
         self.bottom = (
             nnx.Sequential(
-                Standardizer(train_dense), MLP([dense_width, *config.bottom_mlp, dim], dtype, rngs)
+                Standardizer(*dense_moments),
+                MLP([dense_width, *config.bottom_mlp, dim], dtype, rngs),
             )
             if dense_width
             else None
         )
         vectors = num_bags + bool(dense_width)
-        features = vectors * dim + vectors * (vectors - 1) // 2
+        depth = config.cross_layers if config.interaction == "cross" else 0
+        self.cross = nnx.List(
+            CrossLayer(vectors * dim, config.cross_rank, dtype, rngs) for _ in range(depth)
+        )
+        features = vectors * dim + (0 if depth else vectors * (vectors - 1) // 2)
         self.top = MLP([features, *config.top_mlp, num_outputs], dtype, rngs)
 
     def __call__(
@@ -89,7 +113,11 @@ class Recommender(nnx.Module):
         if key is not None and self.dropout_rate:
             kept = jax.random.bernoulli(key, 1 - self.dropout_rate, vectors.shape)
             vectors = jnp.where(kept, vectors / (1 - self.dropout_rate), 0)
+        crossed = flat = vectors.reshape(len(vectors), -1)
+        if self.cross:
+            for layer in self.cross:
+                crossed = layer(flat, crossed)
+            return self.top(crossed)
         first, second = np.triu_indices(vectors.shape[1], k=1)
         products = jnp.einsum("bid,bjd->bij", vectors, vectors, precision="highest")
-        flat = vectors.reshape(len(vectors), -1)
         return self.top(jnp.concatenate([flat, products[:, first, second]], axis=1))

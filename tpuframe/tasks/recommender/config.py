@@ -2,25 +2,30 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from tpuframe import embedding
 from tpuframe.config import Problem
-from tpuframe.errors import ConfigError, DataError
+from tpuframe.errors import DataError
 from tpuframe.models.recommender.config import RecommenderConfig
 from tpuframe.models.recommender.model import Recommender
+from tpuframe.parallel.memory import MemoryConfig
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
+from tpuframe.tasks.reader_version import saved_reader_version
 from tpuframe.tasks.recommender.batches import Batcher, ShuffledBatches
-from tpuframe.tasks.recommender.records import Examples, read_examples
-from tpuframe.tasks.recommender.sections import RecommenderDataConfig, as_tuple
-from tpuframe.tasks.recommender.task import Evaluator, RecommenderTask
+from tpuframe.tasks.recommender.records import Encoder, Sizes
+from tpuframe.tasks.recommender.sections import RecommenderDataConfig
+from tpuframe.tasks.recommender.spool import Dataset, read_dataset
+from tpuframe.tasks.recommender.summary import Summary, summarize
+from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_schedule
+from tpuframe.tasks.recommender.task import RecommenderTask, Scorer
 from tpuframe.training.job import Job, JobContext
-from tpuframe.training.optimizer import make_schedule
 from tpuframe.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -33,6 +38,7 @@ _ROW_OPTIMIZERS: dict[str, Any] = {
     "ftrl": embedding.FTRL,
 }
 _FIXED_MODEL_KEYS = ("head", "embedding_dim", "bottom_mlp", "top_mlp", "embedding_optimizer")
+_read_ahead = ReadAhead()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +48,8 @@ class RecommenderRunConfig(RunConfig):
     data: RecommenderDataConfig = dataclasses.field(default_factory=RecommenderDataConfig)
 
     def problems(self) -> Iterator[Problem]:
-        if self.train.keep_best and self.data.eval is None:
-            yield "train.keep_best", "needs evaluation; set data.eval."
+        if self.train.watched_metric and not self.data.has_eval:
+            yield self.train.watching_key, "needs evaluation; set data.eval or data.holdout."
         if self.train.microbatches > 1:
             yield "train.microbatches", "must be 1, since tables are updated from whole batches."
         if self.tpu.gradient_compression:
@@ -60,48 +66,91 @@ class RecommenderRunConfig(RunConfig):
         yield NamedPath("data.train", self.data.train or "", is_data=True)
         yield NamedPath("data.eval", self.data.eval, is_data=True)
 
+    def with_sources_read(self) -> Self:
+        version = saved_reader_version(self.run_dir) or self.data.reader_version
+        return dataclasses.replace(
+            self, data=dataclasses.replace(self.data, reader_version=version)
+        )
+
+    def steps_per_epoch(self, context: JobContext) -> float:
+        train, _ = _read_ahead.keep((self.data, self.model), self._read_data())
+        return len(train) / context.global_batch_size
+
     def job(self, context: JobContext) -> Job:
-        if context.process_count > 1 and context.global_batch_size % context.mesh.size:
-            message = f"must be a multiple of the pod's {context.mesh.size} devices."
-            raise ConfigError([("train.global_batch_size", message)])
-        train, held_out = self._read_data()
-        everything = [train] if held_out is None else [train, held_out]
-        tables, num_outputs = self._tables(everything, context), self._num_outputs(everything)
+        mesh, batch_size = context.mesh, context.global_batch_size
+        own_rows = host_rows(mesh, batch_size)
+        self._say_what_memory_keys_do_not_apply()
+        train, held_out = _read_ahead.take((self.data, self.model), self._read_data)
+        summaries = [summarize(d, self.data.num_features) for d in (train, held_out) if d]
+        if held_out and self.model.head == "binary" and len(labels := summaries[1].labels) == 1:
+            key = "data.holdout" if self.data.holdout else "data.eval"
+            raise DataError(f"{key}: every label is {labels[0]}, but AUC needs both 0 and 1")
+        sizes = self._sizes(summaries)
+        # Hosts prefetch on a thread, where they cannot agree on the size of a batch.
+        most_ids = np.max([summary.most_ids_in_an_example for summary in summaries], axis=0)
+        tables = self.tables(
+            sizes, most_ids.clip(1).tolist() if context.process_count > 1 else None
+        )
+        moments = summaries[0].dense_mean, summaries[0].dense_deviation
 
         def create_model(rngs: nnx.Rngs) -> Recommender:
-            layer = embedding.ShardedEmbedding(
-                tables,
-                context.global_batch_size,
-                context.mesh,
-                backend=self.model.backend,
-                experimental_features=self.tpu.experimental_features,
-                rngs=rngs,
-            )
-            num_bags = sum(table.num_features for table in tables)
-            dtype = jnp.bfloat16 if self.tpu.mixed_precision else jnp.float32
-            return Recommender(self.model, layer, num_bags, train.dense, num_outputs, dtype, rngs)
+            return self.create_model(tables, moments, sizes.num_outputs, batch_size, mesh, rngs)
 
-        batcher = Batcher(
-            nnx.eval_shape(lambda: create_model(nnx.Rngs(0))).embedding,
-            [table.combiner for table in self.data.tables],
-            context.global_batch_size,
-            context.process_index,
-            context.process_count,
-        )
-        evaluator = Evaluator(self.model, context.mesh)
+        layer = nnx.eval_shape(lambda: create_model(nnx.Rngs(0))).embedding
+        batcher = Batcher(layer, self.data.tables, batch_size, own_rows)
 
         def evaluate(trainer: Trainer) -> dict[str, float]:
             assert held_out is not None
-            return evaluator(trainer.model, batcher.in_order(held_out), len(held_out))
+            return Scorer(self.model, trainer.model, mesh).evaluate(batcher.in_order(held_out))
 
-        sizes = ", ".join(f"{t.name} {t.vocabulary_size:,} x {t.dim}" for t in tables)
-        logger.info("data: %s training examples; tables: %s", f"{len(train):,}", sizes)
+        rows = ", ".join(f"{name} {count:,}" for name, count in sizes.table_rows.items())
+        width = self.model.embedding_dim
+        logger.info(f"data: {len(train):,} training examples; table rows of width {width}: {rows}")
         return Job(
             task=RecommenderTask(self.model.head, create_model),
             batches=ShuffledBatches(batcher, train, self.seed),
-            evaluate=None if held_out is None else evaluate,
-            identity=self._identity(train, tables),
+            evaluate=evaluate if held_out else None,
+            identity=self._identity(summaries[0], sizes),
         )
+
+    def tables(
+        self, sizes: Sizes, most_ids: Sequence[int] | None = None
+    ) -> list[embedding.TableConfig]:
+        schedule = table_schedule(self, self.model.embedding_learning_rate)
+        optimizer = _ROW_OPTIMIZERS[self.model.embedding_optimizer](schedule)
+        return [
+            embedding.TableConfig(
+                name,
+                rows,
+                self.model.embedding_dim,
+                num_features=self.data.num_features[number],
+                optimizer=optimizer,
+                sharding=self.model.sharding,
+                max_ids_per_example=most_ids[number] if most_ids else None,
+            )
+            for number, (name, rows) in enumerate(sizes.table_rows.items())
+        ]
+
+    def create_model(
+        self,
+        tables: list[embedding.TableConfig],
+        dense_moments: tuple[np.ndarray, np.ndarray],
+        num_outputs: int,
+        batch_size: int,
+        mesh: Mesh,
+        rngs: nnx.Rngs,
+    ) -> Recommender:
+        layer = embedding.ShardedEmbedding(
+            tables,
+            batch_size,
+            mesh,
+            backend=self.model.backend,
+            experimental_features=self.tpu.experimental_features,
+            rngs=rngs,
+        )
+        num_bags = sum(self.data.num_features)
+        dtype = jnp.bfloat16 if self.tpu.mixed_precision else jnp.float32
+        return Recommender(self.model, layer, num_bags, dense_moments, num_outputs, dtype, rngs)
 
     def step_inputs(self, context: JobContext) -> StepInputs:
         return super().step_inputs(context)._replace(tokens_per_step=context.global_batch_size)
@@ -112,51 +161,48 @@ class RecommenderRunConfig(RunConfig):
             yield f"Set model.embedding_optimizer=sgd, {frees}, or row_wise_adagrad."
         yield "Lower model.embedding_dim, or the vocabulary_size of a hashed field."
 
-    def _read_data(self) -> tuple[Examples, Examples | None]:
-        if self.data.train is None:
-            raise ConfigError([("data.train", "is not set; give a file, a folder or a glob.")])
-        train = read_examples(self.data.train, self.data, self.model)
-        if self.data.eval is None:
-            return train, None
-        held_out = read_examples(self.data.eval, self.data, self.model, like=train)
-        if self.model.head == "binary" and len(np.unique(held_out.labels)) == 1:
-            label = held_out.labels[0]
-            raise DataError(f"data.eval: every label is {label}, but AUC needs both 0 and 1")
-        return train, held_out
-
-    def _tables(self, datasets: list[Examples], context: JobContext) -> list[embedding.TableConfig]:
-        rate = self.model.embedding_learning_rate
-        end = self.optimizer.decay_steps or self.train.steps
-        peak = dataclasses.replace(self.optimizer, learning_rate=rate, decay_steps=end)
-        optimizer = _ROW_OPTIMIZERS[self.model.embedding_optimizer](make_schedule(peak))
-        tables = []
-        for features, *columns in zip(self.data.tables, *(d.tables for d in datasets), strict=True):
-            largest_id = max(int(column.ids.values.max(initial=0)) for column in columns)
-            longest = max(1, *(column.most_ids_in_an_example for column in columns))
-            tables.append(
-                embedding.TableConfig(
-                    features.table_name,
-                    features.vocabulary_size or largest_id + 1,
-                    self.model.embedding_dim,
-                    num_features=len(as_tuple(features.fields)),
-                    optimizer=optimizer,
-                    sharding=self.model.sharding,
-                    # Hosts prefetch on a thread, where they cannot agree on a size.
-                    max_ids_per_example=longest if context.process_count > 1 else None,
-                )
+    def _say_what_memory_keys_do_not_apply(self) -> None:
+        memory, default = self.memory_settings, MemoryConfig()
+        keys = [
+            f"memory.{key}={str(getattr(memory, key)).lower()}"
+            for key in ("remat", "scan_layers", "loss_chunks")
+            if getattr(memory, key) not in (getattr(default, key), "none")
+        ]
+        if keys:
+            remedy = "to save memory, lower train.global_batch_size"
+            logger.warning(
+                "this model has no transformer layers, so %s does not apply; %s",
+                " and ".join(keys),
+                remedy,
             )
-        return tables
 
-    def _num_outputs(self, datasets: list[Examples]) -> int:
-        if self.model.head == "binary":
-            return 1
-        return self.model.num_items or 1 + max(int(data.labels.max()) for data in datasets)
+    def _read_data(self) -> tuple[Dataset, Dataset | None]:
+        data, encoder = self.data, Encoder(self.data, self.model)
+        train = read_dataset(data.train_paths, encoder, "train")
+        if data.eval is not None:
+            return train, read_dataset(data.eval, encoder, "eval")
+        if not data.holdout:
+            return train, None
+        if not 0 < (count := round(len(train) * data.holdout)) < len(train):
+            raise DataError(f"data.holdout={data.holdout} takes {count} of {len(train)} examples")
+        return train.split_at(len(train) - count)
 
-    def _identity(self, train: Examples, tables: list[embedding.TableConfig]) -> dict[str, Any]:
+    def _sizes(self, summaries: list[Summary]) -> Sizes:
+        largest_ids = np.max([summary.largest_ids for summary in summaries], axis=0).tolist()
+        table_rows = {
+            table.table_name: table.vocabulary_size or largest + 1
+            for table, largest in zip(self.data.tables, largest_ids, strict=True)
+        }
+        num_items = self.model.num_items or max(summary.labels.stop for summary in summaries)
+        num_outputs = 1 if self.model.head == "binary" else num_items
+        return Sizes(table_rows, len(summaries[0].dense_mean), num_outputs)
+
+    def _identity(self, train: Summary, sizes: Sizes) -> dict[str, Any]:
+        """`eval`, `predict` and `export` read the tables' sizes back from this."""
         model = self.model.to_mapping()
         identity = {f"model.{key}": model[key] for key in _FIXED_MODEL_KEYS}
-        identity["data.train"] = train.fingerprint()
-        for features, table in zip(self.data.tables, tables, strict=True):
-            summary = f"{table.vocabulary_size:,} rows, {features.combiner}"
-            identity[f"data.sparse_fields: {table.name}"] = summary
+        identity["data.train"] = train.fingerprint
+        for table in self.data.tables:
+            summary = f"{sizes.table_rows[table.table_name]:,} rows, {table.combiner}"
+            identity[f"data.sparse_fields: {table.table_name}"] = summary
         return identity

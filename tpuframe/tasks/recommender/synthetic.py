@@ -38,4 +38,6 @@ def read_clicks(name: str, fields: Sequence[str]) -> Iterator[Record]:
     histories = [history[:length] for history, length in zip(histories, lengths, strict=True)]
     columns = users.tolist(), items.tolist(), histories, prices.tolist(), labels.tolist()
     for number, values in enumerate(zip(*columns, strict=True), start=1):
-        yield Record(zip(FIELDS, values, strict=True), f"{name}, record {number}")
+        record = Record(zip(FIELDS, values, strict=True), f"{name}, record {number}")
+        record.own = dict(record)
+        yield record

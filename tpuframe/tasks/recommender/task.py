@@ -1,9 +1,12 @@
 """The recommender as a task for the trainer, and its evaluation."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -12,6 +15,7 @@ from tpuframe.models.recommender.config import RecommenderConfig
 from tpuframe.models.recommender.model import Recommender
 from tpuframe.tasks.recommender.batches import Batch
 from tpuframe.tasks.recommender.metrics import area_under_roc, example_losses, label_ranks
+from tpuframe.tasks.recommender.values import Progress
 from tpuframe.training.prefetch import place_batch
 from tpuframe.training.task import Loss
 
@@ -43,36 +47,56 @@ class RecommenderTask:
         model.embedding.apply_gradients(batch["ids"], gradients, enabled)
 
 
-class Evaluator:
-    """Scores every example, since AUC is no sum over batches."""
+class Scorer:
+    """Runs one state of the weights over batches from `Batcher.in_order`."""
 
-    def __init__(self, config: RecommenderConfig, mesh: Mesh) -> None:
+    def __init__(self, config: RecommenderConfig, model: Recommender, mesh: Mesh) -> None:
         self._config, self._mesh = config, mesh
-        on_every_host = NamedSharding(mesh, PartitionSpec())
-        self._score = jax.jit(self._score_batch, static_argnums=0, out_shardings=on_every_host)
+        self._graph, self._state = nnx.split(model)
 
-    def __call__(
-        self, model: Recommender, batches: Iterable[Batch], count: int
-    ) -> dict[str, float]:
-        """The metrics of the first `count` examples of `batches`."""
-        graph, state = nnx.split(model)
-        results = [
-            jax.device_get(self._score(graph, state, place_batch(batch, self._mesh)))
-            for batch in batches
-        ]
-        losses, scores, labels = (np.concatenate(x)[:count] for x in zip(*results, strict=True))
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Keeps every example's score, since AUC is no sum over batches."""
+        losses, scores, labels = self._run(batches, top=None)
         metrics = {"loss": float(losses.mean(dtype=np.float64))}
-        if self._config.head == "binary":
-            return metrics | {"auc": area_under_roc(scores, labels)}
-        return metrics | {
-            f"recall_at_{k}": float(np.mean(scores <= k)) for k in self._config.recall_at
-        }
+        if self._config.head == "next_item":
+            recalls = {
+                f"recall_at_{k}": float(np.mean(scores <= k)) for k in self._config.recall_at
+            }
+            return metrics | recalls
+        return metrics | ({"auc": area_under_roc(scores, labels)} if np.ptp(labels) else {})
 
-    def _score_batch(
-        self, graph: nnx.GraphDef[Recommender], state: nnx.State, batch: Batch
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each example's loss, its logit or its label's rank, and its label."""
-        model, head, labels = nnx.merge(graph, state), self._config.head, batch["labels"]
-        logits = model(model.embedding(batch["ids"]), batch["dense"])
+    def predict(self, batches: Iterable[Batch], top: int) -> list[dict[str, Any]]:
+        """A click's probability, or the `top` likeliest items with theirs."""
+        if self._config.head == "binary":
+            logits = self._run(batches, top=None)[1].astype(np.float64)
+            return [{"score": score} for score in np.exp(-np.logaddexp(0, -logits)).tolist()]
+        scores, items = (x.tolist() for x in self._run(batches, top))
+        return [{"items": i, "scores": s} for i, s in zip(items, scores, strict=True)]
+
+    def _run(self, batches: Iterable[Batch], top: int | None) -> list[np.ndarray]:
+        results, progress = [], Progress("scored")
+        for batch in batches:
+            static = self._graph, self._config.head, top, self._mesh
+            found = _score_batch(*static, self._state, place_batch(batch, self._mesh))
+            is_real, *outputs = jax.device_get(found)
+            results.append([output[is_real] for output in outputs])
+            progress.add(len(is_real))
+        return [np.concatenate(pieces) for pieces in zip(*results, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _score_batch(
+    graph: Any, head: str, top: int | None, mesh: Mesh, state: nnx.State, batch: Batch
+) -> tuple[jax.Array, ...]:
+    """The mask, and then the top items, or else each loss, logit or label's rank, and label."""
+    model, labels = nnx.merge(graph, state), batch["labels"]
+    logits = model(model.embedding(batch["ids"]), batch["dense"])
+    outputs: tuple[jax.Array, ...]
+    if top is None:
         scores = logits[:, 0] if head == "binary" else label_ranks(logits, labels)
-        return example_losses(head, logits, labels), scores, labels
+        outputs = example_losses(head, logits, labels), scores, labels
+    else:
+        best, items = jax.lax.top_k(logits, min(top, logits.shape[1]))
+        outputs = jnp.exp(best - jax.nn.logsumexp(logits, axis=1, keepdims=True)), items
+    on_every_host = NamedSharding(mesh, PartitionSpec())
+    return jax.lax.with_sharding_constraint((batch["is_real"], *outputs), on_every_host)

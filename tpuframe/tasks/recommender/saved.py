@@ -1,0 +1,172 @@
+"""A run with embedding tables, opened from its directory alone."""
+
+import dataclasses
+import functools
+import logging
+import math
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from etils import epath
+from flax import nnx
+from jax.sharding import Mesh
+
+from tpuframe.checkpoint.reader import Manifest, Targets
+from tpuframe.checkpoint.run_directory import CONFIG_FILE
+from tpuframe.config import Section, yaml_text
+from tpuframe.config.sources import merge, parse_overrides
+from tpuframe.errors import ConfigError, UserError
+from tpuframe.parallel import pod
+from tpuframe.parallel.devices import find_devices
+from tpuframe.parallel.mesh import one_device_mesh
+from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, find_run
+from tpuframe.storage import names_in, to_path, write_atomically
+from tpuframe.tasks.config import RunConfig, TrainedModel
+from tpuframe.training.config import TrainConfig
+from tpuframe.training.task import Task
+from tpuframe.training.weights import ModelLayout, named_leaves
+
+DEFAULT_TOP = 10
+_FORGOTTEN = {"train": None, "eval": None, "holdout": 0.0}
+
+
+@dataclasses.dataclass(frozen=True)
+class _ModelChoice(Section):
+    checkpoint: Checkpoint = "latest"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choices(Section):
+    model: _ModelChoice = dataclasses.field(default_factory=_ModelChoice)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    task: Any
+    model: Any
+    mesh: Mesh
+    batch_size: int
+    manifest: Manifest
+
+    def settings(self, **others: Any) -> dict[str, Any]:
+        """What a resumed `predict` must find unchanged."""
+        sums = sorted(facts["checksum"] for facts in self.manifest["arrays"].values())
+        return {"command": "predict", "weights": f"{zlib.crc32(repr(sums).encode()):08x}", **others}
+
+
+class SavedRecommender(TrainedModel):
+    """Starts no device and reads no weight until a method needs them."""
+
+    config_class: ClassVar[type[RunConfig]]
+    config: Any
+
+    def __init__(self, name: str, overrides: Sequence[str] = ()) -> None:
+        found = find_run(name)
+        assert found is not None
+        self.path, step = found
+        given = parse_overrides(overrides)
+        model = given.get("model")
+        which = model.pop("checkpoint", "latest") if isinstance(model, dict) else "latest"
+        # Checked apart from the mesh, since any batch size will do where rows can be padded.
+        choices = _Choices.from_mapping(
+            {"model": {"checkpoint": which}, "train": given.pop("train", None)}
+        )
+        if step and choices.model.checkpoint not in ("latest", step):
+            raise ConfigError([("model.checkpoint", f"is {which}, but {name} is step {step}.")])
+        self._run = SavedRun(self.path, step or choices.model.checkpoint)
+        self._batch_size = choices.train.global_batch_size
+        self.config = self.config_class.from_mapping(merge(self.inherited(self._run.values), given))
+
+    def inherited(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The run's model and its way of reading data, but not where it ran."""
+        devices = math.prod(int(stored["mesh"][axis]) for axis in ("data", "fsdp", "tensor"))
+        tpu = {
+            "mixed_precision": stored["tpu"]["mixed_precision"],
+            "batch_size_per_core": max(32, int(stored["train"]["global_batch_size"]) // devices),
+        }
+        data = {key: _FORGOTTEN.get(key, value) for key, value in stored["data"].items()}
+        return {"model": stored["model"], "data": data, "tpu": tpu}
+
+    def make_task(self, manifest: Manifest, mesh: Mesh, batch_size: int) -> Task:
+        """The task that builds a checkpoint's model, with no optimizer state."""
+        raise NotImplementedError
+
+    def export_extras(self, folder: epath.Path) -> None:
+        """Writes what else an export holds."""
+
+    def export(self, out_dir: str, *, dtype: str = "float32", adapter: bool = False) -> None:
+        """Writes the tables and the other weights for NumPy. It runs on the CPU."""
+        if adapter or dtype != "float32":
+            flag = "--adapter" if adapter else f"--dtype {dtype}"
+            raise UserError(f"a recommender exports all its weights in float32; leave out {flag}.")
+        folder = to_path(out_dir)
+        if names_in(folder) or folder.is_file():
+            raise UserError(f"{out_dir} is in use; give a new or an empty folder, or remove it.")
+        jax.config.update("jax_platforms", "cpu")
+        model = self._load(one_device_mesh(jax.devices("cpu")[0]), batch_size=1).model
+        weights = named_leaves(nnx.state(model))
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_arrays(folder / "tables.npz", model.embedding.get_tables())
+        dense = {name: x for name, x in weights.items() if not name.startswith("embedding.")}
+        _write_arrays(folder / "dense.npz", dense)
+        self.export_extras(folder)
+        config = self.config.to_mapping()
+        described = {key: config[key] for key in ("task", "model", "data")}
+        write_atomically(folder / CONFIG_FILE, yaml_text.dump(described))  # Last: it is complete.
+
+    @functools.cached_property
+    def loaded(self) -> Loaded:
+        devices = find_devices(self.config.tpu)
+        if not pod.is_leader():
+            logging.getLogger("tpuframe").setLevel(logging.ERROR)
+        _, mesh, default = self.config.placed_on(devices)
+        batch_size = self._batch_size or default
+        return self._load(mesh, batch_size + -batch_size % mesh.size)
+
+    def _load(self, mesh: Mesh, batch_size: int) -> Loaded:
+        tried: list[tuple[Task, ModelLayout]] = []
+
+        def choose_targets(manifest: Manifest) -> Targets:
+            task = self.make_task(manifest, mesh, batch_size)
+            tried.append((task, layout := ModelLayout(task.build, mesh)))
+            self._check_fit(manifest, layout)
+            return {f"model.{name}": shape for name, shape in layout.shapes.items()}
+
+        restored = self._run.restore(choose_targets)
+        (task, layout), arrays = tried[-1], {}
+        for name, target in layout.shapes.items():
+            arrays[name] = restored.arrays.pop(f"model.{name}")
+            if arrays[name].shape != target.shape:
+                arrays[name] = layout.variables[name].relayout(arrays[name], target)
+        return Loaded(task, layout.merge(arrays), mesh, batch_size, restored.manifest)
+
+    def _check_fit(self, manifest: Manifest, layout: ModelLayout) -> None:
+        saved = {
+            name.removeprefix("model."): tuple(facts["shape"])
+            for name, facts in manifest["arrays"].items()
+            if name.startswith("model.") and not name.startswith("model.embedding.slots.")
+        }
+        for name in sorted(saved.keys() | layout.shapes.keys()):
+            is_table = hasattr(layout.variables.get(name), "relayout")
+            fits = name in saved and name in layout.shapes
+            if not (fits and (is_table or saved[name] == layout.shapes[name].shape)):
+                raise self.misfit(name)
+
+    def misfit(self, what: str) -> UserError:
+        return UserError(
+            f"{what} of the checkpoint does not fit this model; leave out overrides that change "
+            f"its shape, and undo any edit to {self.path / CONFIG_FILE}."
+        )
+
+
+def _write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:
+    """As `np.savez` does, which would take a table named `file` for its own argument."""
+    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, np.asarray(values))
