@@ -18,6 +18,9 @@ _TASKS = {
     "recommender": _Entry(
         "recommender.config:RecommenderRunConfig", "recommender.trained:TrainedRecommender"
     ),
+    "sequential": _Entry(
+        "sequential.config:SequentialRunConfig", "sequential.trained:TrainedSequential"
+    ),
 }
 _CUSTOM = _Entry("custom:CustomRunConfig")
 

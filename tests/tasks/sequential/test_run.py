@@ -1,0 +1,150 @@
+import collections
+import csv
+import json
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pyarrow.parquet
+import pytest
+from flax import nnx
+
+from tpuframe import create_mesh
+from tpuframe.cli import main
+from tpuframe.errors import ConfigError, UserError
+from tpuframe.run import load_config
+from tpuframe.run.loading import open_model
+from tpuframe.tasks.sequential.events import Events
+
+SAMPLE = pathlib.Path(__file__).parents[2] / "formats/v1_sequential"
+LOG = str(SAMPLE / "events.csv")
+LOSSES = [2.651359, 2.326225, 0, 0]
+HISTORIES = collections.defaultdict(list)
+for event in sorted(csv.DictReader(pathlib.Path(LOG).read_text().split()), key=lambda e: e["time"]):
+    HISTORIES[event["user"]].append(event["item"])
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return open_model(str(SAMPLE / "run"), ["train.global_batch_size=1"])
+
+
+@pytest.fixture
+def in_a_copy(tmp_path, monkeypatch):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def logged(run_dir, key):
+    lines = map(json.loads, pathlib.Path(run_dir, "metrics.jsonl").read_text().splitlines())
+    return [line[key] for line in lines if key in line]
+
+
+def predict(model, folder, records, top):
+    (folder / "in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return [new for _, _, new in model.predict(str(folder / "in.jsonl"), top).results()]
+
+
+def test_eval_of_the_log_is_the_runs_test_and_predict_gives_its_ranking(trained, tmp_path):
+    metrics, _ = trained.evaluate(LOG)
+    assert metrics.pop("examples") == 10
+    expected = {name: logged(SAMPLE / "run", f"test_{name}")[0] for name in metrics}
+    assert metrics == pytest.approx(expected, abs=1e-5)
+
+    long = [items for items in HISTORIES.values() if len(items) > 1]
+    results = predict(trained, tmp_path, [{"user": 0, "item": items[:-1]} for items in long], 99)
+    places = np.array([r["items"].index(items[-1]) for r, items in zip(results, long, strict=True)])
+    chances = [result["scores"][place] for result, place in zip(results, places, strict=True)]
+    assert -np.log(chances).mean() == pytest.approx(metrics["loss"], abs=1e-5)
+    assert np.mean(places < 3) == metrics["recall_at_3"]
+    assert np.mean((places < 3) / np.log2(places + 2)) == pytest.approx(metrics["ndcg_at_3"])
+
+
+def test_predictions_are_those_of_each_history_alone(trained, tmp_path):
+    assert main(["export", str(SAMPLE / "run"), str(tmp_path / "out")]) == 0
+    table = np.load(tmp_path / "out/tables.npz")["items"]
+    ids = pyarrow.parquet.read_table(tmp_path / "out/items.parquet")["item"].to_pylist()
+    recent = [[ids.index(item) for item in items[-5:]] for items in HISTORIES.values()]
+    # Later events in a row must not matter, so the rest of each row is noise in the same segment.
+    vectors = table[np.array([[*items, 1, 2, 3, 4][:5] for items in recent])]
+    outputs = np.asarray(nnx.jit(lambda m: m(vectors, np.ones((12, 5), int)))(trained.loaded.model))
+
+    by_user = predict(trained, tmp_path, [{"user": user} for user in HISTORIES], 4)
+    for row, (result, items) in enumerate(zip(by_user, HISTORIES.values(), strict=True)):
+        weights = np.exp(table @ outputs[row, len(recent[row]) - 1])
+        best = [i for i in np.argsort(-weights) if ids[i] not in items][:4]
+        assert result["items"] == [ids[i] for i in best]
+        np.testing.assert_allclose(result["scores"], weights[best] / weights.sum(), rtol=1e-4)
+
+    expected = dict(zip(HISTORIES, by_user, strict=True))
+    from_log = list(trained.predict(LOG, 4).results())
+    assert len(from_log) == 51
+    assert all(new["items"] == expected[own["user"]]["items"] for own, _, new in from_log)
+
+
+def test_unknown_users_and_items_are_reported(trained, tmp_path, caplog):
+    assert predict(trained, tmp_path, [{"user": "new"}], 3) == [{"items": [], "scores": []}]
+    assert "1 records get no items" in caplog.text
+    records = [{"user": 1, "item": ["i3", "new"]}, {"user": 2, "item": ["i3"]}]
+    with_new, without = predict(trained, tmp_path, records, 3)
+    assert with_new["items"] == without["items"]
+    assert "1 events have items that the run never saw" in caplog.text
+    (tmp_path / "a.csv").write_text("user,item,time\na,i1,1\na,new,2\nb,new,1\nb,i0,2\n")
+    assert trained.evaluate(str(tmp_path / "a.csv"))[0]["recall_at_3"] == 0
+
+
+def test_a_lost_catalogue_is_named(tmp_path):
+    with pytest.raises(UserError, match="users.parquet is missing or corrupt.*train"):
+        Events.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.num_heads=3", "must divide model.d_model"),
+        ("data.item_field=user", "three fields"),
+        ("train.keep_best=auc", "evaluation gives loss, recall_at_10, ndcg_at_10"),
+        ("train.microbatches=2", "must be 1"),
+    ],
+)
+def test_bad_configs_are_named(override, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config("sequential", [override])
+
+
+@pytest.mark.slow
+def test_the_frozen_run_resumes_as_if_unbroken_and_on_a_pod(in_a_copy):
+    def command(words):
+        subprocess.run([sys.executable, "-m", "tpuframe", *words.split()], check=True, timeout=900)
+
+    command("train sample.yaml run_dir=whole train.steps=4")
+    assert logged("whole", "loss") == pytest.approx(LOSSES, abs=1e-4)
+    pod = "tpu.num_cores=4 tpu.tpu_version=v5e tpu.pod_topology=2x2 mesh.tensor=2"
+    memory = "tpu.memory_optimization=custom memory.remat=full memory.loss_chunks=2"
+    command(f"launch sample.yaml --on local --processes 2 train.steps=4 {pod} {memory}")
+    assert logged("run", "loss") == pytest.approx(LOSSES, abs=1e-4)
+    for key in ("eval_loss", "test_loss", "test_ndcg_at_3"):
+        assert logged("run", key)[-1] == pytest.approx(logged("whole", key)[-1], abs=1e-4)
+
+
+def test_memory_keys_act():
+    def step_text(*keys):
+        config = load_config("sequential", [f"data.train={LOG}", "model.num_layers=1", *keys])
+        job = config.job(config.context(create_mesh(), 8))
+        model, batch = nnx.eval_shape(lambda: job.task.build(nnx.Rngs(0))), next(job.batches)
+        vectors = {"items": np.zeros((8, job.task.lookups_per_row, 64), "f")}
+        graph, state = nnx.split(model)
+        batch = batch | {"activations": vectors}
+        return str(
+            jax.make_jaxpr(lambda s: job.task.loss(nnx.merge(graph, s), batch, None)[:2])(state)
+        )
+
+    custom = "train.steps=9", "tpu.memory_optimization=custom"
+    plain = step_text(*custom, "memory.remat=none")
+    assert "f32[8,48,16]" in plain and "prevent_cse" not in plain
+    assert "prevent_cse" in step_text(*custom, "memory.remat=full")
+    chunked = step_text(*custom, "memory.remat=none", "memory.loss_chunks=4")
+    assert "f32[8,12,16]" in chunked and "f32[8,48,16]" not in chunked

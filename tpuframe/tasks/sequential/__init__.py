@@ -1,0 +1,1 @@
+"""Next-item prediction from a log of users, items and times."""

@@ -1,0 +1,97 @@
+"""The sequential recommender as a task for the trainer."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from tpuframe import embedding
+from tpuframe.embedding.optimizers import Arrays, RowOptimizer
+from tpuframe.layers import Execution
+from tpuframe.layers.loss import LossSums, in_chunks
+from tpuframe.models.sequential.config import SequentialConfig
+from tpuframe.models.sequential.model import TABLE, SequentialRecommender, softmax_losses
+from tpuframe.parallel.sharding import constrain
+from tpuframe.training.task import Loss
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyAdamW(embedding.Adam):
+    """A row decays only in the steps that touch it."""
+
+    weight_decay: float = 0.0
+
+    def update(self, gradient: jax.Array, state: Arrays, coefficients: Arrays) -> Arrays:
+        rows, *moments = super().update(gradient, state, coefficients)
+        return rows - coefficients[0] * self.weight_decay * state[0], *moments
+
+
+@dataclasses.dataclass(frozen=True)
+class SequentialTask:
+    """One lookup fetches a row's inputs, its targets and its share of the softmax's candidates."""
+
+    config: SequentialConfig
+    num_items: int
+    batch_size: int
+    mesh: Mesh
+    execution: Execution
+    optimizer: RowOptimizer
+    loss_chunks: int = 1
+
+    @property
+    def lookups_per_row(self) -> int:
+        candidates = min(self.num_items, self.config.negatives)
+        return 2 * self.config.max_length + -(-candidates // self.batch_size)
+
+    def build(self, rngs: nnx.Rngs) -> SequentialRecommender:
+        return SequentialRecommender(self.config, self.item_table(rngs), self.execution, rngs)
+
+    def item_table(self, rngs: nnx.Rngs) -> embedding.ShardedEmbedding:
+        table = embedding.TableConfig(
+            TABLE,
+            self.num_items,
+            self.config.d_model,
+            num_features=self.lookups_per_row,
+            optimizer=self.optimizer,
+            sharding=self.config.sharding,
+            init_stddev=0.02,
+            max_ids_per_example=self.lookups_per_row,
+        )
+        return embedding.ShardedEmbedding([table], self.batch_size, self.mesh, rngs=rngs)
+
+    def lookup(self, model: SequentialRecommender, batch: Any) -> dict[str, jax.Array]:
+        return model.embedding(batch["ids"])
+
+    def loss(self, model: SequentialRecommender, batch: Any, key: jax.Array | None) -> Loss:
+        length, vectors = self.config.max_length, batch["activations"][TABLE]
+        inputs, targets, shares = jnp.split(vectors, [length, 2 * length], axis=1)
+        queries = model(constrain(inputs, "batch", None, None), batch["segment_ids"], key)
+        candidates = (
+            constrain(shares.reshape(-1, vectors.shape[-1]), None, None),
+            constrain(batch["candidates"].ravel(), None),
+            constrain(batch["log_weights"].ravel(), None),
+        )
+        weights = (batch["segment_ids"] != 0).astype(jnp.float32)
+
+        def sums_of(
+            queries: jax.Array, targets: jax.Array, ids: jax.Array, weights: jax.Array
+        ) -> LossSums:
+            total = jnp.sum(softmax_losses(queries, targets, ids, *candidates) * weights)
+            return LossSums(total, total)
+
+        with jax.named_scope("logits_and_loss"):
+            sums = in_chunks(sums_of, self.loss_chunks, queries, targets, batch["targets"], weights)
+        return Loss(sums.objective, weights.sum())
+
+    def apply_gradients(
+        self,
+        model: SequentialRecommender,
+        batch: Any,
+        gradients: Mapping[str, jax.Array],
+        enabled: jax.Array,
+    ) -> None:
+        model.embedding.apply_gradients(batch["ids"], gradients, enabled)

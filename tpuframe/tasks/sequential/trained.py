@@ -1,0 +1,149 @@
+"""`eval`, `predict` and `export` for a run of `task: sequential`."""
+
+import collections
+import contextlib
+import functools
+import logging
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jax.sharding import Mesh
+
+from tpuframe.checkpoint.reader import Manifest
+from tpuframe.config.sources import merge
+from tpuframe.data import Record
+from tpuframe.data.ragged import Ragged
+from tpuframe.data.records.record import BadRecord, BadRecords
+from tpuframe.embedding import SGD
+from tpuframe.errors import DataError, UserError
+from tpuframe.generation.jobs import FileJob
+from tpuframe.tasks.recommender.saved import DEFAULT_TOP, SavedRecommender
+from tpuframe.tasks.recommender.values import listed
+from tpuframe.tasks.sequential.config import SequentialRunConfig
+from tpuframe.tasks.sequential.events import (
+    FOLDER,
+    UNKNOWN,
+    Events,
+    event_records,
+    read_events,
+    read_id,
+)
+from tpuframe.tasks.sequential.ranking import HeldOut, Ranker
+from tpuframe.tasks.sequential.task import SequentialTask
+
+logger = logging.getLogger(__name__)
+
+_RECORDS_A_BATCH = 256
+
+
+class TrainedSequential(SavedRecommender):
+    config_class = SequentialRunConfig
+    config: SequentialRunConfig
+
+    def inherited(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return merge(super().inherited(stored), {"model": {"spec": "auto"}})
+
+    def make_task(self, manifest: Manifest, mesh: Mesh, batch_size: int) -> SequentialTask:
+        if manifest["identity"]["data.train"] != self._known.fingerprint():
+            remedy = "run the same `tpuframe train` again to rewrite it"
+            raise UserError(f"{self.path / FOLDER} is not this checkpoint's; {remedy}.")
+        return self.config.sequential_task(len(self._known.items), batch_size, mesh, SGD(0))
+
+    def export_extras(self, folder: epath.Path) -> None:
+        self._known.save_items(folder)
+
+    def evaluate(self, file: str) -> tuple[dict[str, float], str]:
+        """Ranks each user's last event in a log, given that user's others in it."""
+        ranker = self._ranker
+        held_out = HeldOut.of(self._read_log(file).histories, from_end=1)
+        if not len(held_out.targets):
+            raise DataError(f"no user of {file} has 2 events: one to rank, and one before it")
+        return ranker.evaluate(held_out) | {"examples": len(held_out.targets)}, ""
+
+    def predict(self, file: str, top: int | None = None) -> FileJob:
+        """The items to follow each record's own list of them, or else its user's events."""
+        data, ranker, top = self.config.data, self._ranker, top or DEFAULT_TOP
+        bad, counts = BadRecords(data.skip_bad_records), collections.Counter[str]()
+        read = functools.partial(event_records, file, data, [data.user_field])
+        with contextlib.closing(read(optional=[data.item_field])) as records:
+            first = next(records)
+        has_lists = _is_list(first.get(data.item_field))
+        is_log = data.item_field in first and not has_lists
+        events = self._read_log(file) if is_log else self._known
+        if data.item_field not in first:
+            logger.info("with no field %r, users' histories are the run's", data.item_field)
+
+        def history(record: Record) -> bytes:
+            try:
+                if has_lists:
+                    return self._listed_history(record, counts).tobytes()
+                user = events.user_numbers.get(read_id(data.user_field, record[data.user_field]))
+            except BadRecord as cause:
+                bad.add(record.where, cause)
+                return b""
+            return b"" if user is None else events.history(user).tobytes()
+
+        def process(records: list[Record], first: int) -> list[dict[str, Any]]:
+            histories = [history(record) for record in records]
+            distinct = list(dict.fromkeys(histories))
+            found = dict(zip(distinct, self._next_items(ranker, distinct, top), strict=True))
+            counts["empty"] += sum(not found[each]["items"] for each in histories)
+            return [found[each] for each in histories]
+
+        def finish() -> None:
+            _warn_of_unknown(counts["unknown"])
+            if counts["empty"]:
+                logger.warning(
+                    "%s records get no items: their history is unknown, or holds every item",
+                    f"{counts['empty']:,}",
+                )
+
+        facts = {"exclude_seen": self.config.model.exclude_seen, "events": events.fingerprint()}
+        settings = self.loaded.settings(top=top, data=data.to_mapping(), **facts)
+        whole = read(optional=[data.item_field], whole=True)
+        pairs = ((record.own, record) for record in whole)
+        return FileJob(pairs, process, lambda: settings, _RECORDS_A_BATCH, finish)
+
+    def _listed_history(self, record: Record, counts: collections.Counter[str]) -> np.ndarray:
+        field = self.config.data.item_field
+        items = [read_id(field, item) for item in listed(record.get(field))]
+        numbers = self._known.numbers_of(items)
+        counts["unknown"] += int(np.sum(numbers == UNKNOWN))
+        return numbers
+
+    def _next_items(self, ranker: Ranker, histories: list[bytes], k: int) -> list[dict[str, Any]]:
+        numbers = np.frombuffer(b"".join(histories), np.int32)
+        lengths = [len(history) // numbers.itemsize for history in histories]
+        top = ranker.top_items(Ragged.from_lengths(numbers, lengths), k)
+        chances, is_item = (
+            np.exp(top.scores - top.log_normalizers[:, None]),
+            np.isfinite(top.scores),
+        )
+        return [
+            {"items": list(map(self._known.item_id, items[kept])), "scores": scores[kept].tolist()}
+            for items, scores, kept in zip(top.items, chances, is_item, strict=True)
+        ]
+
+    def _read_log(self, file: str) -> Events:
+        events = read_events(file, self.config.data).numbered_like(self._known)
+        _warn_of_unknown(int(np.sum(events.histories.values == UNKNOWN)))
+        return events
+
+    @functools.cached_property
+    def _known(self) -> Events:
+        return Events.load(self.path)
+
+    @functools.cached_property
+    def _ranker(self) -> Ranker:
+        return Ranker(self.loaded.task, self.loaded.model)
+
+
+def _is_list(value: Any) -> bool:
+    return value is not None and listed(value) != [value]
+
+
+def _warn_of_unknown(count: int) -> None:
+    if count:
+        message = "%s events have items that the run never saw; histories go without them"
+        logger.warning(message, f"{count:,}")
