@@ -1,22 +1,31 @@
 """`tpuframe predict RUN_DIR FILE`."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from tpuframe.cli import model_arguments
 from tpuframe.errors import UserError
 
+if TYPE_CHECKING:
+    from tpuframe.generation.jobs import FileJob
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_arguments.add_model(parser, metavar="RUN_DIR")
-    parser.add_argument("file", metavar="FILE", help="a data file, a folder or a glob")
+    model_arguments.add_file(parser)
     parser.add_argument("--top", metavar="K", type=int, help="items to list for each record (10)")
-    parser.add_argument("--out", metavar="OUT", help="write here; the same command resumes it")
+    model_arguments.add_out(parser)
+
+
+def check(args: argparse.Namespace) -> None:
+    model_arguments.check_job(args, _job)
 
 
 def run(args: argparse.Namespace) -> None:
-    from tpuframe.parallel import pod
+    model_arguments.run_job(args, _job)
 
+
+def _job(args: argparse.Namespace) -> "FileJob":
     if args.top is not None and args.top < 1:
         raise UserError(f"--top must be at least 1, not {args.top}.")
-    with pod.failing_together():
-        model_arguments.open_model(args).predict(args.file, args.top).run(args.out)
+    return model_arguments.open_model(args).predict(args.file, args.top)

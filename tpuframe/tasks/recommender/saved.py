@@ -53,11 +53,6 @@ class Loaded:
     batch_size: int
     manifest: Manifest
 
-    def settings(self, **others: Any) -> dict[str, Any]:
-        """What a resumed `predict` must find unchanged."""
-        sums = sorted(facts["checksum"] for facts in self.manifest["arrays"].values())
-        return {"command": "predict", "weights": f"{zlib.crc32(repr(sums).encode()):08x}", **others}
-
 
 class SavedRecommender(TrainedModel):
     """Starts no device and reads no weight until a method needs them."""
@@ -118,6 +113,14 @@ class SavedRecommender(TrainedModel):
         config = self.config.to_mapping()
         described = {key: config[key] for key in ("task", "model", "data")}
         write_atomically(folder / CONFIG_FILE, yaml_text.dump(described))  # Last: it is complete.
+
+    def job_settings(self, **others: Any) -> dict[str, Any]:
+        """What a resumed `predict` must find unchanged."""
+        sums = sorted(facts["checksum"] for facts in self.loaded.manifest["arrays"].values())
+        data = self.config.data.to_mapping()
+        del data["skip_bad_records"]  # Setting it is how a job gets past a bad record.
+        facts = {"command": "predict", "weights": f"{zlib.crc32(repr(sums).encode()):08x}"}
+        return facts | {f"data.{key}": value for key, value in data.items()} | others
 
     @functools.cached_property
     def loaded(self) -> Loaded:

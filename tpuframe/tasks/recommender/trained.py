@@ -57,8 +57,6 @@ class TrainedRecommender(SavedRecommender):
         if top and model.head == "binary":
             raise UserError("this run gives each record one score, and ranks no items; omit --top.")
         parts = find_parts([file], data.file_options())
-        loaded, (scorer, batcher) = self.loaded, self._scoring
-        encoder = Encoder(data, model, self._sizes(loaded.manifest), with_labels=False)
         bad = BadRecords(data.skip_bad_records)
         nothing = dict.fromkeys(["score"] if model.head == "binary" else ["items", "scores"])
 
@@ -67,6 +65,8 @@ class TrainedRecommender(SavedRecommender):
                 yield from ((r.own, r) for r in self._reader(part).records(part, bad, whole=True))
 
         def process(records: list[Record], first: int) -> list[dict[str, Any]]:
+            scorer, batcher = self._scoring
+            encoder = Encoder(data, model, self._sizes(self.loaded.manifest), with_labels=False)
             examples, good = encoder.encode(records, bad)
             found = scorer.predict(batcher.in_order(examples), top or DEFAULT_TOP) if good else []
             results = dict(zip(good, found, strict=True))
@@ -76,8 +76,8 @@ class TrainedRecommender(SavedRecommender):
             if bad.count:
                 logger.warning("%s bad records have no prediction", f"{bad.count:,}")
 
-        settings = loaded.settings(top=top or DEFAULT_TOP, data=data.to_mapping())
-        return FileJob(records(), process, lambda: settings, loaded.batch_size, finish)
+        settings = functools.partial(self.job_settings, top=top or DEFAULT_TOP)
+        return FileJob(records(), process, settings, lambda: self.loaded.batch_size, finish)
 
     def _reader(self, part: Any) -> Encoder:
         """A file with no header may lack the label's column, as Criteo's test set does."""

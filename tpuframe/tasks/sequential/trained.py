@@ -63,7 +63,7 @@ class TrainedSequential(SavedRecommender):
 
     def predict(self, file: str, top: int | None = None) -> FileJob:
         """The items to follow each record's own list of them, or else its user's events."""
-        data, ranker, top = self.config.data, self._ranker, top or DEFAULT_TOP
+        data, top = self.config.data, top or DEFAULT_TOP
         bad, counts = BadRecords(data.skip_bad_records), collections.Counter[str]()
         read = functools.partial(event_records, file, data, [data.user_field])
         with contextlib.closing(read(optional=[data.item_field])) as records:
@@ -87,7 +87,7 @@ class TrainedSequential(SavedRecommender):
         def process(records: list[Record], first: int) -> list[dict[str, Any]]:
             histories = [history(record) for record in records]
             distinct = list(dict.fromkeys(histories))
-            found = dict(zip(distinct, self._next_items(ranker, distinct, top), strict=True))
+            found = dict(zip(distinct, self._next_items(distinct, top), strict=True))
             counts["empty"] += sum(not found[each]["items"] for each in histories)
             return [found[each] for each in histories]
 
@@ -100,10 +100,10 @@ class TrainedSequential(SavedRecommender):
                 )
 
         facts = {"exclude_seen": self.config.model.exclude_seen, "events": events.fingerprint()}
-        settings = self.loaded.settings(top=top, data=data.to_mapping(), **facts)
+        settings = functools.partial(self.job_settings, top=top, **facts)
         whole = read(optional=[data.item_field], whole=True)
         pairs = ((record.own, record) for record in whole)
-        return FileJob(pairs, process, lambda: settings, _RECORDS_A_BATCH, finish)
+        return FileJob(pairs, process, settings, _RECORDS_A_BATCH, finish)
 
     def _listed_history(self, record: Record, counts: collections.Counter[str]) -> np.ndarray:
         field = self.config.data.item_field
@@ -112,10 +112,10 @@ class TrainedSequential(SavedRecommender):
         counts["unknown"] += int(np.sum(numbers == UNKNOWN))
         return numbers
 
-    def _next_items(self, ranker: Ranker, histories: list[bytes], k: int) -> list[dict[str, Any]]:
+    def _next_items(self, histories: list[bytes], k: int) -> list[dict[str, Any]]:
         numbers = np.frombuffer(b"".join(histories), np.int32)
         lengths = [len(history) // numbers.itemsize for history in histories]
-        top = ranker.top_items(Ragged.from_lengths(numbers, lengths), k)
+        top = self._ranker.top_items(Ragged.from_lengths(numbers, lengths), k)
         chances, is_item = (
             np.exp(top.scores - top.log_normalizers[:, None]),
             np.isfinite(top.scores),
