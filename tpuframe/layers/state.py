@@ -36,7 +36,9 @@ def call_on_copy(
     result = function(module, *arguments)
 
     def is_changed(path: tuple[Any, ...], variable: Any) -> bool:
-        (new, structure), (old, was) = jax.tree.flatten(variable), before.get(path, ([], None))
+        if path not in before:
+            return True
+        (new, structure), (old, was) = jax.tree.flatten(variable), before[path]
         return structure != was or any(a is not b for a, b in zip(new, old, strict=True))
 
     after = nnx.to_flat_state(nnx.state(module))
