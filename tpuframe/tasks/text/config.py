@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -35,6 +35,7 @@ from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
 from tpuframe.tasks.reader_version import saved_reader_version
 from tpuframe.tasks.text.batches import repacked, tiling_on
+from tpuframe.tasks.text.inheritance import with_inherited
 from tpuframe.tasks.text.outputs import TextGenerator, TrainingEvaluation
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
 from tpuframe.tasks.text.task import INPUT_KEYS, TARGET_KEYS, TextTask
@@ -116,12 +117,11 @@ class TextRunConfig(RunConfig):
         source = from_run(run) if (run := self.resumed_run()) else self.open_pretrained()
         return dataclasses.replace(self, model=self.model.shaped_like(source.config)).resolved()
 
-    def placed_on(self, devices: Sequence[jax.Device]) -> tuple[Self, Mesh, int]:
-        config, mesh, batch_size = super().placed_on(devices)
-        if saved_reader_version(self.run_dir) == 1:
-            as_begun = dataclasses.replace(config.data, reader_version=1)
-            config = dataclasses.replace(config, data=as_begun)
-        return config, mesh, batch_size
+    def for_training(self) -> Self:
+        config = with_inherited(self)
+        if saved_reader_version(self.run_dir) != 1:
+            return config
+        return dataclasses.replace(config, data=dataclasses.replace(self.data, reader_version=1))
 
     def resumed_run(self) -> SavedRun | None:
         """The run that this config goes on with, which needs its source no longer."""
