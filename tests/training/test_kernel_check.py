@@ -3,10 +3,11 @@ import jax.numpy as jnp
 import pytest
 
 from tpuframe import cli, kernels
+from tpuframe.doctor.machine_checks import sample_call
 from tpuframe.errors import UserError
 from tpuframe.kernels.flash import api
 from tpuframe.kernels.recording import recording
-from tpuframe.parallel.mesh import arrange_mesh
+from tpuframe.parallel.mesh import arrange_mesh, one_device_mesh
 from tpuframe.parallel.mesh_config import MeshConfig
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.training import kernel_check
@@ -50,6 +51,12 @@ def test_a_sound_kernel_passes_with_every_option():
     assert 0 < kernel_check.compare(call, MESH) < 0.01
 
 
+@pytest.mark.slow
+def test_the_comparison_adds_no_error_of_its_own():
+    call = sample_call("flash_attention", jnp.float32)
+    assert kernel_check.compare(call, one_device_mesh(jax.devices()[0])) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -80,7 +87,8 @@ def test_long_attention_is_compared_within_memory(length, kept):
 def test_a_run_with_a_wrong_kernel_takes_no_step(break_forward, monkeypatch, tmp_path, capfd):
     monkeypatch.setattr(kernel_check, "_is_on_tpu", lambda mesh: True)
     break_forward(lambda out: 1.1 * out)
-    words = "model.spec=flash model.num_encoder_layers=1 model.num_decoder_layers=1 data.input_length=32"
+    words = "model.spec=flash model.num_encoder_layers=1 model.num_decoder_layers=1"
+    words += " data.input_length=32 tpu.xla_optimization_level=none"
     where = "tpu.simulate=true tpu.num_cores=1 tpu.batch_size_per_core=1 data.eval=null"
     assert (
         cli.main(["train", "quickstart", *f"{words} {where}".split(), f"run_dir={tmp_path}"]) == 2

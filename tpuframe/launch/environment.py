@@ -30,7 +30,9 @@ class Environment:
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> Self:
-        plain, secret, unset = {}, {}, []
+        plain: dict[str, str] = {}
+        secret: dict[str, str] = {}
+        unset: list[str] = []
         for number, word in enumerate(words, start=1):
             name, is_given, value = word.partition("=")
             if not _NAME.fullmatch(name):  # The word may be a secret, so it is not repeated.

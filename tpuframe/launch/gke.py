@@ -238,7 +238,9 @@ class GkeRun:
             ", spot" if options.spot else "",
         )
         if secrets := options.env.secret:
-            logger.info("%s go(es) in the Secret %s", ", ".join(secrets), self._secret_name)
+            logger.info(
+                "the secrets (%s) travel in the Secret %s", ", ".join(secrets), self._secret_name
+            )
         if self._chips > CHIPS_PER_POD_HOST and not options.chips_per_host:
             logger.info(
                 "the pod asks for %d chips; on a pool of 4-chip hosts, as xpk makes, it would "

@@ -137,7 +137,7 @@ class TpuVmRun:
     def _describe_dry_run(self, archive: str) -> None:
         logger.info("a real launch packs %s from the package, config and files", archive)
         if secrets := self._options.env.secret:
-            logger.info("%s go(es) inside it, in a file that only you can read", ", ".join(secrets))
+            logger.info("its secrets (%s) are in a file that only you can read", ", ".join(secrets))
         logger.info("it adds %s to ssh-agent, if one is running", self._resource.key_file)
         self._announce_bill()
 

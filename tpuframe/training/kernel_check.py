@@ -160,10 +160,12 @@ def _example(name: str, like: jax.ShapeDtypeStruct, options: dict[str, Any]) -> 
 
 
 def _noise_like(x: jax.Array) -> jax.Array:
-    """Far quicker to compile than random numbers."""
-    places = [jax.lax.broadcasted_iota(jnp.float32, x.shape, axis) for axis in range(x.ndim)]
-    phase = sum((axis + 0.37) * (place % 97 + 1) ** 2 for axis, place in enumerate(places))
-    return jnp.sin(phase).astype(x.dtype)
+    """A hash, as it compiles far quicker than random numbers. It is exact however XLA fuses it."""
+    bits = jnp.ones(x.shape, jnp.uint32)
+    for axis in range(x.ndim):
+        bits = (bits + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)) * np.uint32(2654435761)
+        bits ^= bits >> 15
+    return ((bits >> 24).astype(jnp.float32) / 128 - 1).astype(x.dtype)
 
 
 def _relative_error(got: jax.Array, wanted: jax.Array) -> jax.Array:
