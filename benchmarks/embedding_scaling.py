@@ -98,10 +98,12 @@ def print_traffic(counts: list[int]) -> None:
     jax.config.update("jax_num_cpu_devices", max(counts))
     random = np.random.default_rng(0)
     uniform = functools.partial(random.integers, 0, 1_000_000)
+    # NumPy's own Zipf has no upper end, and its huge draws share their low bits, and so a shard.
+    weights = np.arange(1, 1_000_001) ** -1.05
+    zipf = functools.partial(random.choice, 1_000_000, p=weights / weights.sum())
     print("devices  uniform MB  Zipf 1.05 MB  without routing MB")
     for devices in counts:
-        sizes = [traffic(devices, uniform)]
-        sizes.append(traffic(devices, lambda count: (random.zipf(1.05, count) - 1) % 1_000_000))
+        sizes = [traffic(devices, uniform), traffic(devices, zipf)]
         with mock.patch.object(routing, "moves_fewer_bytes", lambda *_: False):
             sizes.append(traffic(devices, uniform))
         print(f"{devices:7} {sizes[0] / 1e6:11.2f} {sizes[1] / 1e6:13.2f} {sizes[2] / 1e6:19.2f}")

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from tests.generation.support import one_batch
 from tests.lowering.digests import train_step
 from tests.lowering.support import (
     FLASH_GENERATIONS,
@@ -15,7 +16,6 @@ from tests.lowering.support import (
     lower,
     tpu_mesh,
 )
-from tpuframe.generation.decoding import decode
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import T5, GenerationConfig, T5Config
 
@@ -44,18 +44,11 @@ def test_the_decode_loop_lowers(generation, search):
     def build():
         return T5(config, execution=Execution(dtype=jnp.bfloat16), rngs=nnx.Rngs(0))
 
-    def generate(model, ids, limit):
-        keys = jax.random.split(jax.random.key(0), len(ids))
-        segment_ids = (ids != 0).astype(jnp.int32)
-        search_config = GenerationConfig(**SEARCHES[search])
-        step, cache = model.start_decoding(ids, segment_ids, search_config.beams, 16)
-        return decode(step, cache, ids.any(1), keys, limit, search_config, 16, config.token_ids)
-
     with jax.sharding.use_abstract_mesh(mesh):
         model = jax.eval_shape(build)
     rows = NamedSharding(mesh, PartitionSpec("data"))
     ids = jax.ShapeDtypeStruct((4, 32), jnp.int32, sharding=rows)
-    lowered = lower(mesh, generate, model, ids, jax.ShapeDtypeStruct((), jnp.int32))
+    lowered = lower(mesh, one_batch(GenerationConfig(**SEARCHES[search])), model, ids)
 
     encoder = {"flash_bias", "flash_forward"} if generation in FLASH_GENERATIONS else set()
     assert kernel_names(lowered) == encoder
