@@ -1,3 +1,4 @@
+import itertools
 import json
 import zlib
 
@@ -6,12 +7,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tpuframe.data.records.record import BadRecords
+from tpuframe.data.records import BadRecords, Record
 from tpuframe.embedding import hash_ids
 from tpuframe.errors import DataError
 from tpuframe.models.recommender.config import RecommenderConfig
 from tpuframe.run import load_config
-from tpuframe.tasks.recommender import spool
+from tpuframe.tasks.recommender import records, spool
 from tpuframe.tasks.recommender.batches import permuted
 from tpuframe.tasks.recommender.records import Encoder
 from tpuframe.tasks.recommender.sections import RecommenderDataConfig
@@ -210,3 +211,39 @@ def test_every_form_of_a_missing_value_is_alike(tmp_path, caplog):
     assert np.isnan(last.dense).all() and not last.bag_sizes.any()
     read(path, allow_missing=True, dense_fields=["cost"])
     assert "has 'cost'; check the spelling" in caplog.text
+
+
+@pytest.mark.parametrize("allow_missing", [False, True])
+def test_whole_columns_read_as_their_values_do(monkeypatch, allow_missing):
+    texts = [
+        "0",
+        "1",
+        "007",
+        "1.0",
+        "1.5",
+        "-1",
+        "9",
+        "",
+        "-",
+        "1.2.3",
+        "a-b_c",
+        " 1",
+        "é",
+        "9" * 40,
+    ]
+    typed = [0, 1, 1.0, 2.5, -1, 9, None, float("nan"), float("inf"), 2**64, 10**400, True, "1"]
+    tables = ["item", {"fields": "key", "hashed": True, "vocabulary_size": 1000}]
+    reader = encoder(sparse_fields=tables, allow_missing=allow_missing)
+
+    def encoded():
+        for values in (texts, typed):
+            fine = dict.fromkeys(["label", "item", "key", "price"], values[1])
+            for field, value in itertools.product(fine, values):
+                rows = [Record(row.items(), "here") for row in (fine, fine | {field: value})]
+                examples, good = reader.encode(rows, BadRecords(True, quiet=True))
+                yield examples.to_rows().values.tolist(), good
+
+    at_once = list(encoded())
+    for name in ("plain_numbers", "plain_indices", "plain_hashes"):
+        monkeypatch.setattr(records, name, lambda *_, **__: None)
+    assert at_once == list(encoded())

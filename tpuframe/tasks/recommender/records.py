@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tpuframe.data import Record
+from tpuframe.data.ragged import Ragged
 from tpuframe.data.records.builtin import BUILTIN
 from tpuframe.data.records.reader import read_part
 from tpuframe.data.records.record import BadRecord, BadRecords, Fields
@@ -18,6 +19,7 @@ from tpuframe.embedding.entries import bag_denominators
 from tpuframe.embedding.hashing import hash_key
 from tpuframe.models.recommender.config import RecommenderConfig
 from tpuframe.tasks.recommender import values
+from tpuframe.tasks.recommender.columns import plain_hashes, plain_indices, plain_numbers
 from tpuframe.tasks.recommender.examples import Examples
 from tpuframe.tasks.recommender.files import as_tuple
 from tpuframe.tasks.recommender.sections import RecommenderDataConfig, SparseFeatures
@@ -28,6 +30,8 @@ MOST_INFERRED_ROWS = 10_000_000
 MOST_INFERRED_ITEMS = 1_000_000
 
 Faults = dict[int, BadRecord]
+ReadValue = Callable[[str, Any], list[Any]]
+ReadColumn = Callable[[list[Any]], Ragged | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,22 +79,25 @@ class Encoder:
 
     def encode(self, records: Sequence[Record], bad: BadRecords) -> tuple[Examples, list[int]]:
         """The examples of the good records, and where those stand among all."""
-        faults: Faults = {}
+        data, faults = self.data, Faults()
         column = functools.partial(_column, records, faults)
-        labels = column(self.data.label_field, self._label) if self._with_labels else None
-        dense = [column(field, self._dense) for field in self.data.dense_fields]
+        label_limit = 2 if self._model.head == "binary" else self._most_items
+        plain_labels = functools.partial(plain_indices, limit=label_limit, allow_missing=False)
+        labels = [column(data.label_field, self._label, plain_labels)] if self._with_labels else []
+        plain_dense = functools.partial(plain_numbers, allow_missing=data.allow_missing)
+        dense = [column(field, self._dense, plain_dense) for field in data.dense_fields]
         bags, weights = [], []
-        has_weights = any(table.weight_fields for table in self.data.tables)
-        for table in self.data.tables:
+        for table in data.tables:
             names = itertools.zip_longest(as_tuple(table.fields), as_tuple(table.weight_fields))
             for field, weight_field in names:
-                bags.append(column(field, self._id_reader(table)))
-                if weight_field is not None:
-                    weights.append(column(weight_field, self._weights))
-                    _check_weights(field, weight_field, table, bags[-1], weights[-1], faults)
-                elif has_weights:
-                    weights.append([[1.0] * len(ids) for ids in bags[-1]])
-        for number, width in enumerate(_lengths(dense, len(records)).sum(1).tolist()):
+                bags.append(ids := column(field, *self._id_readers(table)))
+                if weight_field is None:
+                    weights.append(Ragged(np.ones(len(ids.values)), ids.offsets))
+                else:
+                    weights.append(column(weight_field, self._weights, lambda cells: None))
+                    _check_weights(field, weight_field, table, ids, weights[-1], faults)
+        widths = sum((each.lengths for each in dense), np.zeros(len(records), int))
+        for number, width in enumerate(widths.tolist()):
             if self.dense_width is None and number not in faults:
                 self.dense_width = width
             elif width != self.dense_width:
@@ -99,29 +106,32 @@ class Encoder:
         for number in sorted(faults):
             bad.add(records[number].where, faults[number])
 
-        good = [number for number in range(len(records)) if number not in faults]
-        numbers = _flatten(dense, good, np.float32).reshape(len(good), self.dense_width or 0)
-        if self.data.dense_transform == "log":
+        good = np.delete(np.arange(len(records)), list(faults))
+        numbers = _by_row(dense, good, np.float32).reshape(len(good), self.dense_width or 0)
+        if data.dense_transform == "log":
             numbers = np.sign(numbers) * np.log1p(np.abs(numbers))
+        has_weights = any(table.weight_fields for table in data.tables)
         examples = Examples(
-            np.zeros(len(good), np.int32) if labels is None else _flatten([labels], good, np.int32),
+            _by_row(labels, good, np.int32) if labels else np.zeros(len(good), np.int32),
             numbers,
-            _lengths(bags, len(records))[good],
-            _flatten(bags, good, np.int32),
-            _flatten(weights, good, np.float32) if has_weights else None,
+            np.stack([ids.lengths[good] for ids in bags], axis=1).astype(np.int32),
+            _by_row(bags, good, np.int32),
+            _by_row(weights, good, np.float32) if has_weights else None,
         )
-        return examples, good
+        return examples, good.tolist()
+
+    @property
+    def _most_items(self) -> int:
+        if self._sizes:
+            return self._sizes.num_outputs
+        return self._model.num_items or MOST_INFERRED_ITEMS
 
     def _label(self, field: str, value: Any) -> list[int]:
         if values.is_missing(value):
             raise BadRecord(f"{field!r} has no value")
-        if self._model.head == "next_item" and self._sizes:
-            remedy = "to rank more items, train with model.num_items"
-            return [values.index(field, value, self._sizes.num_outputs, remedy)]
         if self._model.head == "next_item":
-            limit = self._model.num_items or MOST_INFERRED_ITEMS
-            remedy = "number the items from 0, or set model.num_items"
-            return [values.index(field, value, limit, remedy)]
+            remedy = "number the items from 0, or train with model.num_items"
+            return [values.index(field, value, self._most_items, remedy)]
         if isinstance(value, str) and value.strip().lower() in ("true", "false"):
             return [int(value.strip().lower() == "true")]
         if (label := values.as_number(value)) not in (0, 1):
@@ -138,7 +148,7 @@ class Encoder:
         each = self._listed(field, value)
         return [values.number(field, x) for x in each if not self._is_absent(field, x)]
 
-    def _id_reader(self, table: SparseFeatures) -> Callable[[str, Any], list[int]]:
+    def _id_readers(self, table: SparseFeatures) -> tuple[ReadValue, ReadColumn]:
         limit = table.vocabulary_size or MOST_INFERRED_ROWS
         remedy = "write several ids as [1, 2]; text ids need a vocabulary_size and hashed: true"
         if self._sizes:
@@ -154,7 +164,9 @@ class Encoder:
             present = (x for x in self._listed(field, value) if not self._is_absent(field, x))
             return [values.index(field, each, limit, remedy) for each in present]
 
-        return hashed if table.hashed else numbered
+        if table.hashed:
+            return hashed, lambda cells: plain_hashes(cells, limit)
+        return numbered, lambda cells: plain_indices(cells, limit, self.data.allow_missing)
 
     def _key(self, field: str, value: Any) -> str | bytes:
         if isinstance(value, bytes):
@@ -184,54 +196,48 @@ def _no_list(field: str, text: str) -> BadRecord:
 
 
 def _column(
-    records: Sequence[Record], faults: Faults, field: str, read: Callable[[str, Any], list[Any]]
-) -> list[list[Any]]:
-    """A field of every record. Each distinct text is read once, which is most of CSV's speed."""
-    column = []
-    known: dict[str, list[Any]] = {}
-    for number, record in enumerate(records):
-        value = record.get(field)
-        if type(value) is not str or (found := known.get(value)) is None:
-            try:
-                found = read(field, value)
-                if type(value) is str:
-                    known[value] = found
-            except BadRecord as cause:
-                faults.setdefault(number, cause)
-                found = []
-        column.append(found)
-    return column
+    records: Sequence[Record], faults: Faults, field: str, read: ReadValue, read_plain: ReadColumn
+) -> Ragged:
+    """A field's numbers in every record. A record with a bad value has none, and a fault."""
+    cells = [record.get(field) for record in records]
+    if (column := read_plain(cells)) is not None:
+        return column
+    found = []
+    for number, cell in enumerate(cells):
+        try:
+            found.append(read(field, cell))
+        except BadRecord as cause:
+            faults.setdefault(number, cause)
+            found.append([])
+    flat = np.fromiter(itertools.chain.from_iterable(found), np.float64)
+    return Ragged.from_lengths(flat, list(map(len, found)))
 
 
 def _check_weights(
     field: str,
     weight_field: str,
     table: SparseFeatures,
-    bags: list[list[int]],
-    all_weights: list[list[float]],
+    bags: Ragged,
+    all_weights: Ragged,
     faults: Faults,
 ) -> None:
     for number, (ids, weights) in enumerate(zip(bags, all_weights, strict=True)):
         if len(weights) != len(ids):
             message = f"{field!r} has {len(ids)} ids, but {weight_field!r} {len(weights)}"
-        elif ids and table.combiner != "sum" and _sum_to_zero(weights, table.combiner):
+        elif len(ids) and table.combiner != "sum" and _sum_to_zero(weights, table.combiner):
             message = f"{weight_field!r} sums to zero, so {table.combiner} is undefined"
         else:
             continue
         faults.setdefault(number, BadRecord(message))
 
 
-def _sum_to_zero(weights: list[float], combiner: str) -> bool:
+def _sum_to_zero(weights: np.ndarray, combiner: str) -> bool:
     samples = np.zeros(len(weights), int)
     return bag_denominators(samples, np.array(weights, np.float32), combiner)[0] == 0
 
 
-def _lengths(columns: list[list[list[Any]]], count: int) -> np.ndarray:
-    lengths = np.fromiter(map(len, itertools.chain.from_iterable(columns)), np.int32)
-    return lengths.reshape(len(columns), count).T
-
-
-def _flatten(columns: list[list[list[Any]]], rows: list[int], dtype: type) -> np.ndarray:
-    by_row = list(zip(*columns, strict=True))
-    cells = itertools.chain.from_iterable(by_row[row] for row in rows) if columns else ()
-    return np.fromiter(itertools.chain.from_iterable(cells), dtype)
+def _by_row(columns: list[Ragged], rows: np.ndarray, dtype: type) -> np.ndarray:
+    if not columns:
+        return np.zeros(0, dtype)
+    cells = rows[:, None] + len(columns[0]) * np.arange(len(columns))
+    return Ragged.concatenate(columns).take(cells.ravel()).values.astype(dtype)
