@@ -31,12 +31,23 @@ def histories(events):
         (["1700000000000000001", "1700000000000000002", "1700000000000000003"], None),
         (["2023-12-31", "2024-1-9", "2024/01/10 8:05"], None),
         (["2024-01-01T09:00+02:00", "2024-01-01 08:00:00 UTC", "2024-01-01T08:00:00.5Z"], None),
-        (["31/01/2024", "01/02/2024", "01/01/2025"], "%d/%m/%Y"),
+        (["02/01/2024", "01/02/2024", "01/01/2025"], "%d/%m/%Y"),
+        (["31.01.2024", "01.02.2024", "01.01.2025"], None),
+        (["1/31/2024 12:30 AM", "1/31/2024 11:00:05 am", "2/1/2024 1:00 PM"], None),
+        (["1/2/2024", "2/2/2024 12:00 PM", "2/2/2024 1:00 PM"], None),
+        (["31 Jan 2024 08:30", '"February 1, 2024"', "2-Feb-2024"], None),
     ],
 )
 def test_events_are_put_in_order_of_time(tmp_path, times, time_format):
     rows = [f"u,{'abc'[i]},{times[i]}" for i in (2, 0, 1)]
     assert histories(read(tmp_path, rows, time_format=time_format)) == {"u": ["a", "b", "c"]}
+
+
+def test_dates_that_can_be_read_two_ways_are_refused(tmp_path):
+    with pytest.raises(DataError, match="line 2: '02/01/2024' .* data.time_format"):
+        read(tmp_path, ["u,a,02/01/2024", "u,b,01/02/2024"])
+    with pytest.raises(DataError, match="line 3: .*day first.*month first"):
+        read(tmp_path, ["u,a,13/01/2024", "u,b,01/13/2024"])
 
 
 def test_ids_keep_their_spelling_and_ties_the_order_of_the_file(tmp_path):
@@ -61,7 +72,7 @@ def test_formats_and_row_orders_agree(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("u,b,01/02/2024", "set data.time_format"),
+        ("u,b,01/02/24", "set data.time_format"),
         ("u,b,2024-02-30", "not a number or a date"),
         ("u,b,nan", "not a number or a date"),
         ("u,b,2024-02-01", "mixes numbers and dates"),

@@ -22,7 +22,7 @@ from tpuframe.storage import write_atomically
 from tpuframe.tasks.recommender import values
 from tpuframe.tasks.recommender.files import Names, as_tuple
 from tpuframe.tasks.sequential.sections import EventDataConfig
-from tpuframe.tasks.sequential.times import read_time
+from tpuframe.tasks.sequential.times import Times
 
 FORMAT_VERSION = 1
 FOLDER = "catalogue"
@@ -121,28 +121,24 @@ def read_events(paths: Names, data: EventDataConfig) -> Events:
     bad, progress = BadRecords(data.skip_bad_records), values.Progress("read")
     users: dict[str, int] = {}
     items: dict[str, int] = {}
-    user_column, item_column, times, remainders = array("i"), array("i"), array("d"), array("f")
-    are_numbers, are_dates = True, None
+    user_column, item_column = array("i"), array("i")
+    times, are_numbers = Times(data.time_field, data.time_format), True
     for record in event_records(paths, data, data.fields, bad=bad):
         progress.add(1)
         try:
             user = read_id(data.user_field, record[data.user_field])
             item = read_id(data.item_field, record[data.item_field])
-            time = read_time(data.time_field, record[data.time_field], data.time_format)
-            if are_dates not in (None, time.is_date):
-                raise BadRecord(f"{data.time_field!r} mixes numbers and dates; use one kind")
+            times.add(record[data.time_field], record.where)
         except BadRecord as cause:
             bad.add(record.where, cause)
             continue
-        are_numbers, are_dates = are_numbers and type(record[data.item_field]) is int, time.is_date
+        are_numbers &= type(record[data.item_field]) is int
         user_column.append(users.setdefault(user, len(users)))
         item_column.append(items.setdefault(item, len(items)))
-        times.append(time.value)
-        remainders.append(time.remainder)
     if not users:
         raise DataError(f"there is no usable record in {', '.join(as_tuple(paths))}")
     (user_ids, owners), (item_ids, numbers) = _sort(users, user_column), _sort(items, item_column)
-    order = np.lexsort((np.asarray(remainders), np.asarray(times), owners))
+    order = times.order_within(owners)
     histories = Ragged.from_lengths(numbers[order], np.bincount(owners))
     return Events(user_ids, item_ids, histories, are_numbers)
 

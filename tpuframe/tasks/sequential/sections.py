@@ -13,7 +13,7 @@ class EventDataConfig(DataFiles):
     item_field: str = "item"
     time_field: str = "time"
     time_format: str | None = None
-    """For `strptime`, where times are neither numbers nor dates that start with the year."""
+    """For `strptime`, where dates have an unusual or an ambiguous form."""
 
     @property
     def fields(self) -> list[str]:
