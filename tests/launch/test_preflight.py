@@ -74,6 +74,27 @@ def test_a_dry_run_says_what_it_left_unchecked_and_what_is_billed(launch, no_sto
     assert "billing: 1 x v5litepod-4" in messages and "tpu-vm delete n --zone=z" in messages
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("sequential", "data.train=gs://b/events.csv"),
+        ("recommender", "data.train=gs://b/clicks.csv"),
+        ("generate", "gs://b/run", "--input=pairs.jsonl", "--out=gs://b/out.jsonl"),
+    ],
+)
+def test_no_dry_run_reads_a_bucket(launch, no_storage, words):
+    where = [word for word in VM if not word.startswith("run_dir=")]
+    run_dir = [] if words[0] == "generate" else [VM[-1]]
+    assert "a dry run does not read gs://b/" in launch(*words, *where, *run_dir, "--dry-run").err
+
+
+def test_epochs_and_a_users_optimizer_pass_and_the_module_is_shipped(launch, no_storage):
+    pathlib.Path("own_optimizer.py").write_text("from optax import sgd")
+    words = *PAIRS, *VM, "train.epochs=2", "optimizer.name=own_optimizer:sgd", "--dry-run"
+    messages = launch(*words).err
+    assert "shipping 2 local" in messages and messages.count("left unchecked") == 1, messages
+
+
 def test_a_real_launch_reads_the_bucket_before_it_rents(launch, cloud, storage):
     storage.put("pairs.jsonl", pathlib.Path("pairs.jsonl").read_bytes())
     words = *PAIRS, *GKE, f"data.train=gs://{BUCKET}/pairs.jsonl"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_FILE_JOBS = ("generate", "score", "embed")
+_FILE_JOBS = ("generate", "score", "embed", "predict")
 _OTHER_COMMANDS = ("doctor", *_FILE_JOBS)
 _LOCAL, _TPU_VM, _GKE = ("local",), ("tpu-vm",), ("gke",)
 _CLOUD = _TPU_VM + _GKE
@@ -126,8 +126,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         request = RunRequest.load(args.command, args.config, [*args.overrides, *simulated])
 
-    def check_job() -> None:
-        importlib.import_module(f"{cli.__name__}.{args.command}").check(args.job)
+    def check_job(out: str | None) -> None:
+        job = argparse.Namespace(**vars(args.job) | {"out": out})
+        importlib.import_module(f"{cli.__name__}.{args.command}").check(job)
 
     def check(files: "LocalFiles") -> None:
         if given.get("spot") and request.config and not request.config.train.checkpoint_seconds:

@@ -1,5 +1,6 @@
 """What `train` would refuse in a config's model and data, and whether it fits its slice."""
 
+import functools
 import logging
 from collections.abc import Collection
 
@@ -20,6 +21,7 @@ from tpuframe.pretrained.sources import open_files
 from tpuframe.pretrained.tensors import find_tensors, refusal
 from tpuframe.run import RunConfig
 from tpuframe.run.fit import least_hbm_bytes
+from tpuframe.run.length import with_length
 from tpuframe.storage import to_path
 
 logger = logging.getLogger(__name__)
@@ -57,21 +59,24 @@ def check_model(config: RunConfig) -> RunConfig:
 
 def check_data(placed: RunConfig, mesh: Mesh) -> None:
     """Opens the tokenizer and the data as `train` does, and takes no batch."""
-    job = placed.job(placed.context(mesh, placed.train.global_batch_size or 0))
+    config, context = (
+        placed.for_training(),
+        placed.context(mesh, placed.train.global_batch_size or 0),
+    )
+    config = with_length(config, None, functools.partial(config.steps_per_epoch, context))
+    job = config.job(context)
     getattr(job.batches, "close", lambda: None)()
 
 
-def check_first_records(config: RunConfig, key: str, hidden: Collection[str]) -> bool:
-    """Reads a record of each source of text, which needs no tokenizer. False if there is none."""
+def check_first_records(config: RunConfig, key: str, hidden: Collection[str]) -> None:
+    """Reads a record of each source of text, which needs neither the model nor the tokenizer."""
     data = getattr(config, "data", None)
     if not isinstance(data, DataConfig) or key not in _SPLITS:
-        return False
-    found = []
+        raise LookupError("this task opens its data only as a whole")
     for source in data.sources(getattr(data, _SPLITS[key]), _SPLITS[key]):
         if paths := [path for path in source.paths if path not in hidden and not is_prepared(path)]:
             fields = fields_of(source.templates)
-            found.append(next(read_fields(paths, fields, data, None, source.split)))
-    return bool(found)
+            next(read_fields(paths, fields, data, None, source.split))
 
 
 def check_fit(config: RunConfig, devices: int, chip: Chip) -> str:

@@ -160,7 +160,7 @@ class Examination:
             return f"{config.run_dir} is new, or holds a run"
 
         def model() -> str:
-            read, tpu = config_checks.check_model(config), config.tpu.sized()
+            read, tpu = config_checks.check_model(config).for_training(), config.tpu.sized()
             if self._has_its_devices:
                 found["config"], found["mesh"], _ = read.placed_on(list(self._devices.devices.flat))
             elif tpu.chip and tpu.devices_per_slice:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -39,8 +40,8 @@ class Preflight:
     request: Request
     target: str
     dry_run: bool
-    check_job: Callable[[], None]
-    """A job over files checks itself."""
+    check_job: Callable[[str | None], None]
+    """A job over files checks itself, given its output if that may be read."""
     processes: int
     """The devices of a local pod that names no slice."""
     _checked: list[str] = dataclasses.field(default_factory=lambda: ["the keys"])
@@ -75,8 +76,10 @@ class Preflight:
         if hidden:
             self._unchecked.append(f"the model and the records, since {hidden[0]}")
             return
+        reason = self._why_hidden(request.output, False) if is_remote(request.output) else None
+        self._unchecked += [f"--out, since {reason}"] if reason else []
         with self._checking("the model and the first record"):
-            self.check_job()
+            self.check_job(None if reason else request.output)
 
     def _check_run(self, config: RunConfig) -> None:
         modules = dict(config.named_modules())
@@ -120,35 +123,17 @@ class Preflight:
             tpu = read.tpu.sized()
             devices = (tpu.devices_per_slice or self.processes) * tpu.num_slices
             placed = read.placed(devices, tpu.chip)
-            # Where arithmetic cannot size a model, its data does.
-            if tpu.chip and (read.workload().parameters or not any(hidden[n.key] for n in data)):
-                with self._checking("the fit"):
-                    logger.info("%s", config_checks.check_fit(read, devices, tpu.chip))
-            elif tpu.chip:
-                self._unchecked.append("the fit, which depends on the data")
-            has_opened = self._open_data(placed, hidden, placeholder)
-        for named in data:
-            if set(paths_in(named.value)) <= hidden[named.key].keys():
-                continue
-            with self._checking(named.key if has_opened else f"the first record of {named.key}"):
-                if not (
-                    has_opened
-                    or config_checks.check_first_records(config, named.key, hidden[named.key])
-                ):
-                    raise LookupError("it is opened after what is left unchecked")
-
-    def _open_data(self, placed: RunConfig, hidden: Hidden, placeholder: str) -> bool:
-        """Opens the data as `train` would, up to the first path that is hidden. True if none is."""
-        try:
-            visible = _without(placed, hidden, placeholder)
-            config_checks.check_data(visible, absent_mesh(placed, placed.tpu.chip))
-            return True
-        except UserError as error:
-            if placeholder not in str(error):
-                raise
-        except Exception as error:
-            self._unchecked.append(f"the data as a whole, since {_cause(error)}")
-        return False
+            visible = functools.cache(lambda: _without(placed, hidden, placeholder))
+            if tpu.chip:
+                with self._checking("the fit"), _short_of(placeholder):
+                    logger.info("%s", config_checks.check_fit(visible(), devices, tpu.chip))
+            with self._checking("the data as `train` opens it"), _short_of(placeholder):
+                config_checks.check_data(visible(), absent_mesh(placed, tpu.chip))
+                has_opened = True
+        for named in () if has_opened else data:
+            if set(paths_in(named.value)) - hidden[named.key].keys():
+                with self._checking(f"the first record of {named.key}"):
+                    config_checks.check_first_records(config, named.key, hidden[named.key])
 
     def _advise(self, named: NamedPath, hidden: dict[str, str]) -> None:
         for path in hidden:
@@ -188,11 +173,18 @@ class Preflight:
         except UserError:
             raise
         except Exception as error:
-            self._unchecked.append(f"{what}, since {_cause(error)}")
+            self._unchecked.append(f"{what}, since {str(error) or type(error).__name__}")
 
 
-def _cause(error: Exception) -> str:
-    return str(error) or type(error).__name__
+@contextlib.contextmanager
+def _short_of(placeholder: str) -> Iterator[None]:
+    """What comes before the first hidden path is checked all the same."""
+    try:
+        yield
+    except UserError as error:
+        if placeholder not in str(error):
+            raise
+        raise LookupError("it needs a path that is left unchecked") from None
 
 
 def _without(config: RunConfig, hidden: Hidden, placeholder: str) -> RunConfig:
