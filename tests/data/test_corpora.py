@@ -10,6 +10,8 @@ import sys
 import types
 from unittest import mock
 
+import pyarrow.ipc
+import pyarrow.parquet
 import pytest
 
 from tests.data.support import (
@@ -298,3 +300,27 @@ def test_a_users_grain_source(monkeypatch):
     for name, message in (("endless", "repeat"), ("n", "__getitem__"), ("typo", "cannot load")):
         with pytest.raises(DataError, match=message):
             open_batches(train=f"grain:my_data:{name}", objective="seq2seq")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_large_columnar_files_are_read_in_place(tmp_path, everything_is_large, monkeypatch, kind):
+    def write(pairs):
+        classes = {"target": {"_type": "ClassLabel", "names": ["no", "yes"]}}
+        described = {"huggingface": json.dumps({"info": {"features": classes}})}
+        table = pyarrow.table([*zip(*pairs, strict=True)], ["input", "target"], metadata=described)
+        new_writer = pyarrow.ipc.new_stream if kind == "arrow" else pyarrow.parquet.ParquetWriter
+        with new_writer(str(tmp_path / "new"), table.schema) as writer:
+            writer.write_table(table, 7)
+        return str((tmp_path / "new").replace(tmp_path / f"a.{kind}"))
+
+    monkeypatch.setattr(opening, "MOST_BYTES_LOADED", 0)
+    rows = [(f"in{i}", i % 2) for i in range(100)]
+    path = write(rows)
+    inputs, targets = documents_of(path, objective="seq2seq")
+    assert (inputs, targets) == ([text for text, _ in rows], ["no", "yes"] * 50)
+    batches = open_batches(train=path, objective="seq2seq")
+    write([*rows[:29], ("unlabelled", -1), *rows])
+    with pytest.raises(DataError, match="has been changed"):
+        next(batches)
+    with pytest.raises(DataError, match="row 30: 'target' is -1"):
+        documents_of(path, objective="seq2seq")

@@ -14,13 +14,13 @@ import fsspec
 import pyarrow
 import pyarrow.feather
 import pytest
-from fsspec.implementations.dirfs import DirFileSystem
 
+from tests.data.hub import REPOSITORY, serving
 from tests.data.support import BYTES, open_batches, pairs_in, take, tf_example, write_lines
 from tpuframe.data import DataConfig, EvalBatches, read_records
 from tpuframe.data.pairs import input_of, read_pairs
 from tpuframe.data.records.tfrecord import _checksum
-from tpuframe.errors import ConfigError, DataError
+from tpuframe.errors import ConfigError, DataError, RunError
 
 SHIPPED = pathlib.Path(__file__).with_name("shipped")
 RECIPES = {
@@ -82,24 +82,27 @@ def test_class_names_stand_for_labels_and_an_unlabelled_row_is_bad():
     assert (pair.input, pair.own["label"]) == ("a new road", -1)
 
 
-def test_the_hub_is_read_through_fsspec(tmp_path, monkeypatch):
-    class Hub(DirFileSystem):
-        @classmethod
-        def _strip_protocol(cls, path):
-            return path.removeprefix("hf://")
-
+def test_a_data_set_on_the_hub(tmp_path, monkeypatch):
     for subset in ("one", "two"):
-        shutil.copytree(SHIPPED / "sst2", tmp_path / "datasets/me/reviews" / subset)
-    hub, real = Hub(str(tmp_path), fsspec.filesystem("file")), fsspec.filesystem
-    monkeypatch.setattr(fsspec, "filesystem", lambda name: hub if name == "hf" else real(name))
-    name = "hf://datasets/me/reviews"
-    expected = trained_and_held_out(str(SHIPPED / "sst2"), **RECIPES["sst2"])
-    assert trained_and_held_out(f"{name}/one", **RECIPES["sst2"]) == expected
-    assert texts(f"{name}/*/test*", "sentence") == ["a new road"] * 2
-    with pytest.raises(DataError, match="several subsets.*reviews/one"):
-        texts(name, "sentence", "train")
-    with pytest.raises(DataError, match="no file matches.*HF_TOKEN"):
-        texts("hf://datasets/me/typo")
+        shutil.copytree(SHIPPED / "sst2", tmp_path / subset)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(line("a")))
+    with serving(tmp_path) as hub:
+        client, real = hub.client(), fsspec.filesystem
+        monkeypatch.setattr(fsspec, "filesystem", lambda x: client if x == "hf" else real(x))
+        name = f"hf://datasets/{REPOSITORY}"
+        expected = trained_and_held_out(str(SHIPPED / "sst2"), **RECIPES["sst2"])
+        assert trained_and_held_out(f"{name}/one", **RECIPES["sst2"]) == expected
+        assert texts(f"{name}/*/test*", "sentence") == ["a new road"] * 2
+        assert texts(f"{name}@v1/a.jsonl.gz") == ["a"]
+        assert texts(f"{name}@v1/two", "label", "eval") == ["positive", "negative"]
+        with pytest.raises(DataError, match="several subsets.*reviews/one"):
+            texts(name, "sentence", "train")
+        for typo in (f"{name}/three", "hf://datasets/me/typo", "hf://datasets"):
+            with pytest.raises(DataError, match="no file matches.*HF_TOKEN"):
+                texts(typo)
+        for hub.status, error in ((403, DataError), (501, RunError)):
+            with pytest.raises(error, match="the hub (refuses|failed)"):
+                texts(f"{name}/a.jsonl.gz")
 
 
 def test_every_shard_is_read_and_what_is_left_out_is_named(tmp_path, caplog):

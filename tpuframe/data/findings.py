@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.prepared import is_prepared
 from tpuframe.data.pairs import fields_of
-from tpuframe.data.records.reader import read_fields
+from tpuframe.data.records.files import DataFile
+from tpuframe.data.records.reader import find_parts, read_fields
 from tpuframe.data.records.record import BadRecords, Record
 from tpuframe.data.tokenizers import Tokenizer, lost_characters
 
@@ -48,8 +49,10 @@ def text_findings(
                 f"{several:,} of {among} list several targets; the first is trained on",
             )
     elif config.documents == "line" and _look_wrapped([row[0] for row in rows]):
-        remedy = "set data.documents to paragraph or file"
-        yield "hint", f"each line is a document, but the lines look hard-wrapped; {remedy}"
+        first = find_parts(source.paths, config, source.split)[0]
+        if isinstance(first, DataFile) and first.format == "text":
+            remedy = "set data.documents to paragraph or file"
+            yield "hint", f"each line is a document, but the lines look hard-wrapped; {remedy}"
 
 
 def _first_records(source: Source, config: DataConfig) -> tuple[list[Record], bool]:

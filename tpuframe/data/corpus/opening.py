@@ -66,6 +66,12 @@ def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> C
             return IndexedCorpus(indexed, encoder, config, files)
         if size > SMALL_BYTES and LineCorpus.can_read(files, config):
             return LineCorpus(files, encoder, config)
+        if size > SMALL_BYTES and config.reader_version > 1:
+            from tpuframe.data.corpus.columnar import ColumnarCorpus, find_row_groups
+
+            groups = find_row_groups(files)
+            if groups and max(size, sum(group.size for group in groups)) > MOST_BYTES_LOADED // 2:
+                return ColumnarCorpus(groups, encoder, config)
     if size > MOST_BYTES_LOADED:
         raise _too_large(source.name, _PREPARE)
     bad = BadRecords(config.skip_bad_records)
@@ -117,6 +123,6 @@ def within_limit(records: Iterable[Record], name: str, remedy: str) -> Iterator[
 
 def _too_large(name: str, remedy: str) -> DataError:
     return DataError(
-        f"{name} holds over {MOST_BYTES_LOADED >> 20} MiB, and only uncompressed lines of text or "
-        f"JSON, for training, can be read in place. {remedy}"
+        f"{name} holds over {MOST_BYTES_LOADED >> 20} MiB, in a form that cannot be read in place. "
+        + remedy
     )

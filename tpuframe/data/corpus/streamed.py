@@ -34,7 +34,7 @@ class _Block(NamedTuple):
     lines: bytes
 
 
-class _StreamedCorpus(abc.ABC):
+class StreamedCorpus(abc.ABC):
     totals = None
     in_memory = False
     is_remote = False
@@ -55,7 +55,7 @@ class _StreamedCorpus(abc.ABC):
         """The records of some blocks."""
 
 
-class IndexedCorpus(_StreamedCorpus):
+class IndexedCorpus(StreamedCorpus):
     """ArrayRecord files or a Grain source. A block is one record."""
 
     def __init__(
@@ -85,11 +85,12 @@ class IndexedCorpus(_StreamedCorpus):
     def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
         # Of many files, each read looks at some.
         stride = 1 + len(self._files) // _SAMPLES
-        read_ranges([(file, 0, 0) for file in self._files[sum(blocks) % stride :: stride]])
+        for file in self._files[sum(blocks) % stride :: stride]:
+            file.check_unchanged()
         return self._indexed.read(blocks, self._fields, bad)
 
 
-class LineCorpus(_StreamedCorpus):
+class LineCorpus(StreamedCorpus):
     """Large text or JSONL files. A block is the lines that start within a range of bytes, so a
     host finds its share without an index and without reading the rest."""
 

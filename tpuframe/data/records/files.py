@@ -17,7 +17,7 @@ import zstandard
 
 from tpuframe import storage
 from tpuframe.data.config import FileFormat
-from tpuframe.errors import DataError
+from tpuframe.errors import DataError, RunError
 
 try:
     from lzma import LZMAError
@@ -46,6 +46,10 @@ class DataFile:
     def read(self, start: int, stop: int) -> bytes:
         return _read_range(self, start, stop)
 
+    def check_unchanged(self) -> None:
+        if not self.path.startswith(HUB):
+            self.read(0, 1)
+
     def changed(self) -> DataError:
         return DataError(
             f"{self.path} has been changed or replaced since the run started. Put it back as it "
@@ -57,9 +61,9 @@ class DataFile:
         return sum(self.read(*span).count(b"\n") for span in ranges)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """The content, decompressed if its first bytes say so."""
-        with _reading(self.path), filesystem(self.path).open(self.path, "rb") as raw:
+    def open(self, block_size: int | None = None) -> Iterator[IO[bytes]]:
+        """The content, decompressed if its first bytes say so. Remote files come in blocks."""
+        with reading(self.path), filesystem(self.path).open(self.path, "rb", block_size) as raw:
             compression = compression_of(raw.read(10))
             raw.seek(0)
             if compression is None:
@@ -71,7 +75,7 @@ class DataFile:
                 else:
                     yield fsspec.compression.compr[compression](raw, mode="rb")
             except (EOFError, OSError, zlib.error, LZMAError, zstandard.ZstdError) as error:
-                if getattr(error, "errno", None):
+                if getattr(error, "errno", None) or _is_from_the_hub(error):
                     raise  # The disk or the network has failed, not the file.
                 raise DataError(
                     f"{self.path} is corrupt or cut short ({error}); copy it again"
@@ -113,12 +117,22 @@ class _ZstdFrames(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _reading(path: str) -> Iterator[None]:
+def reading(path: str) -> Iterator[None]:
     """Reports a file that cannot be read as bad input, by name."""
     try:
         yield
     except (FileNotFoundError, PermissionError) as error:
         raise DataError(f"cannot read {path}: {error.strerror or 'it is missing'}") from error
+    except Exception as error:
+        if not (path.startswith(HUB) and _is_from_the_hub(error)):
+            raise
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise DataError(f"the hub refuses {path}; set HF_TOKEN to one with access") from error
+        raise RunError(f"the hub failed to give {path} ({error}); try again") from error
+
+
+def _is_from_the_hub(error: Exception) -> bool:
+    return type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore"))
 
 
 def filesystem(path: str) -> Any:
@@ -133,7 +147,7 @@ def version_of(facts: os.stat_result | Mapping[str, Any]) -> str | None:
 
 
 def stat_file(path: str, file_format: FileFormat = "text") -> DataFile:
-    with _reading(path):
+    with reading(path):
         facts = filesystem(path).info(path) if "://" in path else os.stat(path)
     size = facts["size"] if isinstance(facts, Mapping) else facts.st_size
     return DataFile(path, size, file_format, version_of(facts))
@@ -168,7 +182,7 @@ async def _download(cloud: Any, ranges: Sequence[tuple[DataFile, int, int]]) -> 
 def _read_range(file: DataFile, start: int, stop: int) -> bytes:
     if storage.is_remote(file.path):
         return read_ranges([(file, start, stop)])[0]
-    with _reading(file.path), open(file.path, "rb", buffering=0) as stream:
+    with reading(file.path), open(file.path, "rb", buffering=0) as stream:
         content = os.pread(stream.fileno(), stop - start, start)
         if file.version not in (None, version_of(os.fstat(stream.fileno()))):
             raise file.changed()

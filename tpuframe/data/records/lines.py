@@ -35,7 +35,7 @@ def detect_encoding(file: DataFile, given: str | None, *, search: int = 64 << 20
     charset_normalizer cannot do this: it reads some Windows-1252 as UTF-16, refuses ordinary
     Finnish and Portuguese, and gives up on UTF-8 with one bad record.
     """
-    with file.open() as stream:
+    with file.open(None if search else 2 * _SAMPLE_SIZE) as stream:
         sample = stream.read(_SAMPLE_SIZE)
         for encoding in _MARKED:
             if sample.startswith("\ufeff".encode(encoding)):

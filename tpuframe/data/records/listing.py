@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tpuframe import storage
 from tpuframe.data.config import DataConfig
-from tpuframe.data.records.files import HUB, DataFile, filesystem, stat_file, version_of
+from tpuframe.data.records.files import HUB, DataFile, filesystem, reading, stat_file, version_of
 from tpuframe.data.records.formats import format_by_name, format_of, is_bare_shard
 from tpuframe.data.records.splits import choose_split, is_foreign
 from tpuframe.errors import DataError, suggestion
@@ -48,7 +48,8 @@ def find_files(patterns: Sequence[str], config: DataConfig, split: str | None) -
 
 def _expand(pattern: str, config: DataConfig, split: str | None) -> Found:
     if pattern.startswith(HUB):
-        return _expand_on_hub(pattern.rstrip("/"), config, split)
+        with reading(pattern):
+            return _expand_on_hub(pattern.rstrip("/"), config, split)
     path = storage.to_path(pattern)
     if path.is_dir():
         return _in_folder(str(path), config, split)
