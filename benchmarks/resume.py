@@ -87,13 +87,17 @@ def main() -> None:
                     log = process.communicate()[1]
                 if process.returncode:
                     raise SystemExit(log)
-                print(f"{side}: the first resume compiled {resume(source, work / side, words)[1]}")
+                compiled = resume(source, work / side, words)[1]
+                print(f"{side}: the first resume compiled {compiled}", flush=True)
         times: dict[str, list[float]] = {side: [] for side in sides}
         for _ in range(args.rounds):
             for side, source in sides.items():
+                used = sum(os.times()[2:4])
                 seconds, compiled, account = resume(source, work / side, words)
+                used = sum(os.times()[2:4]) - used
                 times[side].append(seconds)
-                print(f"{side}: {seconds:.1f} s, {compiled} compiled. {account}", flush=True)
+                line = f"{side}: {seconds:.1f} s ({used:.1f} of CPU), {compiled} compiled"
+                print(f"{line}. {account}", flush=True)
     if args.rounds:
         before, now = map(statistics.median, times.values())
         print(f"median: {now:.1f} s against {before:.1f} s, a ratio of {now / before:.2f}")

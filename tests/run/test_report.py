@@ -26,6 +26,11 @@ def test_each_metric_gets_a_panel_and_each_run_a_line(tmp_path, capsys):
     assert main(["report", a]) == 0
     assert capsys.readouterr().out == f"{a}/report.png\n"
     assert (tmp_path / "a/report.png").read_bytes().startswith(b"\x89PNG")
+    for name in ("old.png", "old.svg", "old.pdf") * 2:
+        assert main(["report", b, f"--out={tmp_path / name}"]) == 0
+    (tmp_path / "mine.svg").write_text("<svg/>")
+    assert main(["report", a, f"--out={tmp_path / 'mine.svg'}"]) == 2
+    assert (tmp_path / "mine.svg").read_text() == "<svg/>"
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
