@@ -4,6 +4,8 @@ import json
 import pytest
 from ruamel.yaml import YAML
 
+from tpuframe.config.sources import bundled_configs
+from tpuframe.launch.bundle import config_text
 from tpuframe.launch.gke import CONFIG_ANNOTATION
 from tpuframe.run import load_config
 
@@ -56,6 +58,16 @@ def test_the_pod_reads_the_users_values_as_text(launch, tmp_path, text):
     config = load_config(tmp_path / "mounted.yaml")
     assert config.data.prefix == text
     assert config.tpu.enable_pod_coordination and config.run_dir == "gs://b/run"
+
+
+@pytest.mark.parametrize("name", [name for name in bundled_configs() if "/" not in name])
+def test_the_hosts_get_the_config_as_it_was_written(tmp_path, name):
+    config = load_config(name, ["tpu.enable_pod_coordination=true", "train.epochs=2"])
+    (tmp_path / "shipped.yaml").write_text(config_text(config))
+    shipped = load_config(tmp_path / "shipped.yaml")
+    assert shipped == config
+    if hasattr(config, "generate"):  # Only keys that are not given come from the model.
+        assert shipped.generate.given_keys == config.generate.given_keys
 
 
 def test_a_launch_submits_what_the_dry_run_prints(launch, cloud):

@@ -1,6 +1,7 @@
 """Packs what a TPU VM needs into one archive: this very tpuframe, the config and local files."""
 
 import base64
+import dataclasses
 import hashlib
 import importlib.metadata
 import io
@@ -9,11 +10,12 @@ import pathlib
 import tarfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tpuframe.config import yaml_text
+from tpuframe.config import Section, yaml_text
 from tpuframe.config.sources import bundled_configs
 from tpuframe.errors import UserError
 from tpuframe.launch.environment import exports
@@ -28,6 +30,22 @@ REQUIREMENTS = "requirements.txt"
 SECRETS = "secrets.sh"
 
 _WORKER = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+
+
+def config_text(config: RunConfig) -> str:
+    """Leaves defaults unwritten, since a written one would override a pretrained model's own."""
+    return yaml_text.dump(_as_written(config))
+
+
+def _as_written(section: Section) -> dict[str, Any]:
+    values = section.to_mapping()
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if isinstance(value, Section):
+            values[field.name] = _as_written(value)
+        elif field.name not in section.given_keys and value == field.default:
+            del values[field.name]
+    return values
 
 
 def shipped_files(files: Mapping[str, pathlib.Path]) -> dict[str, pathlib.Path]:
@@ -57,7 +75,7 @@ def write_bundle(
         SECRETS: os.fsencode("".join(f"{line}\n" for line in exports(secrets or {}))),
     }
     if config is not None:
-        generated[CONFIG] = yaml_text.dump(config.to_mapping()).encode()
+        generated[CONFIG] = config_text(config).encode()
     target.touch(0o600)  # scp gives the copy this mode too.
     with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
         for name, content in generated.items():

@@ -12,6 +12,7 @@ from typing import Any
 
 from tpuframe.config import yaml_text
 from tpuframe.errors import ConfigError, UserError
+from tpuframe.launch.bundle import config_text
 from tpuframe.launch.environment import Environment
 from tpuframe.launch.local_files import LocalFiles
 from tpuframe.launch.request import Request
@@ -138,7 +139,7 @@ class GkeRun:
         labels = {k: v for k, v in options.label.items() if not k.startswith("kueue.x-k8s.io/")}
         metadata = {"labels": labels} if labels else {}
         if config is not None:
-            metadata["annotations"] = {CONFIG_ANNOTATION: yaml_text.dump(config.to_mapping())}
+            metadata["annotations"] = {CONFIG_ANNOTATION: config_text(config)}
         bad_input = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}}
         job = {
             "parallelism": hosts,
