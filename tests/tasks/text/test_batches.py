@@ -17,6 +17,8 @@ from tpuframe.data import TrainingBatches
 from tpuframe.data.corpus import opening, streamed
 from tpuframe.storage import to_path
 
+pytestmark = pytest.mark.slow
+
 SMALL = [
     "model.preset=tiny",
     "model.num_encoder_layers=1",
@@ -61,7 +63,6 @@ def test_repacking_changes_no_loss_on_eight_devices(tmp_path, words, padded, cap
     assert len(padded) == 7 and "64 examples are packed" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_repacking_changes_no_loss_on_two_hosts(tmp_path, words, padded):
     processes = Processes(tmp_path, child_environment(tmp_path / "bytecode"))
     try:
@@ -72,15 +73,13 @@ def test_repacking_changes_no_loss_on_two_hosts(tmp_path, words, padded):
     assert figures(tmp_path / "run") == pytest.approx(padded, 1e-4)
 
 
-@pytest.mark.slow
 def test_an_examples_dropout_is_the_same_on_any_mesh(tmp_path, words, padded):
     words = [*words, "model.dropout_rate=0.3", "data.holdout=null"]
     one, eight = train(tmp_path / "one", *words, *ONE_DEVICE), train(tmp_path / "eight", *words)
     assert one == pytest.approx(eight, 1e-4)
-    assert one[3, "loss"] > padded[3, "loss"]
+    assert one[3, "loss"] > 1.01 * padded[3, "loss"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_published_data_set_fine_tunes_from_one_command(tmp_path, name):
     words = [f"data.{key}={value}" for key, value in RECIPES[name].items()]
@@ -88,10 +87,9 @@ def test_a_published_data_set_fine_tunes_from_one_command(tmp_path, name):
     words += [f"data.eval={json.dumps([{'path': str(SHIPPED / name), 'name': name}])}"]
     found = train(tmp_path / "run", *words, *ONE_DEVICE, f"train.keep_best={name}_loss")
     assert found[6, f"eval_{name}_loss"] == pytest.approx(found[6, "eval_loss"])
-    assert found[6, "eval_loss"] < found[1, "loss"] and (7, "loss") not in found
+    assert found[6, "loss"] < found[1, "loss"] / 2 and (7, "loss") not in found
 
 
-@pytest.mark.slow
 def test_a_run_from_before_splits_resumes_on_its_whole_folder(tmp_path, capsys):
     folder, run_dir = tmp_path / "sst2", tmp_path / "run"
     shutil.copytree(SHIPPED / "sst2", folder)
@@ -106,7 +104,6 @@ def test_a_run_from_before_splits_resumes_on_its_whole_folder(tmp_path, capsys):
         assert "records    6\n" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_run_saves_and_stops_when_its_file_is_replaced(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(opening, "SMALL_BYTES", 0)
     monkeypatch.setattr(streamed, "_BLOCK_BYTES", 128)
