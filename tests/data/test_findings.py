@@ -15,7 +15,7 @@ def summary_of_pairs(tmp_path, pairs, **settings):
 def test_what_the_tokenizer_loses_is_counted(tmp_path, subwords):
     summary = summary_of_pairs(tmp_path, [("list two", "one\ntwo\n€")], tokenizer=subwords)
     assert "3 characters of 1 records" in summary
-    assert 'data.added_tokens=["\\n", "€"]' in summary
+    assert """data.added_tokens='["\\n", "€"]'""" in summary
     assert "lost" not in summary_of_pairs(tmp_path, [("list two", "one\ntwo\n€")]).split()
 
 

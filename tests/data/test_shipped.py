@@ -16,7 +16,15 @@ import pyarrow.feather
 import pytest
 
 from tests.data.hub import REPOSITORY, serving
-from tests.data.support import BYTES, open_batches, pairs_in, take, tf_example, write_lines
+from tests.data.support import (
+    BYTES,
+    open_batches,
+    pairs_in,
+    take,
+    tf_example,
+    write_lines,
+    write_pairs,
+)
 from tpuframe.data import DataConfig, EvalBatches, read_records
 from tpuframe.data.pairs import input_of, read_pairs
 from tpuframe.data.records.tfrecord import _checksum
@@ -234,6 +242,12 @@ def test_an_entrys_field_comes_before_the_sections_template():
     train = ["a", {"path": "b", "input_field": "x"}]
     config = DataConfig(train=train, objective="seq2seq", input_template="{y}{z}")
     assert [s.templates[0].fields for s in config.sources(config.train)] == [("y", "z"), ("x",)]
+
+
+def test_version_1_goes_on_skipping_lists_of_targets(tmp_path):
+    path = write_pairs(tmp_path / "a.jsonl", [("a", ["x"]), ("b", "y")])
+    batches = open_batches(train=path, objective="seq2seq", skip_bad_records=True, reader_version=1)
+    assert set(pairs_in(take(batches, 2))) == {("b", "y")}
 
 
 def test_a_job_gets_every_line_and_every_column(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig, Source
@@ -32,8 +33,9 @@ def text_findings(
     if lost := lost_characters(tokenizer, [text[:_CHARACTERS] for row in rows for text in row]):
         common = lost.most_common(_NAMED_CHARACTERS)
         counts = ", ".join(f"{character!r} {count:,}" for character, count in common)
-        tokens = json.dumps([x.replace(" ", "  ") for x, _ in common], ensure_ascii=False)
-        remedy = f"to keep them, set data.added_tokens={tokens}"
+        tokens = [*config.added_tokens, *(x.replace(" ", "  ") for x, _ in common)]
+        listed = shlex.quote(json.dumps(list(dict.fromkeys(tokens)), ensure_ascii=False))
+        remedy = f"to keep them, set data.added_tokens={listed}"
         yield (
             "lost",
             f"{lost.total():,} characters of {among} to the tokenizer ({counts}); {remedy}",

@@ -36,7 +36,7 @@ def read_pairs(paths: Paths, config: DataConfig, *, targets: bool = False) -> It
     """Streams every record. Each line of a text file is one, and is read as `input_of` does."""
     templates = _templates(config)[: 1 + targets]
     fields = replace(fields_of(templates), whole=True, line_field=None if targets else "input")
-    for record in read_fields(paths, fields, config, None, "eval"):
+    for record in read_fields(paths, fields, replace(config, documents="line"), None, "eval"):
         is_line = not all(field in record for field in fields.required)
         text = input_of(record["input"], config) if is_line else templates[0].render(record)
         references = templates[1].render_each(record) if targets else ()

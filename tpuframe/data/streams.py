@@ -140,6 +140,7 @@ def source_tools(
     """
     makers = [ExampleMaker(r, source.prefix, tokenizer, config.lengths()) for r in source.denoisers]
     limits = makers[0].limits if config.overlong == "error" else None
-    encoder = RecordEncoder(tokenizer, source.templates, limits)
+    skipped_lists = side is not None and config.reader_version == 1 and config.skip_bad_records
+    encoder = RecordEncoder(tokenizer, source.templates, limits, takes_lists=not skipped_lists)
     holdout = find_holdout(source, encoder, config, is_eval=side == "eval") if side else None
     return makers, replace(encoder, holdout=holdout)

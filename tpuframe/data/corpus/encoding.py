@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,6 +32,8 @@ class RecordEncoder:
     templates: tuple[Template, ...]
     limits: tuple[int, int] | None = None
     holdout: Holdout | None = None
+    #: Whether a list of targets is several references, or else a bad record.
+    takes_lists: bool = True
 
     @property
     def is_pair(self) -> bool:
@@ -39,7 +41,8 @@ class RecordEncoder:
 
     @property
     def fields(self) -> Fields:
-        return fields_of(self.templates)
+        fields = fields_of(self.templates)
+        return fields if self.takes_lists else replace(fields, listed=())
 
     def read(
         self, source: Source, config: DataConfig, bad: BadRecords | None = None
