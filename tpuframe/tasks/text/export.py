@@ -8,6 +8,7 @@ from etils import epath
 from tpuframe.checkpoint.reader import Targets
 from tpuframe.data import Tokenizer
 from tpuframe.errors import UserError
+from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.custom_specs import check_exportable
 from tpuframe.models.family import Pretrained
 from tpuframe.models.registry import family_of
@@ -65,8 +66,8 @@ def _export_adapter(
     name, shape = config.model.pretrained or "", config.model.architecture()
     run_dir, step = find_run(name) or (None, None)
     run = run_dir and SavedRun(run_dir, config.model.checkpoint if step is None else step)
-    lora = run.values.get("lora", {}) if run else {}
-    if not (run and lora.get("rank")):
+    lora = LoraConfig.from_mapping(run.values.get("lora", {}) if run else {})
+    if not (run and lora.rank):
         raise UserError(
             f"{name} is not a run with lora.rank, so it has no adapter; drop --adapter."
         )
@@ -90,6 +91,6 @@ def _export_adapter(
             "resize_token_embeddings(%d) on the base model before PEFT loads it",
             shape.vocab_size,
         )
-    settings = adapters.adapter_settings(base, list(factors), lora["rank"], lora["alpha"])
+    settings = adapters.adapter_settings(base, list(factors), lora.rank, lora.alpha)
     tensors = adapters.adapter_tensors(factors, tables)
     write_adapter(folder, settings, tensors, tokenizer, dtype, exported.token_ids | generation)

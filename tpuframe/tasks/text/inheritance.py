@@ -20,5 +20,8 @@ def with_inherited(config: _Config) -> _Config:
     if (name := fitted.model.pretrained) is None:
         return fitted
     run = fitted.resumed_run() or ((found := find_run(name)) and SavedRun(found[0]))
-    settings = run.values.get("generate", {}) if run else read_generation_settings(name)
+    if run:
+        settings = fitted.generate.from_mapping(run.values.get("generate", {})).to_mapping()
+    else:
+        settings = read_generation_settings(name)
     return dataclasses.replace(fitted, generate=fitted.generate.with_defaults(settings, name))
