@@ -21,7 +21,9 @@ from tpuframe.tasks.sequential.events import Events
 
 SAMPLE = pathlib.Path(__file__).parents[2] / "formats/v1_sequential"
 LOG = str(SAMPLE / "events.csv")
-LOSSES = [2.651359, 2.326225, 0, 0]
+# Of 4 steps with no break, on one device.
+LOSSES = [2.651359, 2.326225, 2.638263, 2.246634]
+FINAL = {"eval_loss": 2.737614, "test_loss": 2.510873, "test_ndcg_at_3": 0.526186}
 HISTORIES = collections.defaultdict(list)
 for event in sorted(csv.DictReader(pathlib.Path(LOG).read_text().split()), key=lambda e: e["time"]):
     HISTORIES[event["user"]].append(event["item"])
@@ -117,17 +119,12 @@ def test_bad_configs_are_named(override, message):
 
 @pytest.mark.slow
 def test_the_frozen_run_resumes_as_if_unbroken_and_on_a_pod(in_a_copy):
-    def command(words):
-        subprocess.run([sys.executable, "-m", "tpuframe", *words.split()], check=True, timeout=900)
-
-    command("train sample.yaml run_dir=whole train.steps=4")
-    assert logged("whole", "loss") == pytest.approx(LOSSES, abs=1e-4)
     pod = "tpu.num_cores=4 tpu.tpu_version=v5e tpu.pod_topology=2x2 mesh.tensor=2"
     memory = "tpu.memory_optimization=custom memory.remat=full memory.loss_chunks=2"
-    command(f"launch sample.yaml --on local --processes 2 train.steps=4 {pod} {memory}")
+    words = f"launch sample.yaml --on local --processes 2 train.steps=4 {pod} {memory}"
+    subprocess.run([sys.executable, "-m", "tpuframe", *words.split()], check=True, timeout=900)
     assert logged("run", "loss") == pytest.approx(LOSSES, abs=1e-4)
-    for key in ("eval_loss", "test_loss", "test_ndcg_at_3"):
-        assert logged("run", key)[-1] == pytest.approx(logged("whole", key)[-1], abs=1e-4)
+    assert {key: logged("run", key)[-1] for key in FINAL} == pytest.approx(FINAL, abs=1e-4)
 
 
 def test_memory_keys_act():
