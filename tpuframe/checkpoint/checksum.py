@@ -1,6 +1,8 @@
 """Checksums of files, and of sharded arrays: computed on their devices, equal on every mesh."""
 
 import base64
+import collections
+import math
 import os
 import pathlib
 from collections.abc import Callable, Mapping
@@ -10,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
+from jax.sharding import NamedSharding, PartitionSpec
 
 from tpuframe.storage import cloud, is_remote
 
@@ -17,6 +20,8 @@ from tpuframe.storage import cloud, is_remote
 _MIX_1, _MIX_2 = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 _BLOCK_BYTES = 1 << 24
+# The most that a device copies to sum like arrays together.
+_GROUP_BYTES = 1 << 23
 
 
 def file_checksums(folder: epath.Path, wanted: Callable[[str], bool]) -> dict[str, list[int]]:
@@ -46,11 +51,33 @@ def _crc(path: epath.Path, listed: str | None) -> int:
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
     """A 32-bit sum for each array. Any one changed element changes it."""
-    sums = {name: _checksum(array) for name, array in arrays.items()}
-    return {name: int(total.addressable_data(0)) for name, total in sums.items()}
+    kinds = collections.defaultdict(list)
+    for name, x in arrays.items():
+        kinds[x.shape, x.dtype, x.sharding].append(name)
+    totals = []
+    for (shape, dtype, sharding), names in kinds.items():
+        size = math.prod(sharding.shard_shape(shape)) * dtype.itemsize
+        calls = math.ceil(len(names) / max(_GROUP_BYTES // max(size, 1), 1))
+        count = math.ceil(len(names) / calls)
+        for group in (names[i : i + count] for i in range(0, len(names), count)):
+            filled = group + group[:1] * (count - len(group))  # So that one program serves all.
+            totals.append((group, _checksums([arrays[name] for name in filled])))
+    sums = {}
+    for group, found in totals:
+        sums |= dict(zip(group, found.addressable_data(0).tolist(), strict=False))
+    return {name: sums[name] for name in arrays}
 
 
 @jax.jit
+def _checksums(alike: list[jax.Array]) -> jax.Array:
+    """Like arrays share one pass, one collective and one transfer."""
+    sums = jax.vmap(_checksum)(jnp.stack(alike))
+    mesh = jax.typeof(alike[0]).sharding.mesh
+    if mesh.empty or mesh.explicit_axes:
+        return sums
+    return jax.lax.with_sharding_constraint(sums, NamedSharding(mesh, PartitionSpec()))
+
+
 def _checksum(x: jax.Array) -> jax.Array:
     if x.dtype == bool:
         x = x.astype(jnp.uint8)

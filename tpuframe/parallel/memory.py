@@ -19,7 +19,9 @@ class MemoryConfig(Section):
     shard_optimizer_state: bool = True
     """Split the float32 weights and the optimizer's state and work over the data axis too."""
     loss_chunks: PositiveInt = 1
-    """Compute the logits for one of this many pieces of the target at a time."""
+    """Compute the logits for one of this many pieces of the target at a time.
+
+    At 1, a vocabulary of over 65,536 is still cut, into a piece for each 32,768 of its tokens."""
 
 
 PRESETS = {

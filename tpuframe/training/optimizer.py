@@ -93,6 +93,8 @@ class StackingOptimizer(optax.GradientTransformationExtraArgs):
 
     for_stacks: Callable[[Mapping[str, int]], optax.GradientTransformation]
     """Takes the number of layers under each name that is a stack."""
+    is_bounded: bool
+    """Whether a finite gradient is sure to leave a finite weight finite."""
 
 
 def make_schedule(config: OptimizerConfig) -> optax.Schedule:
@@ -125,6 +127,9 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         return optax.named_chain(("clip", _clip(config)), ("factory", _from_factory(config)))
     optimizer = StackingOptimizer(*_built_in(config, {}))
     optimizer.for_stacks = functools.partial(_built_in, config)
+    # Adam's direction is at most a gradient over its epsilon, which is far below float32's limit.
+    is_tame = max(config.learning_rate, config.weight_decay) <= 1 and config.beta2 > 0
+    optimizer.is_bounded = config.name == "adamw" and is_tame
     return optimizer
 
 

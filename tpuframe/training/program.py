@@ -269,8 +269,10 @@ class TrainProgram:
             dense, sparse = gradients
             old = {name: stored[name] for name in self._trained}
             update = given_loss(self._update, loss.total / weight)
+            on_cpu = self._is_on_cpu
+            may_overflow = not (on_cpu and getattr(self.optimizer, "is_bounded", False))
             model, optimizer, overflowed = guarded_update(
-                update, old, state["optimizer"], dense, weight, is_finite, self._is_on_cpu
+                update, old, state["optimizer"], dense, weight, is_finite, on_cpu, may_overflow
             )
             model |= choose(is_finite, new_buffers, buffers)
         if self._is_sparse:

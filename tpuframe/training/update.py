@@ -26,11 +26,13 @@ def guarded_update(
     total_weight: jax.Array,
     is_finite: jax.Array,
     branch: bool,
+    may_overflow: bool = True,
 ) -> Updated:
     """Applies the mean gradient if `is_finite`, and else changes nothing.
 
     An accelerator fuses the choice into the update for free. XLA's CPU backend would copy the whole
-    state for it, so there `branch` compiles one program for each answer.
+    state for it, so there `branch` compiles one program for each answer. It would also store each
+    new weight twice to report an overflow, which `may_overflow=False` spares it.
     """
 
     def update(allowed: jax.Array | bool) -> Updated:
@@ -39,13 +41,37 @@ def guarded_update(
         kept, poison = {}, jnp.zeros(())
         for name, new in optax.apply_updates(weights, updates).items():  # type: ignore[union-attr]
             # Element by element: one flag for the step would keep old and new in memory together.
-            kept[name] = jnp.where(allowed & jnp.isfinite(new), new, weights[name])
-            poison += jnp.sum(new * 0)  # NaN unless all are finite; it fuses, unlike `all`.
-        return Updated(kept, choose(allowed, state, optimizer_state), allowed & jnp.isnan(poison))
+            is_taken = jnp.isfinite(new) if branch else allowed & jnp.isfinite(new)
+            kept[name] = jnp.where(is_taken, new, weights[name])
+            if may_overflow:
+                poison += jnp.sum(new * 0)  # NaN unless all are finite; it fuses, unlike `all`.
+        state = (
+            _widened(state, optimizer_state) if branch else choose(allowed, state, optimizer_state)
+        )
+        return Updated(kept, state, allowed & jnp.isnan(poison))
 
-    if branch:
-        return jax.lax.cond(is_finite, lambda: update(True), lambda: update(False))
-    return update(is_finite)
+    if not branch:
+        return update(is_finite)
+    new_states = []
+
+    def take() -> Updated:
+        updated = update(True)
+        new_states.append(updated.optimizer_state)
+        return updated
+
+    def skip() -> Updated:
+        # `cond` has traced `take` by now, which spares tracing the optimizer again for its types.
+        return Updated(weights, _widened(optimizer_state, *new_states), jnp.array(False))
+
+    return jax.lax.cond(is_finite, take, skip)
+
+
+def _widened(state: Any, *others: Any) -> Any:
+    def widen(x: Any, *ys: Any) -> Any:
+        types = {jnp.result_type(y) for y in (x, *ys)}
+        return x if len(types) == 1 else jnp.asarray(x, jnp.result_type(x, *ys))
+
+    return jax.tree.map(widen, state, *others)
 
 
 def given_loss(
