@@ -14,6 +14,11 @@ from tpuframe.training.optimizer import OptimizerConfig, make_optimizer, make_sc
         ({"schedule": "rsqrt", "warmup": "constant"}, {0: 1, 9: 1, 159: 0.25}),
         ({"schedule": "linear"}, {10: 1, 35: 0.75, 110: 0, 200: 0}),
         ({"schedule": "cosine"}, {10: 1, 35: 0.853553, 60: 0.5, 110: 0, 200: 0}),
+        (
+            {"schedule": "wsd", "decay_fraction": 0.2},
+            {4: 0.5, 9: 1, 88: 1, 99: 0.5, 110: 0, 200: 0},
+        ),
+        ({"schedule": "wsd", "decay_fraction": 1}, {10: 1, 35: 0.75, 110: 0}),
     ],
 )
 def test_schedules(settings, rates):
