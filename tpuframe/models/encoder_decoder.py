@@ -216,4 +216,4 @@ def whole_stack(
 
 def check_reads_memory(decoder: TransformerBlock) -> None:
     if not any(getattr(layer, "reads_memory", True) for layer in decoder.layers):
-        raise ValueError("decoder_spec has no cross attention; is it an encoder's spec?")
+        raise UserError("decoder_spec has no cross attention; is it an encoder's spec?")

@@ -1,21 +1,19 @@
 """A text model as the trainer sees it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from tpuframe.checkpoint.reader import Arrays
-from tpuframe.generation.batching import Ids, Runner, bucket, padded
 from tpuframe.layers import AuxiliaryLoss, Execution, take_auxiliary_loss
 from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter
 from tpuframe.layers.loss import LossSums, chunk_count, in_chunks, loss_sums
 from tpuframe.models.added_rows import with_trainable_rows
-from tpuframe.models.family import Architecture, SpecName, TextModel
+from tpuframe.models.family import Architecture, SpecName
 from tpuframe.models.registry import family_of
 from tpuframe.training.task import Loss
 
@@ -82,36 +80,3 @@ class TextTask:
         if key is not None:
             metrics["tokens"] = weights.sum() + jnp.count_nonzero(batch["input_segment_ids"])
         return Loss(total, weights.sum(), metrics)
-
-
-def cross_entropy(
-    task: TextTask,
-    model: TextModel,
-    pairs: Sequence[tuple[Ids, Ids]],
-    batch_size: int,
-    compiler_options: Mapping[str, Any] | None = None,
-) -> float:
-    """The loss summed over every token of the targets of (input, target) pairs."""
-    runner = Runner(_score_batch, (task,), model, compiler_options)
-    sizes = [(bucket(len(inputs)), len(targets)) for inputs, targets in pairs]
-    total = 0.0
-    for indices, rows in runner.batches(sizes, batch_size):
-        input_ids, input_segment_ids = padded([pairs[i][0] for i in indices], rows)
-        target_ids, decoder_segment_ids = padded([pairs[i][1] for i in indices], rows)
-        shifted = np.insert(target_ids[:, :-1], 0, task.config.token_ids.start, axis=1)
-        batch = {
-            "input_ids": input_ids,
-            "input_segment_ids": input_segment_ids,
-            "decoder_input_ids": shifted * decoder_segment_ids,
-            "decoder_segment_ids": decoder_segment_ids,
-            "target_ids": target_ids,
-        }
-        total += float(runner(batch))
-    return total
-
-
-def _score_batch(
-    static: tuple[nnx.GraphDef[Any], TextTask], state: nnx.State, batch: Mapping[str, jax.Array]
-) -> Any:
-    graph, task = static
-    return task.loss(nnx.merge(graph, state), batch, None).metrics["loss"]
