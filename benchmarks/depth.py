@@ -1,0 +1,132 @@
+"""The scanned step at 4+4 and 24+24 layers, beside a release, in one run.
+
+It gives the length of the lowered step, the CPU seconds of its compile and of creating the state,
+and how far losses stray when scanned and unrolled runs resume each other's checkpoints and the
+release's. The model is narrow, since a compile costs by the operation and not by its size.
+"""
+
+import argparse
+import io
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from typing import Any
+
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+MODEL = """model.d_model=128 model.d_ff=128 model.num_heads=2 model.d_kv=16 model.dropout_rate=0.1
+    data.input_length=32 data.eval=null train.global_batch_size=4 tpu.memory_optimization=custom"""
+STEPS = 6
+
+
+def config(depth: int, scan: bool, *words: str) -> Any:
+    from tpuframe.run import load_config
+
+    layers = [f"model.num_{stack}_layers={depth}" for stack in ("encoder", "decoder")]
+    return load_config(
+        "quickstart", [*MODEL.split(), *layers, f"memory.scan_layers={scan}", *words]
+    )
+
+
+def costs(depth: int) -> dict[str, float]:
+    import jax
+
+    from tpuframe.run import lower_train_step
+    from tpuframe.run.lowering import describe_step
+
+    lowered = lower_train_step(config(depth, True), jax.devices()).lowered
+    text, began = lowered.as_text(), time.process_time()
+    lowered.compile()
+    found = {"lines": text.count("\n"), "bytes": len(text), "compile": time.process_time() - began}
+    began = time.process_time()
+    program = describe_step(*config(depth, True).placed_on(jax.devices())[:2])[1]
+    jax.block_until_ready(program.initial_state())
+    return found | {"create": time.process_time() - began}
+
+
+def losses(run_dir: str, legs: list[tuple[bool, int]]) -> list[float]:
+    """Trains to each step in turn, scanned or not."""
+    from tpuframe.run import train
+
+    for scan, steps in legs:
+        train(config(2, scan, f"run_dir={run_dir}", f"train.steps={steps}", "train.log_every=1"))
+    lines = pathlib.Path(run_dir, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line)["loss"] for line in lines]
+
+
+def ask(source: pathlib.Path, folder: str, devices: int, function: str, *arguments: Any) -> Any:
+    """Calls a function of this file in a new process that imports tpuframe from `source`."""
+    settings = {"PYTHONPATH": source, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices}
+    if function == "losses":
+        settings["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/cache"
+    result = subprocess.run(
+        [sys.executable, os.path.abspath(__file__), "--call", json.dumps([function, *arguments])],
+        cwd=folder,
+        env=os.environ | {name: str(value) for name, value in settings.items()},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode:
+        raise SystemExit(result.stderr)
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def unpacked(release: str, folder: str) -> pathlib.Path:
+    if os.path.isdir(release):
+        return pathlib.Path(release).resolve()
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True, check=True)
+    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(f"{folder}/release", filter="data")
+    return pathlib.Path(folder, "release")
+
+
+def compare_costs(release: pathlib.Path, folder: str, devices: int, depths: list[int]) -> None:
+    deepest = []
+    for name, source in (("release", release), ("this tree", ROOT)):
+        found = [ask(source, folder, devices, "costs", depth) for depth in depths]
+        for depth, x in zip(depths, found, strict=True):
+            seconds = f"compile {x['compile']:.1f} s, creation {x['create']:.1f} s"
+            print(f"{name}, {depth}+{depth}: {x['lines']} lines, {seconds}", flush=True)
+        lines, size = (found[-1][key] / found[0][key] for key in ("lines", "bytes"))
+        print(f"{name}: the step grows {lines:.3f}x in lines and {size:.3f}x in bytes")
+        deepest.append(found[-1])
+    compiles, creates = (deepest[0][key] / deepest[1][key] for key in ("compile", "create"))
+    print(f"at {depths[-1]}+{depths[-1]}: compile {compiles:.1f}x, creation {creates:.1f}x as fast")
+
+
+def compare_losses(release: pathlib.Path, folder: str, devices: int) -> None:
+    expected = ask(release, folder, devices, "losses", "unbroken", [(True, STEPS)])
+    ask(release, folder, devices, "losses", "inherited", [(True, 2)])
+    for name, run_dir, legs in [
+        ("release, scanned, unrolled", "inherited", [(True, 4), (False, STEPS)]),
+        ("unrolled, scanned", "own", [(False, 3), (True, STEPS)]),
+    ]:
+        found = ask(ROOT, folder, devices, "losses", run_dir, legs)
+        gap = max(abs(a - b) for a, b in zip(found, expected, strict=True))
+        print(f"{name}: {STEPS} losses within {gap:.1e} of the release's unbroken run", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--release", default="5e62533", help="a commit, or a folder that holds it")
+    parser.add_argument("--depths", type=int, nargs="+", default=[4, 24])
+    parser.add_argument("--devices", type=int, default=2, help="simulated, for the collectives")
+    parser.add_argument("--only", choices=["costs", "losses"])
+    parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.call:
+        print(json.dumps({"costs": costs, "losses": losses}[args.call[0]](*args.call[1:])))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        release = unpacked(args.release, folder)
+        if args.only != "losses":
+            compare_costs(release, folder, args.devices, args.depths)
+        if args.only != "costs":
+            compare_losses(release, folder, args.devices)
+
+
+if __name__ == "__main__":
+    main()
