@@ -79,7 +79,8 @@ def unpacked(release: str, folder: str) -> pathlib.Path:
     if os.path.isdir(release):
         return pathlib.Path(release).resolve()
     archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True, check=True)
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(f"{folder}/release", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(f"{folder}/release", filter="data")
     return pathlib.Path(folder, "release")
 
 
