@@ -50,7 +50,7 @@ def costs(depth: int) -> dict[str, float]:
 
 def losses(run_dir: str, legs: list[tuple[bool, int]]) -> list[float]:
     """Trains to each step in turn, scanned or not."""
-    from tpuframe.run import train
+    from tpuframe.run.train import train
 
     for scan, steps in legs:
         train(config(2, scan, f"run_dir={run_dir}", f"train.steps={steps}", "train.log_every=1"))
