@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from tpuframe.generation import decoder
 from tpuframe.generation.search import Search
+from tpuframe.parallel.sharding import batch_shards
 
 
 def one_batch(config, length=16):
@@ -12,8 +13,10 @@ def one_batch(config, length=16):
 
     def generate(model, ids):
         queue = decoder.read_inputs(model, search, ids, (ids != 0).astype(jnp.int32))
-        slots = decoder.empty_slots(model, (search, jax.ShapeDtypeStruct(ids.shape, ids.dtype)))
+        room = decoder.Room(search, jax.ShapeDtypeStruct(ids.shape, ids.dtype), length)
+        taken = jnp.zeros(batch_shards(jax.sharding.get_abstract_mesh()), jnp.int32)
         scalars = jnp.uint32(0), jnp.int32(length), jnp.bool_(True)
-        return decoder.decode(model, search, slots, queue, jnp.arange(len(ids)), *scalars)[1]
+        arguments = {}, queue, jnp.arange(len(ids)), taken, *scalars
+        return decoder.decode(model, room, decoder.empty_slots(model, room), *arguments)[2]
 
     return generate

@@ -106,6 +106,55 @@ def test_beam_search(folder, model, penalty, axes):
     assert found != [reference_beams(inputs, 3, 14, 0.0) for inputs in INPUTS]
 
 
+@pytest.mark.slow
+def test_slots_that_grow_and_shrink_change_no_output(folder, model):
+    rng = np.random.default_rng(0)
+    inputs = [rng.integers(1, VOCABULARY, n) for n in rng.permutation([*range(1, 21)] * 2)]
+    settings = {"beams": 2, "max_new_tokens": 40}
+    expected = run(model, inputs, batch_size=64, **settings)
+    assert min(map(len, expected)) < 16 and max(map(len, expected)) > 32
+    model = load_pretrained(folder, mesh=create_mesh(axes={"data": 2, "tensor": 4}))
+    assert run(model, inputs, batch_size=4, **settings) == expected
+
+
+def test_penalties_give_the_ids_and_scores_of_transformers(model):
+    """From transformers 5.27.1, with a digit for each id."""
+
+    def digits(ids):
+        return "".join(map(str, ids))
+
+    settings = {"repetition_penalty": 1.6, "no_repeat_ngram_size": 3, "min_new_tokens": 5}
+    found = " ".join(map(digits, run(model, INPUTS[::2], max_new_tokens=14, **settings)))
+    assert found == "8264751 8640562341 84662395626201 826471 826401 8626201 8082641"
+
+    settings = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 4}
+    config = GenerationConfig(beams=3, length_penalty=0.6, max_new_tokens=14, **settings)
+    options = {"batch_size": 3, "n_best": 2, "compiler_options": FAST_COMPILE}
+    best, second = zip(*generate(model, INPUTS[::2], config, **options), strict=True)
+    assert " ".join(digits(x.ids) for x in best) == "826401 86401 846601 826401 826401 86201 86201"
+    found = " ".join(digits(x.ids) for x in second)
+    assert found == "826201 869801 8466201 826466201 86201 862001 826401"
+    scores = [-2.45668, -1.94733, -1.96607, -2.54413, -2.07812, -2.35403, -2.24737]
+    assert [x.score for x in second] == pytest.approx(scores, abs=1e-4)
+
+
+def test_embeddings_stand_for_ids(model):
+    table = np.asarray(model.embedding.table[...])
+    found = run(model, [table[ids] for ids in INPUTS[:4]], max_new_tokens=6)
+    assert found == [reference_greedy(TENSORS, ids, 6) for ids in INPUTS[:4]]
+
+
+def test_inherited_settings_give_way_to_written_ones():
+    def merged(given, inherited):
+        return GenerationConfig.from_mapping(given).with_defaults(inherited, "a model")
+
+    assert merged({"beams": 1}, {"beams": 3, "min_new_tokens": 2}) == GenerationConfig(
+        min_new_tokens=2
+    )
+    assert merged({"top_k": 5}, {"beams": 3}) == GenerationConfig(top_k=5)
+    assert merged({"beams": 2}, {"top_p": 0.5}) == GenerationConfig(beams=2)
+
+
 def test_samples_depend_on_the_seed_and_not_on_the_batch(model):
     settings = {"temperature": 2.0, "max_new_tokens": 10}
     first = run(model, **settings)

@@ -40,8 +40,11 @@ class Runner:
         self._weights, tree = jax.tree.flatten(state)
         self._structure = _Structure(graph, tree)
         self._options = tuple((compiler_options or {}).items())
-        mesh = getattr(getattr(self._weights[0], "sharding", None), "mesh", None)
+        sharding = getattr(self._weights[0], "sharding", None)
+        mesh = getattr(sharding, "mesh", None)
         self._mesh = mesh if mesh is not None and set(AXES) <= set(mesh.axis_names) else None
+        devices = getattr(sharding, "device_set", ())
+        self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
         self.shards = batch_shards(self._mesh) if self._mesh else 1
 
     def rows(self, examples: int, batch_size: int) -> int:

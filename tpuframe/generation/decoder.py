@@ -12,6 +12,7 @@ from flax import nnx
 from tpuframe.generation.batching import for_host
 from tpuframe.generation.decoding import Cache, Generative, Memory
 from tpuframe.generation.search import Context, Found, Row, Search
+from tpuframe.layers import weights_first
 from tpuframe.layers.kv_cache import Cursor
 from tpuframe.parallel.sharding import batch_shards, constrain
 
@@ -29,44 +30,65 @@ class Slots(NamedTuple):
     cache: Cache
 
 
+class Room(NamedTuple):
+    """The shape of the slots."""
+
+    search: Search
+    batch: jax.ShapeDtypeStruct
+    """Of the padded inputs."""
+    cache_length: int
+
+
+class Progress(NamedTuple):
+    left: Found
+    """What each queued input found in the slot that it took."""
+    current: Found
+    positions: jax.Array
+
+
 def read_inputs(
     model: Generative, search: Search, inputs: jax.Array, segment_ids: jax.Array
 ) -> Inputs:
-    return _placed(_prefill(model, search, inputs, segment_ids)[0])
+    return _placed(_prefill(model, search, search.length, inputs, segment_ids)[0])
 
 
-def resized(model: Generative, static: tuple[Search, Any], inputs: Inputs) -> Inputs:
-    """Pads or cuts inputs to what a batch of another shape would give."""
-
-    def fit(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-        changes = [(0, new - old, 0) for old, new in zip(x.shape, wanted.shape, strict=True)]
-        return jax.lax.pad(x, jnp.zeros((), x.dtype), changes)
-
-    return _placed(jax.tree.map(fit, inputs, _shapes(model, *static)[0]))
+def resized_inputs(model: Generative, room: Room, inputs: Inputs) -> Inputs:
+    return _placed(jax.tree.map(_resized, inputs, _shapes(model, room)[0]))
 
 
-def empty_slots(model: Generative, static: tuple[Search, Any]) -> Slots:
-    search, batch = static
-    inputs, cache = jax.tree.map(jnp.zeros_like, _shapes(model, search, batch))
-    rows = jax.vmap(search.start)(jnp.full(batch.shape[0], -1, jnp.int32))
+def resized_cache(model: Generative, room: Room, cache: Cache) -> Cache:
+    return _placed(jax.tree.map(_resized, cache, _shapes(model, room)[1]))
+
+
+def empty_slots(model: Generative, room: Room) -> Slots:
+    inputs, cache = jax.tree.map(jnp.zeros_like, _shapes(model, room))
+    rows = jax.vmap(room.search.start)(jnp.full(room.batch.shape[0], -1, jnp.int32))
     return _placed(Slots(rows, inputs, cache))
+
+
+def transposed_kernels(model: Any, _static: None) -> weights_first.Kernels:
+    return weights_first.transposed_kernels(model)
 
 
 def decode(
     model: Generative,
-    search: Search,
+    room: Room,
     slots: Slots,
+    kernels: weights_first.Kernels,
     queue: Inputs,
     numbers: jax.Array,
+    taken: jax.Array,
     seed: jax.Array,
     limit: jax.Array,
     is_last: jax.Array,
-) -> tuple[Slots, tuple[Found, Found]]:
+) -> tuple[Slots, jax.Array, Progress]:
     """Steps until every queued input has a slot or, for the last queue, until all have ended.
 
-    `numbers` has each queued input's index, and -1 after a shard's last. `limit` is at most the
-    search's length. Also returns what each queued input found in its slot, and the slots' state.
+    It stops early if an output has filled the cache. `numbers` has each queued input's index, and
+    -1 after a shard's last. `taken` says how far each shard is through its queue, and comes back
+    moved on. `limit` is at most the search's length.
     """
+    search = room.search
     shards = batch_shards(jax.sharding.get_abstract_mesh())
 
     def by_shard(tree: Any) -> Any:
@@ -86,14 +108,17 @@ def decode(
         return _Refilling(*whole(moved), taken)
 
     def goes_on(carry: tuple[_Refilling, Cache]) -> jax.Array:
-        return (carry[0].taken < queued).any() | (is_last & carry[0].rows.found.is_open.any())
+        is_open, position = carry[0].rows.found.is_open, carry[0].rows.position
+        has_work = (carry[0].taken < queued).any() | (is_last & is_open.any())
+        return has_work & ~(is_open & (position >= room.cache_length)).any()
 
     def step(carry: tuple[_Refilling, Cache]) -> tuple[_Refilling, Cache]:
         state = jax.lax.while_loop(can_refill, refill, carry[0])
         rows, inputs = state.rows, state.inputs
-        # A slot that has ended still takes the step, where it must cost no more than a new one.
-        cursor = Cursor(jnp.where(rows.found.is_open, rows.position, 0), rows.lineage)
-        logits, cache = model.decode_next(rows.last, inputs.memory, carry[1], cursor)
+        lineage = None if rows.lineage is None else rows.lineage[..., : room.cache_length]
+        cursor = Cursor(jnp.where(rows.found.is_open, rows.position, 0), lineage)
+        with weights_first.using(model, kernels) as same:
+            logits, cache = same.decode_next(rows.last, inputs.memory, carry[1], cursor)
         if search.logits_hook:
             logits = search.logits_hook(logits, rows.ids, rows.position)
         extend = jax.vmap(search.extend, (0, 0, 0, None, None))
@@ -101,18 +126,17 @@ def decode(
         return state._replace(rows=_placed(rows)), _placed(cache)
 
     nobody = jax.vmap(search.start)(jnp.full_like(numbers, -1)).found
-    start = _Refilling(slots.rows, slots.inputs, nobody, jnp.zeros_like(queued))
+    start = _Refilling(slots.rows, slots.inputs, nobody, taken)
     state, cache = jax.lax.while_loop(goes_on, step, (start, slots.cache))
-    return _placed(Slots(state.rows, state.inputs, cache)), for_host((state.left, state.rows.found))
+    progress = for_host(Progress(state.left, state.rows.found, state.rows.position))
+    return _placed(Slots(state.rows, state.inputs, cache)), _placed(state.taken), progress
 
 
 class _Refilling(NamedTuple):
     rows: Row
     inputs: Inputs
     left: Found
-    """What each queued input found in its slot."""
     taken: jax.Array
-    """How far each shard is through its queue."""
 
 
 def _refill_one(
@@ -142,10 +166,10 @@ def _refill_one(
 
 
 def _prefill(
-    model: Generative, search: Search, inputs: jax.Array, segment_ids: jax.Array
+    model: Generative, search: Search, length: int, inputs: jax.Array, segment_ids: jax.Array
 ) -> tuple[Inputs, Cache]:
     encoded = model.encode(inputs, segment_ids)
-    memory, cache = model.prefill(encoded, segment_ids, search.config.beams, search.length)
+    memory, cache = model.prefill(encoded, segment_ids, search.config.beams, length)
     start = jnp.full((len(inputs), 1), search.start_id, jnp.int32)
     if not getattr(model, "continues_input", False):
         context = Context(start, jnp.ones(len(inputs), jnp.int32))
@@ -156,10 +180,18 @@ def _prefill(
     return Inputs(memory, context), cache
 
 
-def _shapes(model: Generative, search: Search, batch: jax.ShapeDtypeStruct) -> tuple[Inputs, Cache]:
-    segment_ids = jax.ShapeDtypeStruct(batch.shape[:2], jnp.int32)
-    # On a copy, since a part may write to its state.
-    return jax.eval_shape(lambda *x: _prefill(nnx.clone(model), search, *x), batch, segment_ids)
+def _shapes(model: Generative, room: Room) -> tuple[Inputs, Cache]:
+    def on_a_copy(*batch: jax.Array) -> tuple[Inputs, Cache]:  # A part may write to its state.
+        return _prefill(nnx.clone(model), room.search, room.cache_length, *batch)
+
+    segment_ids = jax.ShapeDtypeStruct(room.batch.shape[:2], jnp.int32)
+    return jax.eval_shape(on_a_copy, room.batch, segment_ids)
+
+
+def _resized(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    """Padded with zeros, or cut."""
+    changes = [(0, new - old, 0) for old, new in zip(x.shape, wanted.shape, strict=True)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), changes)
 
 
 def _placed(tree: Any) -> Any:

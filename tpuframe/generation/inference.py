@@ -12,10 +12,14 @@ from tpuframe.generation import decoder
 from tpuframe.generation.batching import Ids, Runner, batches, bucket, padded
 from tpuframe.generation.decoding import GenerationConfig, Generative, LogitsHook, stop_ids
 from tpuframe.generation.search import Found, Search
+from tpuframe.layers import weights_first
 
 DEFAULT_NEW_TOKENS = 128
 
-_SHORTEST_INPUT = 16
+_SHORTEST = 16
+_SMALL_CACHE = 64
+# With more batches than this, less padding repays compiling for more lengths.
+_BATCHES_FOR_MORE_SIZES = 8
 
 
 class Hypothesis(NamedTuple):
@@ -98,35 +102,66 @@ def _decode_all(
     seed: int,
     limit: int,
 ) -> Iterator[Found]:
-    """Queues one batch after another. The slots shrink once their longer inputs have ended."""
+    """Queues one batch after another. The slots grow and shrink with what they hold."""
     sizes = [len(x) for x in inputs]
+    is_long_job = len(inputs) > _BATCHES_FOR_MORE_SIZES * rows
+    # Every step reads the whole cache, but a small one hardly counts.
+    fits_cache = is_long_job and search.length * search.config.beams > _SMALL_CACHE
     # Dealt out like cards, so that every shard has as much to do.
     dealt = np.arange(rows).reshape(-1, runner.shards).T.ravel()
-    slots, room, needed, left = None, 0, 0, len(inputs)
+    slots, left, longest_input, longest_output = _Slots(runner), len(inputs), 0, 0
+    kernels = {}
+    if inputs and runner.is_one_cpu and rows * search.config.beams in weights_first.USEFUL_ROWS:
+        kernels = runner(decoder.transposed_kernels, None)
     for indices in batches(sizes, rows):
-        length = bucket(sizes[indices[0]], _SHORTEST_INPUT)
+        length = bucket(sizes[indices[0]], _SHORTEST)
+        if is_long_job:  # A CPU compiles quickly, and pays in full for padding.
+            step = length // (8 if runner.is_one_cpu else 4)
+            length = sizes[indices[0]] + -sizes[indices[0]] % step
         values, segment_ids = padded([inputs[i] for i in indices], rows, length)
         numbers = np.full(rows, -1, np.int32)
         numbers[: len(indices)] = np.add(indices, first_index)
         queue = runner(decoder.read_inputs, search, values[dealt], segment_ids[dealt])
 
-        wanted = bucket(max(length, needed), _SHORTEST_INPUT)
-        static = search, jax.ShapeDtypeStruct((rows, wanted, *values.shape[2:]), values.dtype)
-        if slots is None:
-            slots = runner(decoder.empty_slots, static)
-        elif wanted != room:
-            slots = slots._replace(inputs=runner(decoder.resized, static, slots.inputs))
-        if wanted != length:
-            queue = runner(decoder.resized, static, queue)
-        room, left = wanted, left - len(indices)
-
+        shape = rows, bucket(max(length, longest_input), _SHORTEST), *values.shape[2:]
+        room = decoder.Room(search, jax.ShapeDtypeStruct(shape, values.dtype), search.length)
+        if shape[1] != length:
+            queue = runner(decoder.resized_inputs, room, queue)
+        left, taken = left - len(indices), np.zeros(runner.shards, np.int32)
         scalars = np.uint32(seed), np.int32(limit), np.bool_(not left)
-        slots, found = runner(
-            decoder.decode, search, queue, numbers[dealt], *scalars, donated=slots
-        )
-        ended, current = jax.device_get(found)
-        yield from (ended, current)
-        needed = max((sizes[n - first_index] for n in current.number[current.is_open]), default=0)
+        is_full = True
+        while is_full:
+            if fits_cache:
+                wanted = bucket(longest_output + 1, min(shape[1], 2 * _SHORTEST))
+                room = room._replace(cache_length=min(wanted, search.length))
+            arguments = kernels, queue, numbers[dealt], taken, *scalars
+            taken, (ended, current, positions) = slots.decode(room, *arguments)
+            yield from (ended, current)
+            furthest = int(positions[current.is_open].max(initial=0))
+            is_full = furthest >= room.cache_length
+            longest_output = max(furthest, int(ended.lengths.max()))
+        still_open = current.number[current.is_open] - first_index
+        longest_input = max((sizes[index] for index in still_open), default=0)
+
+
+class _Slots:
+    """The decoder's state on the devices."""
+
+    _slots: decoder.Slots
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._room: decoder.Room | None = None
+
+    def decode(self, room: decoder.Room, *arguments: Any) -> tuple[Any, decoder.Progress]:
+        run, before, self._room = self._runner, self._room, room
+        slots = run(decoder.empty_slots, room) if before is None else self._slots
+        if before and before.batch != room.batch:
+            slots = slots._replace(inputs=run(decoder.resized_inputs, room, slots.inputs))
+        if before and before.cache_length != room.cache_length:
+            slots = slots._replace(cache=run(decoder.resized_cache, room, slots.cache))
+        self._slots, taken, progress = run(decoder.decode, room, *arguments, donated=slots)
+        return taken, jax.device_get(progress)
 
 
 def _check_inputs(inputs: Sequence[Any], config: Any) -> None:

@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from tpuframe.kernels.attention import matmul_precision
+from tpuframe.layers import weights_first
 from tpuframe.layers.config import Execution, LayerConfig
 
 
@@ -50,6 +51,8 @@ def matmul(
 ) -> jax.Array:
     """`x @ kernel`, or `x @ kernel.T`, in the compute type."""
     x = x.astype(execution.dtype)
+    if weights_first.is_on.get():
+        return weights_first.matmul(x, kernel if transposed else kernel.T)
     axes, out_dtype = "oi" if transposed else "io", jnp.dtype(out_dtype or execution.dtype)
     if x.dtype == out_dtype == jnp.dtype(execution.gradient_dtype):
         return _contract(f"...i,{axes}->...o", x, kernel, out_dtype)

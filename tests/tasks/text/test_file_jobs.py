@@ -97,7 +97,11 @@ def test_a_job_killed_again_and_again_writes_what_an_unbroken_one_does(model, tm
     command = "generate", model, "--input", source, "--temperature=1", "--max-new-tokens=8", *EXACT
     tpuframe(*command, "--out", whole := tmp_path / "whole.jsonl")
     out = tmp_path / "out.jsonl"
-    for share, number, status in ((0, signal.SIGKILL, -9), (0.3, signal.SIGKILL, -9), (0.6, 15, 143)):
+    for share, number, status in (
+        (0, signal.SIGKILL, -9),
+        (0.3, signal.SIGKILL, -9),
+        (0.6, 15, 143),
+    ):
         job, size = processes.start(*command, "--out", out), share * whole.stat().st_size
         wait_until(lambda size=size: out.exists() and out.stat().st_size > size)
         job.popen.send_signal(number)

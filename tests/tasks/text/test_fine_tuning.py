@@ -142,7 +142,7 @@ def test_eval_on_another_mesh_keeps_a_long_target_whole(tuned, tmp_path):
 
 def test_metrics_can_cover_the_first_examples_only(tuned, tmp_path):
     ids = reference_greedy(tuned.tensors, byte_ids(">a"), 5)
-    pairs = [("a", load_tokenizer("bytes").decode(ids, sentinels=False))] * 9 + [("a", "no")] * 4
+    pairs = [("a", load_tokenizer("bytes").decode(ids, sentinels=False))] * 9 + [("b", "no")] * 4
     words = write_pairs(tmp_path / "a.jsonl", pairs), "eval.max_examples=10", "--json", *ONE_DEVICE
     figures = json.loads(tpuframe("eval", tuned.run, *words)[0])
     assert [figures[key] for key in ("examples", "scored_examples", "exact_match")] == [13, 10, 90]

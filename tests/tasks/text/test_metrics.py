@@ -4,11 +4,62 @@ import random
 
 import pytest
 
-from tpuframe.tasks.text.metrics import bleu, chrf, common_length, exact_match, rouge_l
+from tpuframe.tasks.text.metrics import (
+    METRICS,
+    bleu,
+    chrf,
+    common_length,
+    exact_match,
+    f1,
+    rouge_1,
+    rouge_l,
+)
 
 
 def test_exact_match_ignores_only_outer_space():
     assert exact_match([" a b\n", "A", "a  b", ""], ["a b", "a", "a b", ""]) == 50
+
+
+def test_rouge_equals_rouge_score_with_several_references():
+    """The figures are means of `RougeScorer.score_multi`."""
+    rng = random.Random(0)
+    words = [
+        "a",
+        "b",
+        "c",
+        "The",
+        "für",
+        "Größe",
+        "cat,",
+        "3",
+        "x-y",
+        "\n",
+        "\n",
+        ".",
+        "İs",
+        "ﬁn",
+        "2²",
+        "ª",
+    ]
+
+    def text():
+        return " ".join(rng.choices(words, k=rng.randrange(14)))
+
+    pairs = [(text(), [text() for _ in range(rng.randint(1, 3))]) for _ in range(300)]
+    found = [METRICS[f"rouge_{x}"](*zip(*pairs, strict=True)) for x in (1, 2, "lsum")]
+    assert found == pytest.approx([27.882297064382, 10.515711850937, 25.086455346054])
+    assert rouge_1(["Привет, мир"], ["привет"]) == pytest.approx(200 / 3)
+
+
+def test_f1_drops_articles_and_punctuation_and_takes_the_best_reference():
+    assert f1(
+        ["The Eiffel tower!", "a"], [["Paris", "an Eiffel Tower in Paris"], ""]
+    ) == pytest.approx(100 * (2 / 3 + 1) / 2)
+
+
+def test_outputs_may_differ_in_their_number_of_references():
+    outputs, references = ["a b c d", "e f g h i"], [["x y", "z", "a b c d"], "e f g h i"]
+    assert [score(outputs, references) for score in METRICS.values()] == pytest.approx([100] * 8)
 
 
 def test_bleu_pools_the_corpus_and_penalises_brevity():
