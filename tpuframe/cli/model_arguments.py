@@ -87,5 +87,5 @@ def _job(args: argparse.Namespace, make_job: MakeJob) -> "FileJob":
     from tpuframe.generation.result_files import check_unused
 
     if args.out is not None:
-        check_unused(args.out)
+        check_unused(args.out, getattr(args, "input", None) or getattr(args, "file", None))
     return make_job(args)

@@ -83,7 +83,7 @@ class FileJob:
         if done != start:
             raise UserError(
                 f"{out} holds results for other records than the first {start.records:,} of this "
-                "input; choose another --out, or remove it to start again."
+                f"input; choose another --out, or remove it and any {out}.parts to start again."
             )
         if start.records:
             logger.info("%s has %s results already", out, f"{start.records:,}")

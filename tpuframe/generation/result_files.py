@@ -8,6 +8,7 @@ import abc
 import base64
 import contextlib
 import fcntl
+import fnmatch
 import io
 import json
 import math
@@ -59,13 +60,17 @@ def json_line(row: Row) -> str:
     return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", line)
 
 
-def check_unused(out: str) -> None:
+def check_unused(out: str, source: str | None = None) -> None:
     """Refuses at once what no job could write to, whatever its settings."""
     path = to_path(out)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"--out {out}: results are JSON lines or Parquet; use .jsonl or .parquet.")
     if out.endswith("/") or path.is_dir():
         raise UserError(f"--out {out} is a folder; name a file, such as results.jsonl.")
+    if source and "://" not in source.removeprefix("gs://"):
+        read = str(to_path(source))
+        if any(fnmatch.fnmatchcase(str(x), read) for x in (path, *path.parents)):
+            raise UserError(f"--out {out} would be read as part of {source}; write it elsewhere.")
     if path.exists() and not _notes_path(path).exists():
         raise UserError(f"{out} exists, and is not a job's output; choose another --out.")
 

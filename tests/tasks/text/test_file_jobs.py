@@ -84,7 +84,8 @@ def test_bad_requests_are_refused_before_the_model_loads(model, pairs):
     for words, message in (
         (("score", model, pairs, "--choices=a,,b"), "empty choice"),
         (("score", model, pairs, "--choices=a,a"), "the same to the tokenizer"),
-        (("score", model, pairs, "--out", pairs), "not a job's output"),
+        (("score", model, "other.jsonl", "--out", pairs), "not a job's output"),
+        (("score", model, pairs.parent, "--out", pairs.with_stem("out")), "read as part of"),
         (("score", model, pairs, "data.target_field=label"), "no field 'label'"),
         (("generate", model, "--text=a", "--n-best=2"), "at least 2 beams"),
     ):
