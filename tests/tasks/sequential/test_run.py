@@ -1,5 +1,6 @@
 import collections
 import csv
+import functools
 import json
 import pathlib
 import shutil
@@ -12,11 +13,13 @@ import pyarrow.parquet
 import pytest
 from flax import nnx
 
+from tests.lowering.support import kernel_names, tpu_devices
 from tpuframe import create_mesh
 from tpuframe.cli import main
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.run import load_config
 from tpuframe.run.loading import open_model
+from tpuframe.run.lowering import lower_train_step
 from tpuframe.tasks.sequential.events import Events
 
 SAMPLE = pathlib.Path(__file__).parents[2] / "formats/v1_sequential"
@@ -145,3 +148,13 @@ def test_memory_keys_act():
     assert "prevent_cse" in step_text(*custom, "memory.remat=full")
     chunked = step_text(*custom, "memory.remat=none", "memory.loss_chunks=4")
     assert "f32[8,12,16]" in chunked and "f32[8,48,16]" not in chunked
+
+
+@pytest.mark.slow
+def test_the_step_lowers_for_a_tpu_with_flash_attention(monkeypatch):
+    keys = "tpu.tpu_version=v5e tpu.pod_topology=2x4 tpu.mixed_precision=true model.num_layers=1"
+    config = load_config("sequential", [f"data.train={LOG}", *keys.split()])
+    for_tpu = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
+    monkeypatch.setattr(jax.stages.Traced, "lower", for_tpu)
+    step = lower_train_step(config, tpu_devices("v5e"))
+    assert any("flash" in name for name in kernel_names(step.lowered))

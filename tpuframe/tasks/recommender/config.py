@@ -23,7 +23,7 @@ from tpuframe.tasks.recommender.records import Encoder, Sizes
 from tpuframe.tasks.recommender.sections import RecommenderDataConfig
 from tpuframe.tasks.recommender.spool import Dataset, read_dataset
 from tpuframe.tasks.recommender.summary import Summary, summarize
-from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_schedule
+from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_problems, table_schedule
 from tpuframe.tasks.recommender.task import RecommenderTask, Scorer
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.trainer import Trainer
@@ -50,10 +50,7 @@ class RecommenderRunConfig(RunConfig):
     def problems(self) -> Iterator[Problem]:
         if self.train.watched_metric and not self.data.has_eval:
             yield self.train.watching_key, "needs evaluation; set data.eval or data.holdout."
-        if self.train.microbatches > 1:
-            yield "train.microbatches", "must be 1, since tables are updated from whole batches."
-        if self.tpu.gradient_compression:
-            yield "tpu.gradient_compression", "does not apply to a recommender; remove it."
+        yield from table_problems(self)
         if self.model.backend == "sparsecore" and not self.tpu.experimental_features:
             yield (
                 "model.backend",
@@ -104,6 +101,8 @@ class RecommenderRunConfig(RunConfig):
             return Scorer(self.model, trainer.model, mesh).evaluate(batcher.in_order(held_out))
 
         rows = ", ".join(f"{name} {count:,}" for name, count in sizes.table_rows.items())
+        if len(tables) > 5:
+            rows = f"{sum(sizes.table_rows.values()):,} in {len(tables)} tables"
         width = self.model.embedding_dim
         logger.info(f"data: {len(train):,} training examples; table rows of width {width}: {rows}")
         return Job(

@@ -1,7 +1,7 @@
 """What tasks on sharded embedding tables share: a host's rows, the schedule, the data's size."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from tpuframe.config import Problem
 from tpuframe.errors import ConfigError
 from tpuframe.tasks.config import RunConfig
 from tpuframe.training.optimizer import make_schedule
@@ -25,6 +26,13 @@ def host_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
         raise ConfigError([("train.global_batch_size", message)])
     is_own = [device.process_index == jax.process_index() for device in mesh.devices.flat]
     return np.flatnonzero(np.repeat(is_own, batch_size // mesh.size))
+
+
+def table_problems(config: RunConfig) -> Iterator[Problem]:
+    if config.train.microbatches > 1:
+        yield "train.microbatches", "must be 1, since tables are updated from whole batches."
+    if config.tpu.gradient_compression:
+        yield "tpu.gradient_compression", "does not apply to a recommender; remove it."
 
 
 def table_schedule(config: RunConfig, peak: float) -> optax.Schedule:

@@ -80,7 +80,7 @@ class Scorer:
             found = _score_batch(*static, self._state, place_batch(batch, self._mesh))
             is_real, *outputs = jax.device_get(found)
             results.append([output[is_real] for output in outputs])
-            progress.add(len(is_real))
+            progress.add(int(is_real.sum()))
         return [np.concatenate(pieces) for pieces in zip(*results, strict=True)]
 
 

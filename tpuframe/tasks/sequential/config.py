@@ -17,7 +17,7 @@ from tpuframe.models.sequential.config import SequentialConfig
 from tpuframe.parallel.chips import chip_for_device_kind
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
-from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_schedule
+from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_problems, table_schedule
 from tpuframe.tasks.sequential.batches import Candidates, HistoryBatches, TrainingRows
 from tpuframe.tasks.sequential.events import Events, read_events
 from tpuframe.tasks.sequential.ranking import HeldOut, Ranker
@@ -29,6 +29,7 @@ from tpuframe.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 _FIXED_MODEL_KEYS = ("d_model", "d_ff", "num_heads", "num_layers", "max_length")
+_FEW_STEPS = 500
 _read_ahead = ReadAhead()
 
 
@@ -39,10 +40,7 @@ class SequentialRunConfig(RunConfig):
     data: EventDataConfig = dataclasses.field(default_factory=EventDataConfig)
 
     def problems(self) -> Iterator[Problem]:
-        if self.train.microbatches > 1:
-            yield "train.microbatches", "must be 1, since tables are updated from whole batches."
-        if self.tpu.gradient_compression:
-            yield "tpu.gradient_compression", "does not apply to a recommender; remove it."
+        yield from table_problems(self)
         names = [f"{name}_at_{k}" for k in self.model.recall_at for name in ("recall", "ndcg")]
         if (self.train.keep_best or "loss").removeprefix("eval_") not in ("loss", *names):
             known = f"evaluation gives loss, {', '.join(names)}; choose one."
@@ -132,6 +130,8 @@ class SequentialRunConfig(RunConfig):
             f"data: {len(events.histories.values):,} events of {len(events.users):,} users on "
             f"{len(events.items):,} items, in {num_rows:,} rows; softmax over {softmax} items"
         )
+        if self.train.epochs and (steps := self.train.steps or 0) < _FEW_STEPS:
+            logger.info(f"{steps} steps are few to learn from; on a small log, raise train.epochs")
         before, targets = HeldOut.of(events.histories, from_end=2)
         if short := len(events.users) - len(targets):
             logger.info(f"{short:,} users have under 3 events, and so no eval event")
