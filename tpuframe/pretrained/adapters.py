@@ -79,8 +79,12 @@ def open_adapter(files: ModelFiles, base_name: str) -> TranslatedFiles:
     )
 
 
-def adapter_settings(base: str, modules: list[str], rank: int, alpha: float) -> dict[str, Any]:
-    """The content of adapter_config.json."""
+def adapter_settings(
+    base: str, modules: list[str], tables: list[str], rank: int, alpha: float
+) -> dict[str, Any]:
+    """The content of adapter_config.json. `tables` names the weights that are saved whole."""
+    # transformers 5 ties a head when it resizes the embedding, so PEFT must keep a copy of its own.
+    heads = [name.removesuffix(".weight") for name in tables if name.startswith("lm_head")]
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM",
@@ -89,6 +93,7 @@ def adapter_settings(base: str, modules: list[str], rank: int, alpha: float) -> 
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": 0.0,
         "target_modules": modules,
+        "modules_to_save": heads or None,
         "bias": "none",
         "inference_mode": True,
     }

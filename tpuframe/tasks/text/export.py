@@ -91,6 +91,6 @@ def _export_adapter(
             "resize_token_embeddings(%d) on the base model before PEFT loads it",
             shape.vocab_size,
         )
-    settings = adapters.adapter_settings(base, list(factors), lora.rank, lora.alpha)
+    settings = adapters.adapter_settings(base, list(factors), list(tables), lora.rank, lora.alpha)
     tensors = adapters.adapter_tensors(factors, tables)
     write_adapter(folder, settings, tensors, tokenizer, dtype, exported.token_ids | generation)
