@@ -13,7 +13,7 @@ from tpuframe.layers.config import LayerConfig
 from tpuframe.layers.context import AttentionContext
 from tpuframe.layers.cores import AttentionCore
 from tpuframe.layers.dense import Dense
-from tpuframe.layers.dropout import split_key
+from tpuframe.layers.dropout import drop_values, split_key
 from tpuframe.layers.kv_cache import Cursor, KeyValues
 from tpuframe.layers.positions import RoPE, segment_positions
 from tpuframe.layers.spec import Buildable, build_module
@@ -113,11 +113,13 @@ class Attention(nnx.Module):
         def to_self(key: jax.Array | None, **options: Any) -> Any:
             options |= {"window": self.window} if self.window else {}
             k, v = self._key_values(x, positions)
+            v, key = self._drop_by_example(v, ids, context, key)
             return self._core(q, k, v, ids, ids, key, self._table(context), self.causal, **options)
 
         def to_memory(key: jax.Array | None, **options: Any) -> Any:
             k, v = self._key_values(self._memory(context))
             memory_ids, causal = context.memory_segment_ids, self.causal and self.cross
+            v, key = self._drop_by_example(v, memory_ids, context, key)
             return self._core(q, k, v, ids, memory_ids, key, None, causal, **options)
 
         if not self.merged:
@@ -217,6 +219,14 @@ class Attention(nnx.Module):
             kv_segment_ids=kv_ids,
             **options,
         )
+
+    def _drop_by_example(
+        self, v: jax.Array, ids: jax.Array | None, context: AttentionContext, key: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The values and the core's key. A core draws by row, which numbered examples must not."""
+        if key is None or ids is None or context.example_ids is None or not self.dropout_rate:
+            return v, key
+        return drop_values(v, self.dropout_rate, key, ids, context.example_ids), None
 
     def _queries(self, x: jax.Array, positions: jax.Array | None) -> jax.Array:
         q = self._heads(self.linear_q, x, self.q_layernorm, positions)

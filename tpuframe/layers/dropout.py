@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from tpuframe.layers.context import AttentionContext
+from tpuframe.layers.positions import segment_positions
 from tpuframe.parallel.stacks import unstack
 
 
@@ -26,6 +27,20 @@ def dropout(
         masks = jax.vmap(jax.vmap(draw))(context.example_ids)
         keep = jnp.take_along_axis(masks, jnp.maximum(context.segment_ids - 1, 0)[..., None], 1)
     return jnp.where(keep, x / (1 - rate), 0)
+
+
+def drop_values(
+    v: jax.Array, rate: float, key: jax.Array, segment_ids: jax.Array, example_ids: jax.Array
+) -> jax.Array:
+    """Attention dropout whose mask follows each example, whichever row it is packed in."""
+
+    def draw(example: jax.Array, position: jax.Array) -> jax.Array:
+        own = jax.random.fold_in(jax.random.fold_in(key, example), position)
+        return jax.random.bernoulli(own, 1 - rate, (v.shape[2], 1))
+
+    examples = jnp.take_along_axis(example_ids, jnp.maximum(segment_ids - 1, 0), 1)
+    keep = jax.vmap(jax.vmap(draw))(examples, segment_positions(segment_ids, v.shape[1]))
+    return jnp.where(keep, v.astype(jnp.float32) / (1 - rate), 0).astype(v.dtype)
 
 
 def split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:

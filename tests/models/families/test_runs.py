@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from tests.lowering.support import kernels, lower_step
 from tests.models.families import seeded
 from tests.models.families.test_agreement import GOLDEN
 from tpuframe.cli import main
@@ -72,6 +73,15 @@ def test_a_preset_is_planned(preset, capsys):
         model.num_encoder_layers=2 model.num_decoder_layers=2""".split()
     assert main(["plan", *words]) == 0
     assert "Fits on v5p" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["t5gemma-2b-2b", "t5gemma-2-270m-270m"])
+def test_a_sharded_step_lowers_for_a_tpu(preset):
+    words = f"""model.preset={preset} model.num_encoder_layers=1 model.num_decoder_layers=1
+        model.sliding_window=256 mesh.data=2 mesh.fsdp=2 mesh.tensor=2 data.input_length=1024
+        tpu.mixed_precision=true train.global_batch_size=8"""
+    assert kernels(lower_step("v5e", words).lowered)
 
 
 def test_the_default_loss_never_holds_whole_logits():
