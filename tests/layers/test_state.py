@@ -64,7 +64,11 @@ def outcome(shares_rngs=False, **execution):
 
 
 @pytest.mark.parametrize(
-    "execution", [{"remat": "full"}, {"remat": "minimal", "scan_layers": True}]
+    "execution",
+    [
+        pytest.param({"remat": "full"}, marks=pytest.mark.slow),
+        {"remat": "minimal", "scan_layers": True},
+    ],
 )
 def test_state_survives(execution):
     gradients, (calls, state) = outcome(**execution)
