@@ -22,7 +22,7 @@ class Loss(NamedTuple):
 
 
 class Task(Protocol):
-    """A model and its loss. docs/flax.md lists the optional members."""
+    """A model and its loss. docs/trainer.md lists the optional members."""
 
     def build(self, rngs: nnx.Rngs) -> nnx.Module:
         """Creates the model. It runs under `jit`, so that weights are born sharded."""
