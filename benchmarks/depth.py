@@ -15,6 +15,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import types
 from typing import Any
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
@@ -34,17 +35,21 @@ def config(depth: int, scan: bool, *words: str) -> Any:
 
 def costs(depth: int) -> dict[str, float]:
     import jax
+    from flax import nnx
 
+    from tpuframe import Trainer
+    from tpuframe.models.t5 import T5, T5Config
     from tpuframe.run import lower_train_step
-    from tpuframe.run.lowering import describe_step
+    from tpuframe.training.optimizer import OptimizerConfig, make_optimizer
 
     lowered = lower_train_step(config(depth, True), jax.devices()).lowered
     text, began = lowered.as_text(), time.process_time()
     lowered.compile()
     found = {"lines": text.count("\n"), "bytes": len(text), "compile": time.process_time() - began}
+    shape = T5Config.preset("tiny", num_encoder_layers=depth, num_decoder_layers=depth)
+    task: Any = types.SimpleNamespace(build=lambda rngs: T5(shape, rngs=rngs))
     began = time.process_time()
-    program = describe_step(*config(depth, True).placed_on(jax.devices())[:2])[1]
-    jax.block_until_ready(program.initial_state())
+    jax.block_until_ready(nnx.state(Trainer(task, make_optimizer(OptimizerConfig())).model))
     return found | {"create": time.process_time() - began}
 
 
