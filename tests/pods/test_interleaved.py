@@ -17,7 +17,7 @@ def t5(folder):
     (folder / "train.jsonl").write_text(records(30))
     (folder / "eval.jsonl").write_text(records(13))
     (folder / "t5.yaml").write_text(CONFIG)
-    return folder / "t5.yaml", "model.dropout_rate=0", "data.pack=false", "eval.metrics=[chrf]"
+    return folder / "t5.yaml", "model.dropout_rate=0", "data.pack=false", "eval.samples=13"
 
 
 def recommender(folder):
@@ -48,5 +48,7 @@ def test_interleaved_hosts_give_the_counts_and_metrics_of_one(processes, tmp_pat
         json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
         for name in ("one", "pod")
     )
-    assert "eval_loss" in one and len(one) > 2
-    assert four == pytest.approx(one, abs=1e-5)
+    assert "eval_loss" in one and four == pytest.approx(one, abs=1e-5)
+    if task is t5:
+        one, four = ((tmp_path / name / "samples/1.jsonl").read_text() for name in ("one", "pod"))
+        assert four == one and one.count("\n") == 13

@@ -77,10 +77,15 @@ def test_a_resume_names_and_records_its_changes(run_dir, capsys, is_edited):
         file.write_text(file.read_text().replace("learning_rate: 0.01", "learning_rate: 0.5"))
         assert train(run_dir, "train.steps=6", config=file) == 0
     else:
-        shutil.rmtree(run_dir / "config_history")  # As in version 1.
-        assert train(run_dir, "train.steps=6", "optimizer.learning_rate=0.5") == 0
+        shutil.rmtree(run_dir / "config_history")  # As in version 1, which had fewer keys too.
+        file = run_dir / "config.yaml"
+        file.write_text(file.read_text().replace("  keep_every: null\n", ""))
+        assert (
+            train(run_dir, "train.steps=6", "optimizer.learning_rate=0.5", "train.keep_every=9")
+            == 0
+        )
     log = capsys.readouterr().err
-    assert "warning: from step 5" in log
+    assert "warning: from step 5" in log and "keep_every" not in log
     assert "optimizer.learning_rate was 0.01, and is now 0.5" in log
     history = (run_dir / "config_history").iterdir()
     rates = {file.name: read(file)["optimizer"]["learning_rate"] for file in history}

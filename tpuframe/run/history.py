@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 
 from tpuframe.checkpoint.run_directory import CONFIG_FILE, HISTORY_FOLDER
-from tpuframe.config import yaml_text
+from tpuframe.config import Section, yaml_text
 from tpuframe.config.sources import read_values
 from tpuframe.errors import UserError
 from tpuframe.storage import names_in, write_atomically
@@ -34,11 +34,14 @@ def held_config(run_dir: epath.Path, step: int, like: RunConfig) -> RunConfig | 
 
 def changes(before: RunConfig | None, now: RunConfig) -> dict[str, str]:
     """A sentence for each key that differs."""
-    old, new = (dict(_flat(config.to_mapping())) for config in (before or now, now))
+    if before is None:
+        return {}
+    old, new = (dict(_flat(config.to_mapping())) for config in (before, now))
     return {
         key: f"{key} was {_shown(old.get(key))}, and is now {_shown(new.get(key))}"
         for key in old | new
         if key != "run_dir" and old.get(key) != new.get(key)
+        if key not in old or _was_written(before, key)
     }
 
 
@@ -53,14 +56,22 @@ def record(run_dir: epath.Path, step: int, config: RunConfig) -> None:
     for first in firsts:
         if first > step:  # Those steps are about to be taken again.
             _file(run_dir, first).unlink()
-    if (changed := changes(before, config)) or before is None:
+    if before is None or before.to_mapping() != config.to_mapping():
         write_atomically(_file(run_dir, step + 1), text)
     write_atomically(latest, text)
-    if changed:
+    if changed := changes(before, config):
         level = logging.INFO if all(k.startswith(_ROUTINE) for k in changed) else logging.WARNING
         lines = "".join(f"\n  {line}" for line in changed.values())
         message = "from step %d the config differs, as %s records:%s"
         logger.log(level, message, step + 1, _file(run_dir, step + 1), lines)
+
+
+def _was_written(section: Any, key: str) -> bool:
+    """A key that is newer than the run has a default there, which says nothing of the run."""
+    name, _, rest = key.partition(".")
+    if not isinstance(section, Section):
+        return True
+    return name in section.given_keys and (not rest or _was_written(getattr(section, name), rest))
 
 
 def _file(run_dir: epath.Path, first_step: int) -> epath.Path:
