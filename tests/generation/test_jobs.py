@@ -107,6 +107,14 @@ def test_other_files_settings_and_records_are_refused_untouched(out):
         run(out.rename(out.with_stem("mine")))
 
 
+def test_an_output_cannot_lie_among_its_inputs(tmp_path):
+    for source in ("a", "a/*.jsonl", "**/*.jsonl", "*"):
+        with pytest.raises(UserError, match="would be read"):
+            result_files.check_unused(f"{tmp_path}/a/out.jsonl", f"{tmp_path}/{source}")
+    for source in ("b", "*.jsonl", "a/*.csv", "a/in.jsonl"):
+        result_files.check_unused(f"{tmp_path}/a/out.jsonl", f"{tmp_path}/{source}")
+
+
 def test_two_jobs_cannot_share_a_file(out):
     with pytest.raises(UserError, match="another job"):
         run(out, on_chunk=lambda first: run(out))

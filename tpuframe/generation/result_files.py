@@ -13,6 +13,7 @@ import io
 import json
 import math
 import os
+import pathlib
 import re
 import shutil
 import tempfile
@@ -68,8 +69,9 @@ def check_unused(out: str, source: str | None = None) -> None:
     if out.endswith("/") or path.is_dir():
         raise UserError(f"--out {out} is a folder; name a file, such as results.jsonl.")
     if source and "://" not in source.removeprefix("gs://"):
-        read = str(to_path(source))
-        if any(fnmatch.fnmatchcase(str(x), read) for x in (path, *path.parents)):
+        read, own = str(to_path(source)), pathlib.PurePath(str(path))
+        is_deep = "**" in read and fnmatch.fnmatchcase(str(path), read.replace("**/", "*"))
+        if is_deep or any(x.match(read) for x in (own, *own.parents)):
             raise UserError(f"--out {out} would be read as part of {source}; write it elsewhere.")
     if path.exists() and not _notes_path(path).exists():
         raise UserError(f"{out} exists, and is not a job's output; choose another --out.")
