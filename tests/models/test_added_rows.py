@@ -26,8 +26,11 @@ def test_rows_act_as_an_edit_of_every_table(tmp_path):
 
 def test_a_head_grows_by_columns_like_its_own():
     head = np.random.default_rng(0).normal([[5.0], [-3.0]], [[2.0], [0.1]], (2, 300))
-    head[:, 200:] = 99  # Spare columns, which are drawn afresh too.
-    found = np.asarray(grown(head.astype(np.float32), 1, 200, 512, 0))
-    np.testing.assert_allclose(found[:, :200], head[:, :200], rtol=1e-6)
-    np.testing.assert_allclose(found[:, 200:].mean(1), [5, -3], rtol=0.1)
-    np.testing.assert_allclose(found[:, 200:].std(1), [2, 0.1], rtol=0.2)
+    head[:, 200:] = 99  # Spare columns, which new ids take first.
+    head = head.astype(np.float32)
+    found = np.asarray(grown(head, 1, range(200, 500), 512, 0))
+    np.testing.assert_array_equal(found[:, :200], head[:, :200])
+    np.testing.assert_allclose(found[:, 200:500].mean(1), [5, -3], rtol=0.1)
+    np.testing.assert_allclose(found[:, 200:500].std(1), [2, 0.1], rtol=0.2)
+    np.testing.assert_allclose(found[:, 500:].T, [head[:, :200].mean(1)] * 12, rtol=1e-5)
+    np.testing.assert_array_equal(grown(head, 1, range(200, 202), 300, 0)[:, 202:], head[:, 202:])

@@ -11,7 +11,7 @@ from flax import serialization, traverse_util
 
 from tests.models.t5.tiny_checkpoints import BIAS, make_tensors, write_checkpoint
 from tpuframe.errors import DataError, UserError
-from tpuframe.models.loading import open_pretrained
+from tpuframe.models.loading import load_pretrained, open_pretrained
 from tpuframe.pretrained.sources import open_files
 from tpuframe.pretrained.tensors import find_tensors
 from tpuframe.tasks.text.vocabulary import resolve_tokenizer
@@ -99,6 +99,13 @@ def test_each_layout_gives_the_same_tensors(tmp_path, form, scanned):
         box = (slice(1, 7), slice(1, 2))[: tensor.ndim]
         np.testing.assert_array_equal(found[name].read(box).astype(np.float32), tensor[box])
     assert files.config["model_type"] == ("umt5" if scanned else "t5")
+
+
+def test_a_scanned_checkpoint_loads_as_a_umt5(tmp_path):
+    write(tmp_path / "checkpoint_7", "inline", t5x_weights(scanned=True))
+    layer = load_pretrained(tmp_path).decoder.layers[1]
+    expected = TENSORS[BIAS.format("decoder")] * 2
+    np.testing.assert_array_equal(layer.self_attention.relative_bias[...], expected)
 
 
 def test_the_shapes_give_the_config_and_a_config_json_gives_the_rest(tmp_path):

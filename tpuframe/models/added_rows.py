@@ -24,14 +24,19 @@ def vocab_axis(variable: Any) -> int | None:
     return axes.index("vocab") if "vocab" in axes else None
 
 
-def grown(table: jax.Array, axis: int, known: int, size: int, seed: int) -> jax.Array:
-    """With `size` rows, of which all but the first `known` are drawn to resemble those.
+def grown(table: jax.Array, axis: int, new: range, size: int, seed: int) -> jax.Array:
+    """With `size` rows. Those of the `new` ids are drawn to resemble the ones before them.
 
-    Copies of the mean row would start alike, and stay hard to tell apart for many steps.
+    Copies of the mean row would stay hard to tell apart for many steps. They suit spare rows,
+    which must take no probability.
     """
-    old = jnp.moveaxis(table, axis, 0)[:known]
-    noise = jax.random.normal(jax.random.key(seed), (size - known, old.shape[1]))
-    return jnp.moveaxis(jnp.concatenate([old, old.mean(0) + old.std(0) * noise]), 0, axis)
+    rows = jnp.moveaxis(table, axis, 0)
+    known, width = rows[: new.start], rows.shape[1]
+    drawn = known.mean(0) + known.std(0) * jax.random.normal(
+        jax.random.key(seed), (len(new), width)
+    )
+    spare = jnp.broadcast_to(known.mean(0), (size - max(len(rows), new.stop), width))
+    return jnp.moveaxis(jnp.concatenate([known, drawn, rows[new.stop :], spare]), 0, axis)
 
 
 def with_trainable_rows(model: Any, ids: Sequence[int]) -> Any:

@@ -99,7 +99,7 @@ class SavedRun:
             for factor in filter(shapes.__contains__, [*_factor_names(name), _rows_name(name)]):
                 stored[factor] = _replicated(shapes[factor], target.dtype, target.sharding.mesh)
         for name in stored.keys() | {name for name in shapes if name.startswith("model.")}:
-            if name not in stored or _data_shape(stored[name]) != shapes.get(name):
+            if name not in stored or reader.stored_shape(stored[name]) != shapes.get(name):
                 raise UserError(
                     f"{name} of checkpoint {manifest['step']} does not fit the model in "
                     f"{self._path / CONFIG_FILE}; undo any edit to that file."
@@ -117,12 +117,6 @@ def add_rows(table: jax.Array, ids: Sequence[int], rows: jax.Array) -> jax.Array
     """`rows` has the table's shape, but for one entry an id along the vocabulary's axis."""
     index = (slice(None),) * (rows.shape[0] == table.shape[0]) + (np.array(ids),)
     return table.at[index].add(rows.astype(table.dtype))
-
-
-def _data_shape(target: jax.ShapeDtypeStruct) -> tuple[int, ...]:
-    """An RNG key is stored as its data, which has one more axis."""
-    is_key = jnp.issubdtype(target.dtype, jax.dtypes.prng_key)
-    return (jax.eval_shape(jax.random.key_data, target) if is_key else target).shape
 
 
 def _rows_name(weight: str) -> str:

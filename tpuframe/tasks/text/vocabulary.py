@@ -128,7 +128,8 @@ def read_fitted(config: _Run, source: Pretrained, targets: Targets) -> Arrays:
     if not config.data.added_tokens:
         return source.read(targets)
     own = resolve_tokenizer(config.data.tokenizer, config.model.pretrained, None)
-    if with_added_tokens(own, config.data.added_tokens) is own:
+    new = range(own.vocab_size, with_added_tokens(own, config.data.added_tokens).vocab_size)
+    if not new:
         return source.read(targets)
     mesh = next(iter(targets.values())).sharding.mesh
     layout = ModelLayout(TextTask(source.config, "local").build, mesh)
@@ -137,7 +138,7 @@ def read_fitted(config: _Run, source: Pretrained, targets: Targets) -> Arrays:
     for number, (name, axis) in enumerate(axes.items()):
         target = targets[name]
         grow = jax.jit(grown, static_argnums=(1, 2, 3, 4), out_shardings=target.sharding)
-        weights[name] = grow(weights[name], axis, own.vocab_size, target.shape[axis], number)
+        weights[name] = grow(weights[name], axis, new, target.shape[axis], number)
     return weights
 
 
