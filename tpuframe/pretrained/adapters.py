@@ -20,6 +20,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
 _TABLE = re.compile(r"(.*\.)?(shared|embed_tokens|lm_head|lm_head\.out_proj)\.weight")
+_NESTING = re.compile(r"\.(text|vision)_model\b")
 # Each changes what the factors mean, or the base that they were trained on.
 _UNSUPPORTED = (
     "use_dora",
@@ -111,7 +112,7 @@ def adapter_tensors(
 
 
 def _merged(source: str, base: Tensors, own: Tensors, settings: Mapping[str, Any]) -> Tensors:
-    updates = {}
+    own, updates = _named_as(base, own), {}
     for match in list(filter(None, map(_FACTOR.fullmatch, own))):
         module, is_table = match[1], bool(match[2])
         down, up = own.pop(match[0]), own.pop(re.sub(r"A(\.weight)?$", r"B\1", match[0]), None)
@@ -126,6 +127,18 @@ def _merged(source: str, base: Tensors, own: Tensors, settings: Mapping[str, Any
     for name, update in updates.items():
         base[name] = _updated(f"{source}: {name}", as_tensor(base[name]), *update)
     return base
+
+
+def _named_as(base: Tensors, own: Tensors) -> Tensors:
+    """An adapter names the loaded model's modules, which the base's files may nest differently."""
+    modules = {name.rpartition(".")[0] for name in base}
+    stored = {_NESTING.sub("", module): module for module in modules}
+
+    def renamed(name: str) -> str:
+        module = name.partition(".lora_")[0] if ".lora_" in name else name.rpartition(".")[0]
+        return stored.get(_NESTING.sub("", module), module) + name.removeprefix(module)
+
+    return {renamed(name): tensor for name, tensor in own.items()}
 
 
 def _copies(tensors: Tensors, name: str) -> set[str]:

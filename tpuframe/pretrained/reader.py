@@ -18,6 +18,8 @@ class Stored(NamedTuple):
     name: str
     is_transposed: bool = False
     """PyTorch keeps a matrix as [out, in]."""
+    loaded_name: str | None = None
+    """Its name in the loaded model, by which PEFT knows it, if loading renames it."""
 
 
 def read_weights(
@@ -55,7 +57,7 @@ def read_weights(
         raise mismatch("; ".join(filter(None, faults)))
 
     def place_all() -> Arrays:
-        return {name: place(*stored, targets[name]) for name, stored in names.items()}
+        return {name: place(x.name, x.is_transposed, targets[name]) for name, x in names.items()}
 
     if all(targets[name].sharding.is_fully_addressable for name in names):
         return place_all()

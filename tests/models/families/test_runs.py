@@ -12,6 +12,7 @@ import safetensors.numpy
 from tests.lowering.support import kernels, lower_step
 from tests.models.families import seeded
 from tests.models.families.test_agreement import GOLDEN
+from tpuframe import load_pretrained
 from tpuframe.cli import main
 from tpuframe.models.config import ModelConfig
 from tpuframe.parallel.mesh import one_device_mesh
@@ -64,6 +65,14 @@ def test_lora_changes_only_its_targets_and_the_vision_weights_come_back(capsys):
     after = safetensors.numpy.load_file("out/model.safetensors")
     changed = {name for name, x in before.items() if not np.array_equal(x, after[name])}
     assert changed == {name for name in before if "v_proj" in name and "vision" not in name}
+
+    pathlib.Path("gone").rename("source")
+    assert main(["export", "run", "adapter", "--adapter"]) == 0
+    settings = json.loads(pathlib.Path("adapter/adapter_config.json").read_text())
+    assert "model.encoder.text_model.layers.0.self_attn.v_proj" in settings["target_modules"]
+    merged = load_pretrained("adapter").encoder.layers[0].self_attention.linear_v.kernel[...]
+    expected = after["model.encoder.layers.0.self_attn.v_proj.weight"]
+    np.testing.assert_allclose(merged.T, expected, atol=1e-6)
 
 
 @pytest.mark.slow

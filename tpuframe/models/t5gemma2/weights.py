@@ -101,6 +101,10 @@ def _names(config: T5Gemma2Config) -> dict[str, Stored]:
     names = {"embedding.table": Stored(_TABLE), "eoi_embedding": Stored(_EOI)}
     for stack in ("encoder", "decoder"):
         names |= stack_names(config, stack, "model.", "head_norms")
+    names = {
+        ours: x._replace(loaded_name=x.name.replace(".encoder.", ".encoder.text_model."))
+        for ours, x in names.items()
+    }
     for name in vision.shapes(config.vision, config.d_model):
         names[f"vision.{vision.our_name(name)}"] = Stored(f"model.encoder.{name}")
     return names

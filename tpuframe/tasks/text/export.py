@@ -73,7 +73,7 @@ def _export_adapter(
         )
     found = run.read_adapted(targets)
     exported = family_of(shape).to_transformers(shape, found.weights)  # type: ignore[misc]
-    stored = {ours: theirs.name for ours, theirs in exported.names.items()}
+    stored = {ours: x.loaded_name or x.name for ours, x in exported.names.items()}
     factors = {stored[n].removesuffix(".weight"): pair for n, pair in found.factors.items()}
     tables = {stored[ours]: exported.tensor(ours) for ours in found.tables}
 
