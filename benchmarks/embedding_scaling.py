@@ -104,7 +104,7 @@ def print_traffic(counts: list[int]) -> None:
     print("devices  uniform MB  Zipf 1.05 MB  without routing MB")
     for devices in counts:
         sizes = [traffic(devices, uniform), traffic(devices, zipf)]
-        with mock.patch.object(routing, "moves_fewer_bytes", lambda *_: False):
+        with mock.patch.object(routing, "moves_fewer_bytes", return_value=False):
             sizes.append(traffic(devices, uniform))
         print(f"{devices:7} {sizes[0] / 1e6:11.2f} {sizes[1] / 1e6:13.2f} {sizes[2] / 1e6:19.2f}")
 

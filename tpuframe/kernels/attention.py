@@ -176,7 +176,7 @@ def checked_window(window: Any) -> Window | None:
     if window is None:
         return None
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
-    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and n >= 0 for n in sides):
+    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in sides):
         raise ValueError(f"window must be (left, right), whole numbers from 0 up, got {window!r}")
     return int(sides[0]), int(sides[1])
 

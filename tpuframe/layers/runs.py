@@ -93,7 +93,7 @@ def run_layers(
         for column, result in zip(columns, results, strict=True):
             leaves, structure = jax.tree.flatten(result)
             for i, *slices in zip(column, *map(unstack, leaves), strict=True):
-                found[i], changes = structure.unflatten(slices)
+                found[i], changes = jax.tree.unflatten(structure, slices)
                 write_back(layers[i], changes)
         return [found[i] for i in sorted(found)] if every_output else [x]
 

@@ -38,7 +38,8 @@ def call_on_copy(
     def is_changed(path: tuple[Any, ...], variable: Any) -> bool:
         if path not in before:
             return True
-        (new, structure), (old, was) = jax.tree.flatten(variable), before[path]
+        now: Any = jax.tree.flatten(variable)
+        (new, structure), (old, was) = now, before[path]
         return structure != was or any(a is not b for a, b in zip(new, old, strict=True))
 
     after = nnx.to_flat_state(nnx.state(module))

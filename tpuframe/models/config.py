@@ -92,12 +92,13 @@ class ModelConfig(Section):
         return [self.problems(), self._spec_problems()]
 
     def _spec_problems(self) -> Iterator[Problem]:
+        family = self.family or ""
         for key in _SPEC_KEYS:
             if (path := getattr(self, key, None)) is None:
                 continue
             if not is_import_path(path):
                 yield key, f"expected package.module:function, with no path or .py, got {path!r}."
-            elif self.family in family_names() and not get_family(self.family).stock_specs:
+            elif family in family_names() and not get_family(family).stock_specs:
                 yield key, f"the {self.family} family is not built from specs; remove it."
 
     def problems(self) -> Iterator[Problem]:
