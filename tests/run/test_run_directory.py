@@ -101,10 +101,11 @@ def test_a_lost_marker_is_named_with_its_remedy(run_dir, capsys):
     assert train(run_dir, "train.steps=4") == 0
 
 
-def test_a_finished_run_with_a_corrupt_checkpoint_takes_its_steps_again(run_dir):
+def test_a_finished_run_with_a_corrupt_checkpoint_takes_its_steps_again(run_dir, capsys):
     assert train(run_dir, "train.steps=6") == 0
     (run_dir / "checkpoints/6/state/_METADATA").write_text("{}")
     assert train(run_dir, "train.steps=6") == 0
+    assert capsys.readouterr().err.count("checkpoints/6 is corrupt") == 1
     assert (run_dir / "damaged/6").exists() and (run_dir / "checkpoints/6").exists()
 
 

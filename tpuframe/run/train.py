@@ -44,7 +44,7 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
         if not pod.is_leader():
             logging.getLogger("tpuframe").setLevel(logging.WARNING)
         pod.on_leader(lambda: refuse_foreign(run_dir))
-        if newest := pod.gather(_newest(run_dir) if pod.is_leader() else None)[0]:
+        if newest := _newest(run_dir):
             require_shared(run_dir)  # What follows reads the run on every host.
         config, mesh, batch_size = config.placed_on(devices)
     logger.info("%s; global batch %d", _describe(mesh), batch_size)
@@ -74,7 +74,10 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
             trainer = _trainer(config, job, mesh, directory)
         if directory is None and not trainer.is_finished:  # Its last checkpoint is corrupt.
             directory = claim()
-            trainer = _trainer(config, job, mesh, directory)
+            if _newest(run_dir) == newest:
+                trainer._continue_in(directory)
+            else:  # Another run went on in the meantime.
+                trainer = _trainer(config, job, mesh, directory)
         cleanup.callback(trainer.close)
 
         has_trained = False
@@ -94,11 +97,13 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
 
 
 def _newest(run_dir: epath.Path) -> reader.Manifest | None:
-    """The step and the retention of the newest checkpoint that has a sound manifest."""
-    for step in reversed(reader.saved_steps(run_dir)):
+    """The step and the retention of the leader's newest checkpoint with a sound manifest."""
+    newest = None
+    for step in reversed(reader.saved_steps(run_dir) if pod.is_leader() else ()):
         if manifest := reader.manifest_of(run_dir, step):
-            return {"step": step, **Retention.from_manifest(manifest).to_manifest()}
-    return None
+            newest = {"step": step, **Retention.from_manifest(manifest).to_manifest()}
+            break
+    return pod.gather(newest)[0]
 
 
 def _is_finished(config: RunConfig, newest: reader.Manifest) -> bool:

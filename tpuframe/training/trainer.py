@@ -123,6 +123,10 @@ class Trainer:
         """Claims the run directory and restores its newest sound checkpoint. `steps` calls it."""
         self._start(None)
 
+    def _continue_in(self, directory: RunDirectory) -> None:
+        """Takes up the claim on a folder that has not changed since the state was read from it."""
+        self._directory, self._has_started = directory, True
+
     def close(self) -> None:
         """Waits for the last checkpoint and frees the run directory. `steps` calls it."""
         directory, self._directory = self._directory, None
