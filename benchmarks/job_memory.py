@@ -45,8 +45,7 @@ def main() -> None:
         write_records(folder / "train.jsonl", 64)
         data = "data.train=train.jsonl data.eval=null data.objective=seq2seq data.target_length=8"
         tpuframe(f"train quickstart run_dir=run train.steps=1 {MODEL} {data}", folder)
-        # A job that fills the compilation cache needs more memory, and would hide any growth.
-        for count in (4096, *counts):
+        for count in counts:
             write_records(folder / "in.jsonl", count)
             started = time.perf_counter()
             job = f"generate run --input in.jsonl --out {count}.jsonl --max-new-tokens 2"
@@ -54,7 +53,7 @@ def main() -> None:
             with (folder / f"{count}.jsonl").open() as file:
                 assert sum(1 for _ in file) == count
             print(f"{count:,} records: {peaks[-1]:.0f} MiB, {time.perf_counter() - started:.0f} s")
-    print(f"growth from {counts[0]:,} to {counts[-1]:,}: {peaks[-1] / peaks[1] - 1:+.1%}")
+    print(f"growth from {counts[0]:,} to {counts[-1]:,}: {peaks[-1] / peaks[0] - 1:+.1%}")
 
 
 if __name__ == "__main__":

@@ -105,7 +105,8 @@ def decode(
     def refill(state: _Refilling) -> _Refilling:
         arguments = *by_shard((state[:3], queue, numbers)), state.taken
         moved, taken = jax.vmap(lambda *one: _refill_one(search, *one))(*arguments)
-        return _Refilling(*whole(moved), taken)
+        rows, inputs, left = whole(moved)
+        return _Refilling(rows, inputs, left, taken)
 
     def goes_on(carry: tuple[_Refilling, Cache]) -> jax.Array:
         is_open, position = carry[0].rows.found.is_open, carry[0].rows.position

@@ -44,7 +44,8 @@ class FileJob:
         """Each record's two parts and its new fields, as they become known."""
         for first, chunk in self._chunks(self._opened(), 0):
             found = self.process([item for _, item in chunk], first)
-            yield from ((*record, new) for record, new in zip(chunk, found, strict=True))
+            for (own, item), new in zip(chunk, found, strict=True):
+                yield own, item, new
         self.finish()
 
     def run(self, out: str | None) -> None:
@@ -117,7 +118,8 @@ class FileJob:
 @contextlib.contextmanager
 def _stoppable(out: str) -> Iterator[Callable[[], None]]:
     """On SIGTERM, one process stops at once, and the hosts of a pod before the same chunk."""
-    chunks, signals = itertools.count(), []
+    chunks = itertools.count()
+    signals: list[int] = []
     in_pod = jax.distributed.is_initialized()  # Then JAX's runtime listens for the signal.
 
     def stop_if_asked() -> None:

@@ -186,7 +186,7 @@ class _Parts(ResultFile):
         self._is_joined, self._parts, self.position = self._path.exists(), [], Position()
         names = sorted(name for name in names_in(self._folder) if not name.startswith("."))
         if self._is_joined:
-            mark = (self._earlier_marks(out) or [None])[-1]
+            mark = max(self._earlier_marks(out), default=None)
             if mark is None or self._size() != mark.size or not self._holds(mark):
                 raise self._changed()
             self.position = Position(*mark[:2])
@@ -265,7 +265,7 @@ class _ParquetParts(_Parts):
 
         columns, buffer = {}, io.BytesIO()
         for name in dict.fromkeys(name for row in rows for name in row):
-            values = (row.get(name) for row in rows)
+            values: list[Any] = [row.get(name) for row in rows]
             try:
                 column = pa.array([list(x) if getattr(x, "ndim", 0) > 1 else x for x in values])
                 self._widen(pa.schema({name: column.type}))

@@ -153,8 +153,8 @@ def input_by_input(
     def grouped(rows: jax.Array) -> jax.Array:
         return rows.reshape(len(x), -1, *rows.shape[1:])
 
-    arguments = jax.tree.map(grouped, (x, per_input, follow(cache, cursor)))
-    results = jax.vmap(decode)(*arguments, cursor.position)
+    x, per_input, cache = jax.tree.map(grouped, (x, per_input, follow(cache, cursor)))
+    results = jax.vmap(decode)(x, per_input, cache, cursor.position)
     return jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:]), results)
 
 

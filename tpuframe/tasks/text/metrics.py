@@ -8,6 +8,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 Texts = Sequence[str]
 References = Sequence[str | Texts]
@@ -123,7 +124,7 @@ def _common(a: Texts, b: Texts) -> Iterator[int]:
             j -= 1
 
 
-def _overlap(a: Counter[object], b: Counter[object]) -> float:
+def _overlap(a: Counter[Any], b: Counter[Any]) -> float:
     return 2 * (a & b).total() / (a.total() + b.total() or 1)
 
 
