@@ -33,24 +33,31 @@ def config(depth: int, scan: bool, *words: str) -> Any:
     )
 
 
-def costs(depth: int) -> dict[str, float]:
+def costs(depth: int, compiles: bool) -> dict[str, float]:
+    import jax
+
+    from tpuframe.run import lower_train_step
+
+    lowered = lower_train_step(config(depth, True), jax.devices()).lowered
+    text, began = lowered.as_text(), time.process_time()
+    if compiles:
+        lowered.compile()
+    return {"lines": text.count("\n"), "bytes": len(text), "compile": time.process_time() - began}
+
+
+def creation(depth: int) -> float:
     import jax
     from flax import nnx
 
     from tpuframe import Trainer
     from tpuframe.models.t5 import T5, T5Config
-    from tpuframe.run import lower_train_step
     from tpuframe.training.optimizer import OptimizerConfig, make_optimizer
 
-    lowered = lower_train_step(config(depth, True), jax.devices()).lowered
-    text, began = lowered.as_text(), time.process_time()
-    lowered.compile()
-    found = {"lines": text.count("\n"), "bytes": len(text), "compile": time.process_time() - began}
     shape = T5Config.preset("tiny", num_encoder_layers=depth, num_decoder_layers=depth)
     task: Any = types.SimpleNamespace(build=lambda rngs: T5(shape, rngs=rngs))
     began = time.process_time()
     jax.block_until_ready(nnx.state(Trainer(task, make_optimizer(OptimizerConfig())).model))
-    return found | {"create": time.process_time() - began}
+    return time.process_time() - began
 
 
 def losses(run_dir: str, legs: list[tuple[bool, int]]) -> list[float]:
@@ -90,17 +97,20 @@ def unpacked(release: str, folder: str) -> pathlib.Path:
 
 
 def compare_costs(release: pathlib.Path, folder: str, devices: int, depths: list[int]) -> None:
-    deepest = []
-    for name, source in (("release", release), ("this tree", ROOT)):
-        found = [ask(source, folder, devices, "costs", depth) for depth in depths]
-        for depth, x in zip(depths, found, strict=True):
-            seconds = f"compile {x['compile']:.1f} s, creation {x['create']:.1f} s"
-            print(f"{name}, {depth}+{depth}: {x['lines']} lines, {seconds}", flush=True)
+    seconds = []
+    for name, source in (("this tree", ROOT), ("release", release)):
+        found = [ask(source, folder, devices, "costs", n, n == depths[-1]) for n in depths]
+        lengths = ", ".join(f"{x['lines']} at {n}+{n}" for n, x in zip(depths, found, strict=True))
         lines, size = (found[-1][key] / found[0][key] for key in ("lines", "bytes"))
-        print(f"{name}: the step grows {lines:.3f}x in lines and {size:.3f}x in bytes")
-        deepest.append(found[-1])
-    compiles, creates = (deepest[0][key] / deepest[1][key] for key in ("compile", "create"))
-    print(f"at {depths[-1]}+{depths[-1]}: compile {compiles:.1f}x, creation {creates:.1f}x as fast")
+        seconds.append(found[-1]["compile"])
+        print(f"{name}: lines {lengths}: {lines:.3f}x, and {size:.3f}x in bytes")
+        print(f"{name}: the deepest compiles in {seconds[-1]:.1f} s", flush=True)
+    print(f"compile: {seconds[1] / seconds[0]:.1f}x as fast", flush=True)
+
+
+def compare_creation(release: pathlib.Path, folder: str, devices: int, depth: int) -> None:
+    ours, theirs = (ask(source, folder, devices, "creation", depth) for source in (ROOT, release))
+    print(f"creation at {depth}+{depth}: {ours:.1f} s, the release {theirs:.1f} s", flush=True)
 
 
 def compare_losses(release: pathlib.Path, folder: str, devices: int) -> None:
@@ -120,17 +130,20 @@ def main() -> None:
     parser.add_argument("--release", default="5e62533", help="a commit, or a folder that holds it")
     parser.add_argument("--depths", type=int, nargs="+", default=[4, 24])
     parser.add_argument("--devices", type=int, default=2, help="simulated, for the collectives")
-    parser.add_argument("--only", choices=["costs", "losses"])
+    parser.add_argument("--only", choices=["costs", "creation", "losses"])
     parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.call:
-        print(json.dumps({"costs": costs, "losses": losses}[args.call[0]](*args.call[1:])))
+        function = {"costs": costs, "creation": creation, "losses": losses}[args.call[0]]
+        print(json.dumps(function(*args.call[1:])))
         return
     with tempfile.TemporaryDirectory() as folder:
         release = unpacked(args.release, folder)
-        if args.only != "losses":
+        if args.only in (None, "costs"):
             compare_costs(release, folder, args.devices, args.depths)
-        if args.only != "costs":
+        if args.only in (None, "creation"):
+            compare_creation(release, folder, args.devices, args.depths[0])
+        if args.only in (None, "losses"):
             compare_losses(release, folder, args.devices)
 
 
