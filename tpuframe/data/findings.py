@@ -58,7 +58,7 @@ def text_findings(
 
 
 def _first_records(source: Source, config: DataConfig) -> tuple[list[Record], bool]:
-    bad, records, size = BadRecords(skip=True, quiet=True), [], 0
+    bad, records, size = BadRecords(skip=True, quiet=True), list[Record](), 0
     for record in read_fields(source.paths, fields_of(source.templates), config, bad, source.split):
         if size > _CHARACTERS:
             return records, False
