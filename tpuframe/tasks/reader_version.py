@@ -5,6 +5,7 @@ from typing import Literal
 from tpuframe.checkpoint.reader import saved_steps
 from tpuframe.checkpoint.run_directory import CONFIG_FILE, is_run_directory
 from tpuframe.config.sources import read_values
+from tpuframe.config.values import untyped
 from tpuframe.storage import to_path
 
 
@@ -13,4 +14,5 @@ def saved_reader_version(run_dir: str) -> Literal[1, 2] | None:
     path = to_path(run_dir)
     if not (is_run_directory(path) and (path / CONFIG_FILE).exists() and saved_steps(path)):
         return None
-    return 2 if read_values(path / CONFIG_FILE).get("data", {}).get("reader_version") == 2 else 1
+    saved = untyped(read_values(path / CONFIG_FILE))
+    return saved.get("data", {}).get("reader_version", 1)
