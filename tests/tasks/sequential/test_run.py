@@ -92,13 +92,25 @@ def test_predictions_are_those_of_each_history_alone(trained, tmp_path):
 
 def test_unknown_users_and_items_are_reported(trained, tmp_path, caplog):
     assert predict(trained, tmp_path, [{"user": "new"}], 3) == [{"items": [], "scores": []}]
-    assert "1 records get no items" in caplog.text
+    assert "unknown or holds every item: 1" in caplog.text
     records = [{"user": 1, "item": ["i3", "new"]}, {"user": 2, "item": ["i3"]}]
     with_new, without = predict(trained, tmp_path, records, 3)
     assert with_new["items"] == without["items"]
-    assert "1 events have items that the run never saw" in caplog.text
+    assert "never saw their items: 1" in caplog.text
     (tmp_path / "a.csv").write_text("user,item,time\na,i1,1\na,new,2\nb,new,1\nb,i0,2\n")
     assert trained.evaluate(str(tmp_path / "a.csv"))[0]["recall_at_3"] == 0
+    assert "their last item or any earlier one: 2" in caplog.text
+
+
+def test_a_first_record_with_no_item_does_not_decide_the_files_kind(trained, tmp_path):
+    records = [{"user": 1, "item": None}, {"user": 2, "item": ["i3", "i1"]}]
+    empty, expected = predict(trained, tmp_path, records, 3)
+    assert empty["items"] == []
+    assert len(expected["items"]) == 3
+
+    (tmp_path / "log.csv").write_text("user,item,time\na,,1\na,i3,2\na,i1,3\n")
+    with pytest.raises(UserError, match="line 2.*'item' has no value"):
+        trained.predict(str(tmp_path / "log.csv"), 3)
 
 
 def test_a_lost_catalogue_is_named(tmp_path):

@@ -35,6 +35,10 @@ class HeldOut(NamedTuple):
         before = Ragged.from_slices(histories.values, starts, lengths)
         return cls(before, histories.values[starts + lengths])
 
+    def can_be_ranked(self) -> np.ndarray:
+        """Whether the catalogue has each target, and an item of the history before it."""
+        return (self.targets != UNKNOWN) & (_known(self.histories).lengths > 0)
+
 
 class Ranker:
     """Holds one state of the weights. All hosts pass it the same histories."""
@@ -47,7 +51,7 @@ class Ranker:
     def evaluate(self, held_out: HeldOut) -> dict[str, float]:
         """A target that cannot be ranked is a miss, and is left out of the loss."""
         cutoffs, count = self._task.config.recall_at, len(held_out.targets)
-        found_at, losses = [], []
+        found_at, losses, is_known = [], [], held_out.can_be_ranked()
         for start in range(0, count, _USERS_A_PASS):
             users = slice(start, start + _USERS_A_PASS)
             histories, targets = held_out.histories.take(users), held_out.targets[users]
@@ -55,8 +59,7 @@ class Ranker:
             found_at.append(
                 np.nonzero((top.items == targets[:, None]) & np.isfinite(top.scores))[1]
             )
-            is_known = (targets != UNKNOWN) & (_known(histories).lengths > 0)
-            losses.append((top.log_normalizers - top.target_scores)[is_known])
+            losses.append((top.log_normalizers - top.target_scores)[is_known[users]])
         ranks, all_losses = np.concatenate(found_at) + 1, np.concatenate(losses)
         metrics = {"loss": float(all_losses.mean(dtype=np.float64)) if len(all_losses) else np.nan}
         for k in cutoffs:

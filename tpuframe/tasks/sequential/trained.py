@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import logging
 from typing import Any
 
@@ -19,7 +20,7 @@ from tpuframe.embedding import SGD
 from tpuframe.errors import DataError, UserError
 from tpuframe.generation.jobs import FileJob
 from tpuframe.tasks.recommender.saved import DEFAULT_TOP, SavedRecommender
-from tpuframe.tasks.recommender.values import listed
+from tpuframe.tasks.recommender.values import is_null, listed
 from tpuframe.tasks.sequential.config import SequentialRunConfig
 from tpuframe.tasks.sequential.events import (
     FOLDER,
@@ -56,9 +57,18 @@ class TrainedSequential(SavedRecommender):
     def evaluate(self, file: str) -> tuple[dict[str, float], str]:
         """Ranks each user's last event in a log, given that user's others in it."""
         ranker = self._ranker
-        held_out = HeldOut.of(self._read_log(file).histories, from_end=1)
+        events = self._read_log(file)
+        held_out = HeldOut.of(events.histories, from_end=1)
         if not len(held_out.targets):
             raise DataError(f"no user of {file} has 2 events: one to rank, and one before it")
+        if single := len(events.users) - len(held_out.targets):
+            logger.info("users left out for having only one event: %s", f"{single:,}")
+        if misses := int(np.sum(~held_out.can_be_ranked())):
+            logger.warning(
+                "users who count as misses, since the run never saw their last item or any "
+                "earlier one: %s",
+                f"{misses:,}",
+            )
         return ranker.evaluate(held_out) | {"examples": len(held_out.targets)}, ""
 
     def predict(self, file: str, top: int | None = None) -> FileJob:
@@ -67,12 +77,13 @@ class TrainedSequential(SavedRecommender):
         bad, counts = BadRecords(data.skip_bad_records), collections.Counter[str]()
         read = functools.partial(event_records, file, data, [data.user_field])
         with contextlib.closing(read(optional=[data.item_field])) as records:
-            first = next(records)
-        has_lists = _is_list(first.get(data.item_field))
-        is_log = data.item_field in first and not has_lists
-        events = self._read_log(file) if is_log else self._known
-        if data.item_field not in first:
-            logger.info("with no field %r, users' histories are the run's", data.item_field)
+            # A blank may be an empty list or an event that lacks its item, so it decides nothing.
+            cells = (record.get(data.item_field) for record in records)
+            sample = next(itertools.filterfalse(_is_blank, cells), None)
+        has_lists = _is_list(sample)
+        events = self._known if sample is None or has_lists else self._read_log(file)
+        if sample is None:
+            logger.info("no record has %r, so users' histories are the run's", data.item_field)
 
         def history(record: Record) -> bytes:
             try:
@@ -95,7 +106,7 @@ class TrainedSequential(SavedRecommender):
             _warn_of_unknown(counts["unknown"])
             if counts["empty"]:
                 logger.warning(
-                    "%s records get no items: their history is unknown, or holds every item",
+                    "records with no items, since their history is unknown or holds every item: %s",
                     f"{counts['empty']:,}",
                 )
 
@@ -107,7 +118,8 @@ class TrainedSequential(SavedRecommender):
 
     def _listed_history(self, record: Record, counts: collections.Counter[str]) -> np.ndarray:
         field = self.config.data.item_field
-        items = [read_id(field, item) for item in listed(record.get(field))]
+        value = record.get(field)
+        items = [] if _is_blank(value) else [read_id(field, item) for item in listed(value)]
         numbers = self._known.numbers_of(items)
         counts["unknown"] += int(np.sum(numbers == UNKNOWN))
         return numbers
@@ -121,7 +133,10 @@ class TrainedSequential(SavedRecommender):
             np.isfinite(top.scores),
         )
         return [
-            {"items": list(map(self._known.item_id, items[kept])), "scores": scores[kept].tolist()}
+            {
+                "items": [self._known.item_id(item) for item in items[kept].tolist()],
+                "scores": scores[kept].tolist(),
+            }
             for items, scores, kept in zip(top.items, chances, is_item, strict=True)
         ]
 
@@ -139,11 +154,15 @@ class TrainedSequential(SavedRecommender):
         return Ranker(self.loaded.task, self.loaded.model)
 
 
+def _is_blank(value: Any) -> bool:
+    return is_null(value) or (isinstance(value, str) and not value.strip())
+
+
 def _is_list(value: Any) -> bool:
     return value is not None and listed(value) != [value]
 
 
 def _warn_of_unknown(count: int) -> None:
     if count:
-        message = "%s events have items that the run never saw; histories go without them"
+        message = "events left out of histories, since the run never saw their items: %s"
         logger.warning(message, f"{count:,}")
