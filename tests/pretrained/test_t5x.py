@@ -114,7 +114,7 @@ def test_the_shapes_give_the_config_and_a_config_json_gives_the_rest(tmp_path):
     expected = open_pretrained(str(write_checkpoint(tmp_path / "folder", TENSORS))).config
     for name in ("run", "run/checkpoint_10", "run/checkpoint_10/checkpoint"):
         assert open_pretrained(str(tmp_path / name)).config == expected
-        with pytest.raises(DataError, match="set data.tokenizer"):
+        with pytest.raises(DataError, match="holds no tokenizer; set data.tokenizer to the"):
             resolve_tokenizer(None, str(tmp_path / name), None)
     (tmp_path / "run/config.json").write_text(json.dumps({"relative_attention_max_distance": 64}))
     assert open_pretrained(str(tmp_path / "run")).config.relative_max_distance == 64

@@ -16,7 +16,10 @@ from tpuframe.data.tokenizers.subword import MODEL_FILE, SentencePieceTokenizer
 from tpuframe.errors import DataError, UserError
 from tpuframe.hub import HUB_NAME, ModelFiles
 
-_CHOICES = "Give bytes, a SentencePiece file, a run directory, a Hugging Face folder or a hub name"
+_CHOICES = (
+    "Give bytes, a SentencePiece file, a tokenizer.json, a run directory, a Hugging Face folder "
+    "or a hub name"
+)
 
 
 class NoTokenizer(DataError):

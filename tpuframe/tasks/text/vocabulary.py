@@ -61,7 +61,11 @@ def resolve_tokenizer(
         own = _own_tokenizer(pretrained)
     except DataError as error:
         if asked is None:
-            raise DataError(f"{error}. If the model has none, set data.tokenizer.") from None
+            remedy = (
+                "set data.tokenizer to the vocabulary that it was trained with: a SentencePiece "
+                "file, a tokenizer.json, a folder or a hub name"
+            )
+            raise DataError(f"{error}; {remedy}.") from None
         if not isinstance(error, NoTokenizer):
             logger.warning("%s; using data.tokenizer", error)
         return load_tokenizer(asked)
@@ -82,7 +86,7 @@ def _own_tokenizer(pretrained: str) -> Tokenizer:
         try:
             return load_tokenizer(files.name)
         except NoTokenizer as error:
-            absent = error
+            absent = NoTokenizer(f"{files.name} holds no tokenizer") if files.folder else error
     raise absent
 
 
@@ -103,6 +107,13 @@ def fit_to_tokenizer(config: _AnyRun, tokenizer: Tokenizer) -> _AnyRun:
         logger.info("data.added_tokens grows model.vocab_size to %d", changes["vocab_size"])
     model = dataclasses.replace(model, **changes)
     check_vocabulary(tokenizer, model)
+    needed = _in_tiles(tokenizer.vocab_size)
+    if model.pretrained is None and shape.vocab_size > 2 * needed and not config.resumed_run():
+        logger.warning(
+            f"the tokenizer has {tokenizer.vocab_size:,} ids, so most of the model's "
+            f"{shape.vocab_size:,} rows go unused; set model.vocab_size={needed}, or another "
+            "data.tokenizer"
+        )
     return dataclasses.replace(config, model=model)  # type: ignore[type-var]
 
 
