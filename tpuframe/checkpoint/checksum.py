@@ -62,7 +62,7 @@ def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
         for group in (names[i : i + count] for i in range(0, len(names), count)):
             filled = group + group[:1] * (count - len(group))  # So that one program serves all.
             totals.append((group, _checksums([arrays[name] for name in filled])))
-    sums = {}
+    sums: dict[str, int] = {}
     for group, found in totals:
         sums |= dict(zip(group, found.addressable_data(0).tolist(), strict=False))
     return {name: sums[name] for name in arrays}

@@ -75,7 +75,7 @@ def _widened(state: Any, *others: Any) -> Any:
 
 
 def given_loss(
-    optimizer: optax.GradientTransformation, loss: jax.Array
+    optimizer: optax.GradientTransformation, loss: jax.typing.ArrayLike
 ) -> optax.GradientTransformation:
     """Passes the loss as `value` to an optimizer that takes it, as `reduce_on_plateau` does."""
     parameters = inspect.signature(optimizer.update).parameters.values()

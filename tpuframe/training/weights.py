@@ -107,7 +107,8 @@ class ModelLayout:
 
     def create(self, key: jax.Array, targets: Arrays) -> Arrays:
         """Freshly initialised arrays for the names in `targets`, born with their shardings."""
-        jaxpr, stored = self._traced.jaxpr, {}
+        jaxpr = self._traced.jaxpr
+        stored: Arrays = {}
         for number, (read, shapes) in enumerate(self.deferred):
             stored |= {_label(number) + name: x for name, x in read(shapes).items()}
         values = {jaxpr.invars[0]: jax.random.key_data(key)}

@@ -18,7 +18,7 @@ _SHORTEST_SECRET = 8  # Shorter values, such as `1` or `true`, are switches.
 
 def public_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config by dotted key, with its secrets hidden."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and not _SECRET_NAME.search(str(key)):
             flat |= public_settings(value, f"{prefix}{key}.")
