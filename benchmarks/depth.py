@@ -33,12 +33,12 @@ def config(depth: int, scan: bool, *words: str) -> Any:
     )
 
 
-def costs(depth: int, compiles: bool) -> dict[str, float]:
+def costs(depth: int, compiles: bool, words: list[str]) -> dict[str, float]:
     import jax
 
     from tpuframe.run import lower_train_step
 
-    lowered = lower_train_step(config(depth, True), jax.devices()).lowered
+    lowered = lower_train_step(config(depth, True, *words), jax.devices()).lowered
     text, began = lowered.as_text(), time.process_time()
     if compiles:
         lowered.compile()
@@ -96,10 +96,12 @@ def unpacked(release: str, folder: str) -> pathlib.Path:
     return pathlib.Path(folder, "release")
 
 
-def compare_costs(release: pathlib.Path, folder: str, devices: int, depths: list[int]) -> None:
+def compare_costs(
+    release: pathlib.Path, folder: str, devices: int, depths: list[int], words: list[str]
+) -> None:
     seconds = []
     for name, source in (("this tree", ROOT), ("release", release)):
-        found = [ask(source, folder, devices, "costs", n, n == depths[-1]) for n in depths]
+        found = [ask(source, folder, devices, "costs", n, n == depths[-1], words) for n in depths]
         lengths = ", ".join(f"{x['lines']} at {n}+{n}" for n, x in zip(depths, found, strict=True))
         lines, size = (found[-1][key] / found[0][key] for key in ("lines", "bytes"))
         seconds.append(found[-1]["compile"])
@@ -127,6 +129,7 @@ def compare_losses(release: pathlib.Path, folder: str, devices: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="config keys for the lowered step")
     parser.add_argument("--release", default="5e62533", help="a commit, or a folder that holds it")
     parser.add_argument("--depths", type=int, nargs="+", default=[4, 24])
     parser.add_argument("--devices", type=int, default=2, help="simulated, for the collectives")
@@ -140,7 +143,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         release = unpacked(args.release, folder)
         if args.only in (None, "costs"):
-            compare_costs(release, folder, args.devices, args.depths)
+            compare_costs(release, folder, args.devices, args.depths, args.overrides)
         if args.only in (None, "creation"):
             compare_creation(release, folder, args.devices, args.depths[0])
         if args.only in (None, "losses"):
