@@ -1,9 +1,11 @@
 import base64
 import json
+import sys
 
 import pytest
 from ruamel.yaml import YAML
 
+from tpuframe import cli
 from tpuframe.config.sources import bundled_configs
 from tpuframe.launch.bundle import config_text
 from tpuframe.launch.gke import CONFIG_ANNOTATION
@@ -132,6 +134,8 @@ def test_secrets_travel_in_a_secret_that_the_jobset_owns(launch, cloud, monkeypa
         ((*V5E, "--watch"), "--watch is for --on tpu-vm"),
         ((*V5E, "--chips-per-host=3"), "use 1, 2, 4, 8"),
         ((*V5E, "--label=a b=c"), "--label a b=c"),
+        ((*V5E, "--node-selector=cloud.google.com/gke-tpu-topology=2x4"), "is 4x4, not 2x4"),
+        ((*V5E, "--image=https://host/i:1"), "is no image's name"),
         ((*V5E, "--env=hf-secret"), "--env number 1"),
         (("tpu.tpu_version=v2",), "use --on tpu-vm"),
     ],
@@ -139,3 +143,29 @@ def test_secrets_travel_in_a_secret_that_the_jobset_owns(launch, cloud, monkeypa
 def test_refusals(launch, cloud, words, message):
     assert message in launch(*GKE, *words, status=2).err
     assert cloud.calls("kubectl") == []
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        "--env HF_TOKEN hf_hidden",
+        "--env=HF_TOKEN hf_hidden",
+        "--env KEY Ab/hidden==",
+        "--evn HF_TOKEN=hf_hidden",
+        "--env A=1 HF_TOKEN=hf_hidden",
+        "--env hf_hidden",
+        "--env AKIA7HIDDEN4EXAMPLE2",
+    ],
+)
+def test_a_slip_with_a_secret_does_not_print_it(capfd, slip):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(cli.main(["launch", *GKE, *V5E, "--dry-run", *slip.split()]))
+    shown = "".join(capfd.readouterr())
+    assert "--env" in shown.splitlines()[-1] and "hidden" not in shown.lower()
+
+
+def test_the_config_or_an_override_may_follow_a_variables_name(launch, monkeypatch):
+    monkeypatch.setenv("A", "1")
+    monkeypatch.setenv("B", "2")
+    manifest = launch("--env", "A", *GKE, "--env", "B", *V5E, "--label", "TEAM=x", "--dry-run").out
+    assert "key: A" in manifest and "key: B" in manifest

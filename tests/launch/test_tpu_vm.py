@@ -128,6 +128,8 @@ def test_the_watch_restarts_up_to_a_limit(
         (("tpu.tpu_version=v7x",), "use --on gke"),
         (("data.train=absent/*.txt",), "no file here matches"),
         (("data.train=null",), "data.train: is not set"),
+        (("tpu.num_cores=8", "run_dir=gs:/b/r"), "is not in a bucket"),
+        (("--zone=us-east5",), "is a region"),
         (("--include=../up",), "--include"),
         (("--max-restarts=1",), "needs --watch"),
         (("--label=Team=a,b",), "lower-case letters"),
@@ -142,6 +144,26 @@ def test_the_watch_restarts_up_to_a_limit(
 def test_refusals_come_before_anything_is_created(launch, cloud, words, message):
     assert message in launch(*CHECKED, *words, status=2).err
     assert cloud.calls("gcloud") == []
+
+
+def test_a_run_on_the_slices_own_disk_is_warned_of(launch):
+    words = *RUN, "tpu.num_cores=8", "--dry-run"
+    assert "copy it off" in launch(*words, "run_dir=runs/here").err
+    assert "copy it off" not in launch(*words).err
+
+
+def test_the_workers_find_a_family_of_the_users_own(launch, cloud, trainer, tmp_path, monkeypatch):
+    package = tmp_path / "site" / "mine-1.dist-info"
+    package.mkdir(parents=True)
+    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[tpuframe.families]\nmine = my_family:FAMILY\n")
+    (package.parent / "my_family.py").write_text("FAMILY = 'found'")
+    monkeypatch.syspath_prepend(package.parent)
+    entry = "importlib.metadata.entry_points(group='tpuframe.families')['mine']"
+    code = f"import importlib.metadata; print({entry}.load())"
+    trainer(shlex.join([sys.executable, "-P", "-c", code]))
+    launch(*RUN, "--watch", "--max-restarts=0")
+    assert [(run / "log").read_text() for run in cloud.runs()] == ["found\n"] * 2
 
 
 def test_gcloud_flags_reach_the_commands_that_take_them(launch, cloud, trainer):

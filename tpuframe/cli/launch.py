@@ -4,12 +4,15 @@ import argparse
 import importlib
 import logging
 import os
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tpuframe import cli
 from tpuframe.cli import train
+from tpuframe.config.sources import bundled_configs
 from tpuframe.errors import UserError
+from tpuframe.launch.environment import SECRET_NAME, Environment
 
 if TYPE_CHECKING:
     from tpuframe.launch.local_files import LocalFiles
@@ -20,6 +23,9 @@ _FILE_JOBS = ("generate", "score", "embed", "predict")
 _OTHER_COMMANDS = ("doctor", *_FILE_JOBS)
 _LOCAL, _TPU_VM, _GKE = ("local",), ("tpu-vm",), ("gke",)
 _CLOUD = _TPU_VM + _GKE
+_VARIABLE = re.compile(r"([A-Z][A-Z0-9_]+)=")
+_TAKE_PAIRS = ("--env", "--label", "--node-selector")
+_OVERRIDE = re.compile(r"[a-z_]+(\.[^=]+)?=")
 _SWITCH = {"action": "store_true", "default": None}
 _REPEATED = {"action": "append"}
 
@@ -93,6 +99,7 @@ def parse(
     joined: list[str] = []
     for word in words:  # argparse would take this flag's value for a flag.
         joined += [f"{joined.pop()}={word}" if joined[-1:] == ["--gcloud-flag"] else word]
+    _refuse_stray_secrets(parser, joined)
     parser.set_defaults(command="train")
     if not joined or joined[0] not in _OTHER_COMMANDS or os.path.isfile(joined[0]):
         return parser.parse_known_intermixed_args(joined)
@@ -108,12 +115,26 @@ def parse(
     return args, []
 
 
+def _refuse_stray_secrets(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """Any later error would repeat the word."""
+    for earlier, before, word in zip(["", "", *words], ["", *words], words, strict=False):
+        if word.startswith(("-", "gs://")) or _OVERRIDE.match(word) or os.path.exists(word):
+            continue
+        stray = _VARIABLE.match(word)
+        if stray and SECRET_NAME.search(stray[1]) and before not in _TAKE_PAIRS:
+            parser.error(f"{stray[1]} is no config key; give each variable an --env of its own")
+        name = before if earlier == "--env" else before.partition("--env=")[2]
+        is_model = words[0] in _FILE_JOBS and "/" in word  # It may be on the hub.
+        is_config = word.removesuffix(".yaml") in bundled_configs()
+        if name and "=" not in name and not is_model and not is_config:
+            parser.error("the word after `--env KEY` is no config or file; write --env KEY=VALUE")
+
+
 def run(args: argparse.Namespace) -> None:
     given = _given_flags(args)
 
     from tpuframe.doctor.preflight import Preflight
     from tpuframe.launch import gke, local, tpu_vm
-    from tpuframe.launch.environment import Environment
     from tpuframe.launch.request import FileJobRequest, Request, RunRequest
     from tpuframe.launch.tools import Tools
 

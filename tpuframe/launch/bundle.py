@@ -19,6 +19,7 @@ from tpuframe.config import Section, yaml_text
 from tpuframe.config.sources import bundled_configs
 from tpuframe.errors import UserError
 from tpuframe.launch.environment import exports
+from tpuframe.launch.local_files import FAMILIES
 from tpuframe.run import RunConfig
 
 MAX_BYTES = 2**30
@@ -66,6 +67,7 @@ def write_bundle(
     files: Mapping[str, pathlib.Path],
     requirements: Sequence[str],
     secrets: Mapping[str, str] | None = None,
+    families: Mapping[str, str] | None = None,
 ) -> None:
     wheel_name, wheel = build_wheel()
     wanted = [f"./{wheel_name}[tpu]", *installed_versions(["tpuframe[tpu]"]), *requirements]
@@ -76,6 +78,11 @@ def write_bundle(
     }
     if config is not None:
         generated[CONFIG] = config_text(config).encode()
+    if families:
+        lines = [f"[{FAMILIES}]", *(f"{name} = {value}" for name, value in families.items()), ""]
+        folder = f"{WORK}/shipped_families-0.dist-info"
+        generated[f"{folder}/METADATA"] = b"Name: shipped_families\nVersion: 0\n"
+        generated[f"{folder}/entry_points.txt"] = "\n".join(lines).encode()
     target.touch(0o600)  # scp gives the copy this mode too.
     with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
         for name, content in generated.items():

@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 _HUB_TOKEN = "HF_TOKEN"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|KEYS?(_|$)", re.IGNORECASE)
+_USUAL_NAME = re.compile(r"[A-Z]{1,12}\d?(_[A-Z0-9]{1,12})*")
+SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|KEYS?(_|$)", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"://[^/\s]+@")
 _SHORTEST_REDACTED = 6  # Hiding every "1" or "true" would only garble a log.
 
@@ -45,7 +46,7 @@ class Environment:
                 unset.append(name)
             elif not is_given:
                 secret[name] = os.environ[name]
-            elif _SECRET_NAME.search(name) or _SECRET_VALUE.search(value):
+            elif SECRET_NAME.search(name) or _SECRET_VALUE.search(value):
                 logger.warning("export %s and give `--env %s`, or `ps` shows it here", name, name)
                 secret[name] = value
             else:
@@ -55,7 +56,7 @@ class Environment:
     def require_all(self) -> None:
         for name in self.unset:
             # `--env $HF_TOKEN` gives the secret itself for a name.
-            shown = name if name.isupper() or len(name) < 20 else f"{name[:3]}..."
+            shown = name if _USUAL_NAME.fullmatch(name) else f"{name[:3]}..."
             raise UserError(f"--env: {shown} is not set in this shell; export it, or give a value.")
 
     @contextlib.contextmanager

@@ -37,6 +37,8 @@ _CONFIG_FOLDER = "/etc/tpuframe"
 _API = "jobset.x-k8s.io/v1alpha2"
 _WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _LABEL = re.compile(rf"([a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_WORD}=({_WORD})?", re.ASCII)
+_IMAGE = re.compile(r"(?!.*//)\w[\w.:/@-]*", re.ASCII)
+_TOPOLOGY = "cloud.google.com/gke-tpu-topology"
 _SAVE_SECONDS = 300
 _KEEP_SECONDS = 600  # How long the logs of a finished JobSet outlast --delete-when-done.
 _JOIN_SECONDS = 900  # Hosts pull the image at different speeds.
@@ -75,6 +77,16 @@ class GkeRun:
         self._chips = math.prod(self._shape) // self._hosts
         _check_labels("--label", options.label)
         _check_labels("--node-selector", options.node_selector)
+        shape = format_topology(self._shape)
+        if (selected := options.node_selector.get(_TOPOLOGY, shape)) != shape:
+            raise UserError(
+                f"--node-selector: the slice is {shape}, not {selected}; set tpu.pod_topology."
+            )
+        if options.image and not _IMAGE.fullmatch(options.image):  # Only a pod would refuse it.
+            raise UserError(
+                f"--image: {options.image!r} is no image's name; give HOST/PATH:TAG, with no "
+                "https:// and no spaces."
+            )
 
     def start(self, check: Callable[[LocalFiles], None]) -> None:
         options = self._options

@@ -16,6 +16,7 @@ from tpuframe.data.records.indexed import GRAIN
 from tpuframe.errors import UserError
 from tpuframe.tasks.config import NamedPath, RunConfig
 
+FAMILIES = "tpuframe.families"
 _OUTSIDE = "outside"  # Holds what lies outside the current folder, under its absolute path.
 
 
@@ -28,6 +29,8 @@ class LocalFiles:
     moved: dict[str, str] = dataclasses.field(default_factory=dict)
     """What a worker calls each of those."""
     requirements: list[str] = dataclasses.field(default_factory=list)
+    families: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The entry points of the families that travel as files, and so are not installed."""
     missing: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     """A problem for each key that names something which is not here."""
 
@@ -46,6 +49,7 @@ def find_files(
             found.overrides.append(f"{named.key}={json.dumps(moved, ensure_ascii=False)}")
     for key, module in modules:
         _add_module(key, module, found)
+    _add_families(found)
     for pattern in include:
         if _place(pattern) != os.path.normpath(pattern) or not _add_matches(pattern, found):
             raise UserError(f"--include: {pattern} must be a relative path to files under here.")
@@ -104,6 +108,17 @@ def _place(path: str) -> str:
     normal = os.path.normpath(os.path.expanduser(path))
     is_outside = os.path.isabs(normal) or normal.split(os.sep)[0] == os.pardir
     return _OUTSIDE + os.path.abspath(normal) if is_outside else normal
+
+
+def _add_families(found: LocalFiles) -> None:
+    """Adds every one, since a trained model names its family only once it is read."""
+    for entry in importlib.metadata.entry_points(group=FAMILIES):
+        package = LocalFiles()
+        _add_module("model.family", entry.module, package)
+        found.files |= package.files
+        found.requirements += package.requirements
+        if package.files:
+            found.families[entry.name] = entry.value
 
 
 def _add_module(key: str, module: str, found: LocalFiles) -> None:

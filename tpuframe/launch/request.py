@@ -24,6 +24,7 @@ COORDINATED = "tpu.enable_pod_coordination=true"
 # Kubernetes allows 63 characters, and lengthens the name for each job and pod.
 _MAX_NAME_LENGTH = 36
 _NAME = re.compile(rf"[a-z]([a-z0-9-]{{0,{_MAX_NAME_LENGTH - 2}}}[a-z0-9])?")
+_NEARLY_REMOTE = re.compile(r"\s*(gc?s(:|//)|\w+://)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Request(abc.ABC):
 
     def cloud_slice(self) -> tuple[TPUConfig, Chip, Topology]:
         """The slice to ask Google Cloud for."""
+        if _NEARLY_REMOTE.match(self.output) and not is_remote(self.output):
+            raise UserError(f"{self.output} is not in a bucket; write gs://BUCKET/FOLDER.")
         tpu = self.tpu.sized()
         if tpu.chip is None or tpu.topology is None:
             message = "name the slice to launch on, as in tpu.tpu_version=v5e tpu.pod_topology=4x4."

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import pathlib
+import re
 import shlex
 import tempfile
 import time
@@ -17,11 +18,13 @@ from tpuframe.launch.environment import Environment
 from tpuframe.launch.local_files import LocalFiles
 from tpuframe.launch.request import Request
 from tpuframe.launch.tools import ToolError, Tools
+from tpuframe.storage import is_remote
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 30.0
 _MAX_FAILED_POLLS = 120
+_REGION = re.compile(r"[a-z]+-[a-z]+\d+")
 _ROLL_CALLS = 4  # A new host may take a minute to accept ssh.
 
 
@@ -55,6 +58,8 @@ class TpuVmRun:
         zone = options.zone or os.environ.get("CLOUDSDK_COMPUTE_ZONE")
         if not zone and not tools.dry_run:
             raise UserError("--zone is required, as in --zone us-east5-a.")
+        if zone and _REGION.fullmatch(zone):
+            raise UserError(f"--zone: {zone} is a region; give one of its zones, as in {zone}-a.")
         if not zone:
             logger.info("ZONE is a placeholder; give --zone")
         self._name = request.resource_name(options.name)
@@ -81,8 +86,8 @@ class TpuVmRun:
         with tempfile.TemporaryDirectory() as folder:
             path = pathlib.Path(folder, archive)
             requirements = [*local.requirements, *self._options.requirement]
-            secrets = self._options.env.secret
-            bundle.write_bundle(path, self._request.config, local.files, requirements, secrets)
+            config, secrets = self._request.config, self._options.env.secret
+            bundle.write_bundle(path, config, local.files, requirements, secrets, local.families)
             ssh_key.make_usable(self._resource.key_file)
             self._announce_bill()
             has_failed = True
@@ -126,9 +131,13 @@ class TpuVmRun:
             self._request.require_bucket("--delete-when-done deletes the slice's disk")
         if self._options.spot or self._options.watch:
             self._request.require_bucket("a slice that is pre-empted loses its disk")
+        if not is_remote(output := self._request.output):
+            logger.warning("%s is on the slice's disk; copy it off before you --delete", output)
         if self._tpu.simulate:
             logger.warning("tpu.simulate is set, so the workers will train on their CPUs")
         local = self._request.local_files(self._options.include)
+        if local.families and "PYTHONPATH" in self._options.env.secret:
+            raise UserError("--env PYTHONPATH: give its value, so that your families can be added.")
         bundle.shipped_files(local.files)
         if local.files:
             logger.info("shipping %d local file(s) or folder(s)", len(local.files))
@@ -163,7 +172,9 @@ class TpuVmRun:
 
     def _deployment(self, archive: str, local: LocalFiles) -> list[list[str]]:
         words = self._request.words_on_worker(f"../{bundle.CONFIG}", local)
-        variables = self._options.env.plain
+        variables = dict(self._options.env.plain)
+        if local.families:  # Entry points are looked for only on Python's path.
+            variables["PYTHONPATH"] = ":".join(filter(None, [".", variables.get("PYTHONPATH")]))
         return [
             self._resource.copy(archive, worker_commands.archive_name(self._name)),
             self._resource.ssh(worker_commands.install(self._name, variables)),
