@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _line(finding: "Finding") -> str:
-    text = "\n".join(filter(None, [f"{finding.name}: {finding.detail}", finding.remedy]))
+    detail = finding.detail.removeprefix(f"{finding.name}: ")
+    text = "\n".join(filter(None, [f"{finding.name}: {detail}", finding.remedy]))
     result = finding.result if finding.ok else finding.result.upper()
     return f"{result:<8}" + text.replace("\n", "\n" + " " * 8)

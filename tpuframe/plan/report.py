@@ -70,7 +70,7 @@ def _rough_warnings(plan: Plan) -> list[str]:
             "activations, its batch and any temporary copies come on top"
         ]
     if plan.is_rough and abs(memory.peak - memory.capacity) < ROUGH_ERROR * memory.capacity:
-        return ["the peak is nearer to the chip's HBM than its error, so the verdict may be wrong"]
+        return [f"the peak is within {ROUGH_ERROR:.0%} of the HBM, so the verdict may be wrong"]
     return []
 
 
