@@ -25,7 +25,13 @@ def hash_ids(keys: Any, num_buckets: int) -> np.ndarray:
         raise UserError(f"num_buckets must be an integer from 1 to 2**31, not {num_buckets!r}")
     # As objects, since NumPy would round a list that holds both -1 and 2**63 to floats.
     values = np.asarray(keys, dtype=object)
-    ids = [hash_key(key) % int(num_buckets) for key in values.ravel().tolist()]
+    flat = values.ravel().tolist()
+    for position, key in enumerate(flat):
+        if isinstance(key, float | np.floating) and np.isnan(key):
+            raise DataError(f"key {position} is NaN; leave missing keys out, or give them a name")
+        if isinstance(key, list | tuple | np.ndarray):
+            raise DataError("the keys are ragged; hash each list, and pass them to bags_from_lists")
+    ids = [hash_key(key) % int(num_buckets) for key in flat]
     return np.array(ids, np.int32).reshape(values.shape)
 
 
