@@ -39,7 +39,6 @@ def test_the_hash_is_crc32_of_a_keys_text():
         (lambda: bags_from_padded([["a"]]), "hash_ids takes text"),
         (lambda: bags_from_padded([[1, 2]], weights=[1]), "shape of ids"),
         (lambda: hash_ids(["a", None], 5), "not None"),
-        (lambda: hash_ids([["a"], ["b", "c"]], 5), "text or a number"),
         (lambda: hash_ids(["a"], 0), "num_buckets"),
         (lambda: hash_ids([1.0, float("nan")], 5), "key 1 is NaN"),
         (lambda: hash_ids([["a"], ["b", "c"]], 5), "ragged"),
