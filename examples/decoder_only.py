@@ -50,6 +50,7 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> str:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", default="builtin:python_docs", help="any file of documents")
     parser.add_argument("--prompt", default="The ")
+    parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--length", type=int, default=64)
@@ -65,8 +66,8 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> str:
         if metrics["step"] % 50 == 0:
             print(f"step {metrics['step']}: loss {metrics['loss']:.3f}")
 
-    prompt = TOKENIZER.encode(args.prompt)
-    (new,) = generate(trainer.model, [prompt], GenerationConfig(max_new_tokens=args.length))
+    settings = GenerationConfig(max_new_tokens=args.length, temperature=args.temperature)
+    (new,) = generate(trainer.model, [TOKENIZER.encode(args.prompt)], settings)
     return args.prompt + TOKENIZER.decode(new)
 
 

@@ -20,6 +20,15 @@ ROOT = pathlib.Path(__file__).parents[1]
 PROGRAMS = sorted(ROOT.glob("examples/*.py"))
 
 
+@pytest.fixture(autouse=True)
+def _quick_compiles():
+    """Compiling is most of the time, also outside the trainer."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(params=[1, 8])
 def tpu(request):
     quick = {"mixed_precision": False, "xla_optimization_level": "none"}
@@ -63,7 +72,8 @@ def test_public_names_only(program):
 def test_a_decoder_learns_to_finish_a_line(tpu, tmp_path):
     text = write_lines(tmp_path / "text.txt", ["abcdefgh", "12345"] * 8)
     sizes = "--steps=40 --batch-size=8 --length=8 --width=16 --layers=1 --learning-rate=0.05"
-    assert decoder_only.main([f"--text={text}", "--prompt=abc", *sizes.split()], tpu) == "abcdefgh"
+    arguments = [f"--text={text}", "--prompt=abc", "--temperature=0", *sizes.split()]
+    assert decoder_only.main(arguments, tpu) == "abcdefgh"
 
 
 @pytest.mark.slow
