@@ -213,6 +213,14 @@ def test_the_summary_reports_truncation_unknown_tokens_and_skips(subwords, tmp_p
     assert "cut to fit" in caplog.text
 
 
+def test_the_summary_of_unpacked_rows_does_not_speak_of_packing(tmp_path):
+    path = write_pairs(tmp_path / "a.jsonl", [("a" * 15, "b" * 7)] * 8)
+    summary = open_batches(train=path, objective="seq2seq", target_length=32, pack=False).summary()
+    facts = dict(line.split(None, 1) for line in summary.splitlines()[1:])
+    assert facts["unpacked"] == "50% of input and 25% of target positions filled"
+    assert "packing" not in facts
+
+
 def test_overlong_pairs_can_be_refused_before_training(tmp_path):
     path = write_pairs(tmp_path / "a.jsonl", [("a" * 31, "b"), ("a" * 32, "b")])
     with pytest.raises(DataError, match="a.jsonl, line 2: the input has 32 tokens"):

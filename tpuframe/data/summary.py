@@ -23,7 +23,7 @@ def summarize(
         source, (input_length, target_length) = stream.source, stream.maker.lengths
         share = f", {stream.weight / total:.0%} of the rows" if len(streams) > 1 else ""
         lines.append(f"{source.name}: {source.objective} at {input_length}/{target_length}{share}")
-        facts = list(_facts(stream, tokenizer, packing))
+        facts = list(_facts(stream, tokenizer, packing, config.pack))
         if source not in inspected:
             inspected.append(source)
             facts += text_findings(source, tokenizer, config)
@@ -31,7 +31,9 @@ def summarize(
     return "\n".join(lines)
 
 
-def _facts(stream: Stream, tokenizer: Tokenizer, packing: bool) -> Iterator[tuple[str, str]]:
+def _facts(
+    stream: Stream, tokenizer: Tokenizer, packing: bool, packs: bool
+) -> Iterator[tuple[str, str]]:
     documents, examples, scale = stream.sample()
 
     def estimate(count: int) -> str:
@@ -49,22 +51,22 @@ def _facts(stream: Stream, tokenizer: Tokenizer, packing: bool) -> Iterator[tupl
     truncated = _rate(examples.truncated, len(examples))
     yield "truncated", f"{estimate(examples.truncated) if examples.truncated else 0} ({truncated})"
     if packing:
-        yield "packing", _packing(stream)
+        yield _filling(stream, packs)
     yield from _first_example(examples, tokenizer)
     if scale > 1:
         yield "note", f"estimates are from a sample of {1 / scale:.2%} of the data"
 
 
-def _packing(stream: Stream) -> str:
+def _filling(stream: Stream, packs: bool) -> tuple[str, str]:
     windows = [stream.window(0, n, stream.blocks_of(0, 1, n)) for n in range(_SAMPLE_WINDOWS)]
     rows = max(1, sum(len(window.rows) for window in windows))
     inputs = sum(window.rows.encoder_offsets[-1] for window in windows) / stream.maker.lengths[0]
     targets = sum(window.rows.decoder_offsets[-1] for window in windows) / stream.maker.lengths[1]
     examples = sum(window.tally["examples"] for window in windows)
-    return (
-        f"{inputs / rows:.0%} of input and {targets / rows:.0%} of target positions filled, "
-        f"{examples / rows:.1f} examples a row"
-    )
+    filled = f"{inputs / rows:.0%} of input and {targets / rows:.0%} of target positions filled"
+    if not packs:
+        return "unpacked", filled
+    return "packing", f"{filled}, {examples / rows:.1f} examples a row"
 
 
 def _first_example(examples: Examples, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
