@@ -84,7 +84,9 @@ class SavedRun:
         restored = reader.restore(self._path, choose_targets, steps)
         if restored is None:
             raise UserError(f"{self._path} has no checkpoint yet; train until it saves one.")
-        logger.info("model: step %d of %s", restored.step, self._path)
+        best = (restored.manifest.get("best") or {}).get("step", restored.step)
+        hint = f"; its best checkpoint is step {best}" if best != restored.step else ""
+        logger.info("model: step %d of %s%s", restored.step, self._path, hint)
         return restored
 
     @functools.cached_property

@@ -33,7 +33,8 @@ def _with_decay_steps(config: RunConfig, steps: int, held: RunConfig | None) -> 
         return config
     end = optimizer.decay_steps or (held and held.optimizer.decay_steps) or steps
     if steps > end:
-        logger.warning("the learning rate is 0 after step %d; raise optimizer.decay_steps", end)
+        message = "the learning rate is 0 after step %d; raise optimizer.decay_steps to %d"
+        logger.warning(message, end, steps)
     if optimizer.warmup_steps >= end:
         logger.warning("the schedule ends at step %d, within optimizer.warmup_steps", end)
     return dataclasses.replace(config, optimizer=dataclasses.replace(optimizer, decay_steps=end))
