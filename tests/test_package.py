@@ -86,7 +86,7 @@ from tpuframe.cli import main
 raise SystemExit(main("config t5_1_1_base tpu.tpu_version=v4 tpu.num_cores=8".split()))
 """
     config = yaml.safe_load(python(program))
-    assert config["mesh"] == {"data": 4, "fsdp": 1, "tensor": 1}
+    assert config["mesh"] == {"data": 4, "fsdp": 1, "tensor": 1, "rules": {}}
     assert (config["train"]["global_batch_size"], config["data"]["target_length"]) == (128, 114)
 
 
@@ -98,7 +98,7 @@ def test_a_misspelt_command_gets_a_suggestion(capsys):
 
 def test_private_jax_is_in_one_file_that_a_single_host_does_without(tmp_path):
     sources = ROOT.glob("tpuframe/**/*.py")
-    private = [file.name for file in sources if re.search(r"jax\._|jaxlib\b", file.read_text())]
+    private = [file.name for file in sources if re.search(r"jax\._|(from|import) jaxlib", file.read_text())]
     assert private == ["private_jax.py"]
     program = f"""
 import os, sys

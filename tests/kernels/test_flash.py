@@ -182,7 +182,8 @@ def test_auto_means_the_kernel_from_v4_on():
     [
         ({"q": np.zeros((2, 4, 16), "f")}, r"q must be a non-empty \[batch, length"),
         ({"k": np.zeros((2, 0, 2, 16), "f")}, "k must be a non-empty"),
-        ({"k": np.zeros((2, 6, 1, 16), "f")}, "must agree in batch and heads"),
+        ({"k": np.zeros((2, 6, 1, 16), "f")}, "k and v in length and heads"),
+        ({"k": np.zeros((2, 6, 3, 16), "f")}, "3 heads must divide"),
         ({"v": np.zeros((2, 5, 2, 16), "f")}, "k and v in length"),
         ({"v": np.zeros((2, 6, 2, 16), "e")}, "must share one dtype"),
         ({"relative_bias": np.zeros((2, 4, 6), "f")}, "must be the learned table"),

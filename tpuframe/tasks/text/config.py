@@ -55,6 +55,11 @@ class TextRunConfig(RunConfig):
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
 
     def problems(self) -> Iterator[Problem]:
+        if self.data.tokenizer is None and self.model.pretrained is None:
+            try:  # The section alone cannot tell that it has only the byte tokenizer's sentinels.
+                dataclasses.replace(self.data, tokenizer="bytes")
+            except ConfigError as error:
+                yield from ((f"data.{key}", message) for key, message in error.problems)
         watched, key = self.train.watched_metric, self.train.watching_key
         if watched and not self.data.has_eval:
             yield key, "needs evaluation; set data.eval or data.holdout."
