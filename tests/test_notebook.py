@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 
 import nbclient
 import nbformat
@@ -31,5 +32,6 @@ def test_the_notebook_fine_tunes_generates_and_survives_a_second_run(tmp_path, m
     lines = map(json.loads, (tmp_path / "runs/dates/metrics.jsonl").read_text().splitlines())
     losses = [line["loss"] for line in lines if "loss" in line]
     assert len(losses) == 3 and losses[-1] < losses[0]
-    first, second = (json.loads(text.splitlines()[-1]) for text in generated)
+    # The cell shows the log too.
+    first, second = map(json.loads, re.findall(r"^\{.*", "".join(generated), re.MULTILINE))
     assert first == second and first["input"] == "July 20, 1969" and first["output_ids"]

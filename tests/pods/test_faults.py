@@ -135,7 +135,10 @@ def test_a_run_dir_that_hosts_do_not_share_is_refused(processes, tmp_path):
     assert not list(tmp_path.glob("disk*/run"))
 
 
-def test_a_closed_terminal_saves(environment, tmp_path):
+def test_a_closed_terminal_saves(environment, tmp_path, request):
+    # Under nohup, the run would inherit an ignored SIGHUP.
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     command = "-m", "tpuframe", "train", TOY, f"run_dir={tmp_path}", "train.steps=1000000"
     ours, theirs = os.openpty()
     # Opening the terminal makes it the new session's own, so that closing it sends SIGHUP.
