@@ -98,7 +98,9 @@ def test_a_misspelt_command_gets_a_suggestion(capsys):
 
 def test_private_jax_is_in_one_file_that_a_single_host_does_without(tmp_path):
     sources = ROOT.glob("tpuframe/**/*.py")
-    private = [file.name for file in sources if re.search(r"jax\._|(from|import) jaxlib", file.read_text())]
+    private = [
+        file.name for file in sources if re.search(r"jax\._|(from|import) jaxlib", file.read_text())
+    ]
     assert private == ["private_jax.py"]
     program = f"""
 import os, sys
