@@ -59,6 +59,16 @@ class RepackedBatches:
         shape = self.ladder.shapes[int(fits.argmax())]
         return self._packed(self._batch, shape, self._rows_of[shape.rows])
 
+    def next_unpacked(self) -> tuple[list[bool], Callable[[int], Batch]]:
+        """Like `next`, for a caller that agrees with the other hosts by itself.
+
+        Returns which of the ladder's shapes would hold this host's examples, and a function that
+        packs them into the shape with a given index. It stays valid after later batches are read.
+        """
+        fits = self._read()
+        batch, rows_of, shapes = self._batch, self._rows_of, self.ladder.shapes
+        return fits, lambda index: self._packed(batch, shapes[index], rows_of[shapes[index].rows])
+
     def get_state(self) -> State:
         return self._batches.get_state()
 
