@@ -5,18 +5,15 @@ nothing of layouts, VMEM or cycles.
 """
 
 import base64
-import dataclasses
-import functools
 import json
 from typing import NamedTuple
-from unittest import mock
 
-import jax
 from jax.experimental.mosaic.dialects import tpu as tpu_dialect
 from jax.extend.mlir import ir
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tpuframe.parallel.chips import CHIPS
+from tpuframe.plan.absent import absent_devices, lower_for_tpu
 from tpuframe.run import load_config, lower_train_step
 
 GENERATIONS = tuple(CHIPS)
@@ -24,6 +21,8 @@ FLASH_GENERATIONS = tuple(name for name in CHIPS if name not in ("v2", "v3"))
 FLASH_KERNELS = {"flash_bias", "flash_forward", "flash_backward", "flash_bias_backward"}
 
 _EIGHT_DEVICES = {"v4": "2x2x2", "v5e": "2x4", "v5p": "2x2x2", "v6e": "2x4", "v7x": "2x2x1"}
+
+lower = lower_for_tpu
 
 
 def tpu_mesh(generation, data=1, fsdp=1, tensor=1):
@@ -33,40 +32,9 @@ def tpu_mesh(generation, data=1, fsdp=1, tensor=1):
     return AbstractMesh((data, fsdp, tensor), names, (AxisType.Auto,) * 3, abstract_device=device)
 
 
-def lower(mesh, function, *shapes):
-    """`function`, lowered for the chip of a `tpu_mesh`."""
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.jit(function).trace(*shapes).lower(lowering_platforms=("tpu",))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Device:
-    """What JAX reads of a TPU device to lay out a mesh and lower for it."""
-
-    id: int
-    coords: tuple[int, int, int]
-    core_on_chip: int
-    device_kind: str
-    num_cores: int
-    platform = "tpu"
-    process_index = 0
-
-    def __getattr__(self, name):
-        if name not in ("client", "default_memory", "addressable_memories"):
-            raise AttributeError(name)
-        return getattr(jax.devices("cpu")[0], name)
-
-
 def tpu_devices(generation):
     """A slice of eight."""
-    chip, topology = CHIPS[generation], _EIGHT_DEVICES.get(generation, "2x2")
-    width, depth = (int(side) for side in topology.split("x")[:2])
-    devices = []
-    for number in range(8):
-        at, core = divmod(number, chip.devices)
-        coords = at % width, at // width % depth, at // (width * depth)
-        devices.append(_Device(number, coords, core, chip.device_kind, chip.cores // chip.devices))
-    return devices
+    return absent_devices(CHIPS[generation], 8)
 
 
 def lower_step(generation, overrides):
@@ -76,10 +44,7 @@ def lower_step(generation, overrides):
     config = load_config(
         "quickstart", f"{tpu} tpu.enable_pod_coordination=true {overrides}".split()
     )
-    # JAX takes the platform from the devices' client, which here is the CPU's.
-    for_tpu = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
-    with mock.patch.object(jax.stages.Traced, "lower", for_tpu):
-        return lower_train_step(config, tpu_devices(generation))
+    return lower_train_step(config, tpu_devices(generation))
 
 
 class Kernel(NamedTuple):

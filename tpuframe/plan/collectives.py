@@ -18,6 +18,9 @@ _TRANSFERS = ("send", "recv")
 # What the compiler fuses around a collective to start it, end it and pick each device's share.
 _PLUMBING = {"bitcast", "constant", "custom-call", "dynamic-slice", "get-tuple-element", "pad"}
 _PLUMBING |= {"parameter", "tuple"}
+# These give an array another shape, layout or type, and keep its elements.
+_REARRANGEMENTS = ("bitcast", "convert", "copy", "reshape", "transpose")
+TOP_K = ("topk", "TopK")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,30 @@ def started_by(
         for owner, inner in [(computation, instruction), *module.fused(instruction)]
     )
     return [collective for collective in found if collective]
+
+
+def before_optimization(computation: Computation, instruction: Instruction) -> Collective | None:
+    """What the TPU's compiler would make of a collective that the CPU's partitioner wrote."""
+    collective = _collective(computation, instruction)
+    if collective is None:
+        return None
+    readers = _readers(computation, instruction)
+    if collective.kind == "all-reduce" and readers == {"dynamic-slice"}:
+        return Collective("reduce-scatter", collective.bytes // 2)
+    if collective.kind == "all-gather" and readers and readers <= set(TOP_K):
+        return None  # Only the CPU's partitioner gathers the operand of a `top_k`.
+    return collective
+
+
+def _readers(computation: Computation, instruction: Instruction) -> set[str]:
+    """The kinds of operation that read a value, past any that only rearrange it."""
+    kinds = {"root"} if instruction is computation.root else set()
+    for user in computation.users[instruction.name]:
+        if user.opcode in _REARRANGEMENTS:
+            kinds |= _readers(computation, user)
+        else:
+            kinds.add(user.attribute("custom_call_target") or user.opcode)
+    return kinds
 
 
 def _collective(computation: Computation, instruction: Instruction) -> Collective | None:

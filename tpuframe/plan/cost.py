@@ -1,10 +1,9 @@
 """The estimated cost of one run of a program that was compiled for a TPU."""
 
-import collections
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -12,6 +11,7 @@ import jax
 from tpuframe.parallel.chips import Chip
 from tpuframe.plan import collectives, hlo, mosaic
 from tpuframe.plan.collectives import Collective
+from tpuframe.plan.counts import totals
 from tpuframe.plan.loops import trip_count
 from tpuframe.plan.mosaic import KernelCall
 from tpuframe.plan.parts import part_of
@@ -84,11 +84,11 @@ class Estimate:
 
     def cycles_by(self, key: Callable[[Operation], Any]) -> dict[Any, int]:
         """Cycles in groups, the costliest first."""
-        return _totals((key(op), op.runs * op.cycles) for op in self.operations)
+        return totals((key(op), op.runs * op.cycles) for op in self.operations)
 
     @property
     def collective_bytes_by_kind(self) -> dict[str, int]:
-        return _totals((collective.kind, size) for collective, size in self._collectives())
+        return totals((collective.kind, size) for collective, size in self._collectives())
 
     @property
     def collective_bytes(self) -> int:
@@ -102,7 +102,7 @@ class Estimate:
     def kernel_runs(self) -> list[tuple[KernelCost, int]]:
         """Each distinct Pallas call and how often it runs, the costliest first."""
         costs = {op.kernel.call: op.kernel for op in self.operations if op.kernel}
-        runs = _totals((op.kernel.call, op.runs) for op in self.operations if op.kernel)
+        runs = totals((op.kernel.call, op.runs) for op in self.operations if op.kernel)
         pairs = [(costs[call], count) for call, count in runs.items()]
         return sorted(pairs, key=lambda pair: -pair[0].cycles * pair[1])
 
@@ -273,10 +273,3 @@ def _kernel_warnings(kernel: KernelCost) -> Iterator[str]:
         yield f"the kernel {name} has no schedule; its cost, from {kernel.source}, is a lower bound"
     elif kernel.schedule.unbounded_loops or 0 in kernel.call.grid:
         yield f"the kernel {name} has a loop or a grid axis of no fixed size, which is counted once"
-
-
-def _totals(pairs: Iterable[tuple[Any, int]]) -> dict[Any, int]:
-    totals: collections.Counter[Any] = collections.Counter()
-    for key, amount in pairs:
-        totals[key] += amount
-    return {key: total for key, total in totals.most_common() if total}

@@ -1,4 +1,4 @@
-"""A reader for the text of an optimised HLO module, which is all that the compiler hands back."""
+"""A reader for the text of an HLO module, as the compiler hands it back or dumps it."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ _COMPUTATION_END = re.compile(r'\n\}(, execution_thread="\w+")?\n')
 _INSTRUCTION_START = re.compile(r"^  (?=ROOT %|%)", re.MULTILINE)
 _INSTRUCTION = re.compile(r"(ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(?:, |\n|$)")
 _ARRAY = re.compile(r"\b([a-z]+[0-9]*[a-z0-9]*)\[([0-9,<=]*)\](?:\{([0-9,]*)(?::([^}]*))?\})?")
-_NAME = re.compile(r"%([\w.-]+)")
+_NAME = re.compile(r"%([\w.#-]+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Instruction:
         """The arrays of the result, with tuples flattened."""
         return [_array(*match) for match in _ARRAY.findall(self.type)]
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[str]:
         return _NAME.findall(self.arguments)
 
@@ -75,6 +75,11 @@ class Instruction:
         """A word, number or quoted string after `key=`."""
         match = re.search(rf'\b{key}=(?:"([^"]*)"|([\w.-]+))', self.attributes)
         return match and (match[1] or match[2])
+
+    def numbers(self, key: str) -> tuple[int, ...]:
+        """The integers in braces after `key=`, such as a matmul's contracted axes."""
+        match = re.search(rf"\b{key}=\{{([0-9,]*)\}}", self.attributes)
+        return _numbers(match[1]) if match else ()
 
     def callees(self, *keys: str) -> list[str]:
         """The computations that these attributes name, singly or in braces."""
@@ -102,9 +107,13 @@ class Computation:
         return [array for operand in self.inputs(instruction) for array in operand.results]
 
     @functools.cached_property
-    def first_users(self) -> dict[str, Instruction]:
-        latest_first = reversed(self.instructions.values())
-        return {operand: user for user in latest_first for operand in user.operands}
+    def users(self) -> dict[str, list[Instruction]]:
+        """For each instruction's name, the instructions that read it, in their order."""
+        users: dict[str, list[Instruction]] = {name: [] for name in self.instructions}
+        for user in self.instructions.values():
+            for operand in dict.fromkeys(user.operands):
+                users[operand].append(user)
+        return users
 
 
 @dataclasses.dataclass
@@ -135,13 +144,17 @@ def parse(text: str) -> Module:
         if end is None:
             raise ValueError(f"the HLO computation {header[2]} has no end")
         body = text[header.end() : end.start()]
-        instructions, root = {}, None
+        instructions: dict[str, Instruction] = {}
+        root = None
         for line in _INSTRUCTION_START.split(body)[1:]:
             match = _INSTRUCTION.match(line)
             if match is None:
                 raise ValueError(f"cannot read this HLO instruction: {line[:200]}")
             is_root, name, type_, opcode, arguments = match.groups()
-            instructions[name] = Instruction(name, opcode, type_, arguments, line[match.end() :])
+            instruction = Instruction(name, opcode, type_, arguments, line[match.end() :])
+            for operand in instruction.operands:
+                _add_tuple_element(instructions, operand)
+            instructions[name] = instruction
             root = instructions[name] if is_root else root
         if root is None:
             raise ValueError(f"the HLO computation {header[2]} has no root")
@@ -150,6 +163,29 @@ def parse(text: str) -> Module:
     if entry is None:
         raise ValueError("the HLO module has no entry computation")
     return Module(computations, entry)
+
+
+def _add_tuple_element(instructions: dict[str, Instruction], operand: str) -> None:
+    """A dump writes `%pair#1` for an element of a tuple; this gives it an instruction."""
+    if "#" not in operand or operand in instructions:
+        return
+    whole, index = operand.rsplit("#", 1)
+    _add_tuple_element(instructions, whole)
+    type_ = _element_types(instructions[whole].type)[int(index)]
+    element = Instruction(operand, "get-tuple-element", type_, f"%{whole}", f"index={index}")
+    instructions[operand] = element
+
+
+@functools.lru_cache(maxsize=64)
+def _element_types(tuple_type: str) -> list[str]:
+    """Splits a tuple's type at its outermost commas."""
+    types, depth, start = [], 0, tuple_type.index("(") + 1
+    for mark in re.finditer(r"[(\[{]|[)\]}]|,", tuple_type):
+        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if depth == 0 or (depth == 1 and mark[0] == ","):
+            types.append(tuple_type[start : mark.start()].strip())
+            start = mark.end()
+    return types
 
 
 def _array(dtype: str, shape: str, minor_to_major: str, details: str) -> Array:

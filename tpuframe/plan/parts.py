@@ -23,10 +23,10 @@ def part_of(module: Module, computation: Computation, instruction: Instruction) 
     for _ in range(_MAX_HOPS):
         if part := _own_part(module, instruction):
             return part
-        user = computation.first_users.get(instruction.name)
-        if user is None:
+        users = computation.users[instruction.name]
+        if not users:
             break
-        instruction = user
+        instruction = users[0]
     return OTHER
 
 

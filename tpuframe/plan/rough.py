@@ -1,38 +1,15 @@
 """A plan without the TPU compiler: the state from its shapes, and the rest from arithmetic."""
 
 import dataclasses
-import math
 
 import jax
-import numpy as np
-from jax.sharding import AxisType, Mesh
 
 from tpuframe.parallel.chips import Chip
-from tpuframe.parallel.mesh_config import AXES
+from tpuframe.plan.absent import absent_mesh
 from tpuframe.plan.arithmetic import setting_of, transient_bytes
 from tpuframe.plan.planner import Plan, bytes_per_device, state_memory
 from tpuframe.run import RunConfig
 from tpuframe.run.lowering import describe_step
-
-
-@dataclasses.dataclass(frozen=True)
-class _AbsentDevice:
-    """Enough of a device to trace a model for it."""
-
-    id: int
-    device_kind: str
-    num_cores: int
-    platform: str
-    process_index: int = 0
-
-
-def absent_mesh(config: RunConfig, chip: Chip | None) -> Mesh:
-    """The mesh of a placed config, over devices that are not there."""
-    shape = [getattr(config.mesh, axis) for axis in AXES]
-    kind, cores = (chip.device_kind, chip.cores // chip.devices) if chip else ("cpu", 1)
-    platform = "tpu" if chip else "cpu"
-    grid = np.array([_AbsentDevice(n, kind, cores, platform) for n in range(math.prod(shape))])
-    return Mesh(grid.reshape(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:

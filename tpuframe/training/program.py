@@ -124,8 +124,10 @@ class TrainProgram:
 
     def lower(self, batch: Any) -> jax.stages.Lowered:
         """The step, ready to compile, for a batch of sharded `ShapeDtypeStruct`s."""
+        # JAX would take the platform from the devices' client, which for absent TPUs is the CPU's.
+        platforms = ("tpu",) if self.mesh.devices.flat[0].platform == "tpu" else None
         with self.context():
-            return self._step.lower(self._stacked_state, batch)
+            return self._step.trace(self._stacked_state, batch).lower(lowering_platforms=platforms)
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.context(), contextlib.nullcontext() if self.tpu.enable_xla else jax.disable_jit():

@@ -1,0 +1,78 @@
+"""A TPU slice that is not there, and programs lowered for it with no TPU compiler.
+
+Lowering shows that Pallas accepts a kernel's block shapes, primitives and types for a chip. It
+says nothing of layouts, VMEM or cycles.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.mesh_config import AXES
+from tpuframe.run import RunConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class AbsentDevice:
+    """What JAX reads of a device to lay out a mesh, trace a program and lower it."""
+
+    id: int
+    device_kind: str
+    num_cores: int
+    platform: str
+    coords: tuple[int, ...] = (0, 0, 0)
+    core_on_chip: int = 0
+    process_index: int = 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("client", "default_memory", "addressable_memories"):
+            raise AttributeError(name)
+        return getattr(jax.devices("cpu")[0], name)
+
+
+def absent_devices(chip: Chip, count: int) -> list[Any]:
+    """The `count` JAX devices of the most compact slice that has so many."""
+    chips = math.ceil(count / chip.devices)
+    width, depth = (chip.slice_of(chips) or (chips, 1))[:2]
+    devices = []
+    for number in range(count):
+        at, core = divmod(number, chip.devices)
+        coords = at % width, at // width % depth, at // (width * depth)
+        cores = chip.cores // chip.devices
+        devices.append(AbsentDevice(number, chip.device_kind, cores, "tpu", coords, core))
+    return devices
+
+
+def slice_mesh(chip: Chip | None, **sizes: int) -> Mesh:
+    """A mesh over absent devices, as in `slice_mesh(chip, tensor=8)`; other axes have size 1."""
+    shape = [sizes.get(axis, 1) for axis in AXES]
+    count = math.prod(shape)
+    if chip:
+        devices = absent_devices(chip, count)
+    else:
+        devices = [AbsentDevice(number, "cpu", 1, "cpu") for number in range(count)]
+    return Mesh(np.array(devices).reshape(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def absent_mesh(config: RunConfig, chip: Chip | None) -> Mesh:
+    """The mesh of a placed config, over devices that are not there."""
+    return slice_mesh(chip, **{axis: getattr(config.mesh, axis) for axis in AXES})
+
+
+def lower_for_tpu(
+    mesh: Mesh | AbstractMesh, function: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> jax.stages.Lowered:
+    """`function`, jitted or not, lowered for the mesh's chip from sharded `ShapeDtypeStruct`s."""
+    jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
+    context: contextlib.AbstractContextManager[Any] = (
+        jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh)
+    )
+    with context:
+        return jitted.trace(*arguments, **keywords).lower(lowering_platforms=("tpu",))
