@@ -1,6 +1,6 @@
 """Describes the public surface. Run from the root of a release, it prints that release's record.
 
-PYTHONPATH=. python path/to/surface.py > test_surface.json
+PYTHONPATH=. python path/to/surface.py > surface-COMMIT.json
 """
 
 import argparse
@@ -21,11 +21,17 @@ from tpuframe import cli
 from tpuframe.run import load_config
 
 DOCUMENTED_ELSEWHERE = ["tpuframe.run.train:train"]
-# Between them, these hold every section of every task.
+PRESETS = ["umt5-small", "t5gemma-2b-2b", "t5gemma-2-270m-270m"]
+# Between them, these hold every section of every task, and the keys of every family.
 CONFIGS = {
     "quickstart": ["tpu.memory_optimization=custom", "memory={}"],
     "recommender": ["data.sparse_fields=[{fields: user}]"],
+    "sequential": ["data.train=events.csv"],
     "examples/spiral.yaml": [],
+    **{
+        f"finetune {preset}": [f"model.preset={preset}", "data.train=[{path: pairs.csv}]"]
+        for preset in PRESETS
+    },
 }
 
 
@@ -105,7 +111,7 @@ def keys(values, prefix=""):
 
 
 def config_keys(name):
-    return sorted(set(keys(load_config(name, CONFIGS[name]).to_mapping())))
+    return sorted(set(keys(load_config(name.split()[0], CONFIGS[name]).to_mapping())))
 
 
 def _names():

@@ -1,16 +1,27 @@
-"""What a release offered is still offered. The record was written by 5e62533, with surface.py."""
+"""What a release offered is still offered. Each release wrote its own record, with surface.py."""
 
 import json
 import pathlib
 
 import pytest
 
-from tests import surface
+from tests.released import surface
 from tpuframe.errors import ConfigError, DataError, RunError, UserError
 from tpuframe.run import load_config
 
-ROOT = pathlib.Path(__file__).parents[1]
-RELEASED = json.loads((ROOT / "tests/test_surface.json").read_text())
+ROOT = pathlib.Path(__file__).parents[2]
+RELEASES = {
+    file.stem.removeprefix("surface-"): json.loads(file.read_text())
+    for file in sorted(pathlib.Path(__file__).parent.glob("surface-*.json"))
+}
+
+
+def in_any_release(entries):
+    return sorted({entry for release in RELEASES.values() for entry in entries(release)})
+
+
+def by_release(section):
+    return [(commit, name) for commit, release in RELEASES.items() for name in release[section]]
 
 
 def accepts_the_same_calls(released, current):
@@ -44,11 +55,11 @@ def test_only_optional_additions_pass(current, expected):
     assert accepts_the_same_calls(released, surface.parameters(current)) == expected
 
 
-@pytest.mark.parametrize("module", sorted({path.split(":")[0] for path in RELEASED["names"]}))
+@pytest.mark.parametrize("module", in_any_release(lambda r: (x.split(":")[0] for x in r["names"])))
 def test_names_keep_their_parameters(module):
-    for path, released in RELEASED["names"].items():
+    for commit, path in by_release("names"):
         if path.startswith(f"{module}:"):
-            current = surface.describe(path)
+            released, current = RELEASES[commit]["names"][path], surface.describe(path)
             assert released is None or accepts_the_same_calls(released, current or []), path
 
 
@@ -57,9 +68,9 @@ def test_errors_keep_their_bases():
     assert issubclass(UserError, ValueError) and issubclass(RunError, RuntimeError)
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_commands_keep_their_arguments(command):
-    released, current = RELEASED["commands"][command], surface.arguments(command)
+@pytest.mark.parametrize(("commit", "command"), by_release("commands"))
+def test_commands_keep_their_arguments(commit, command):
+    released, current = RELEASES[commit]["commands"][command], surface.arguments(command)
     for name, old in released.items():
         new = current[name]
         assert new["nargs"] == old["nargs"] or (old["nargs"], new["nargs"]) == (None, "?"), name
@@ -67,19 +78,19 @@ def test_commands_keep_their_arguments(command):
     assert all(released[name]["required"] for name, new in current.items() if new["required"])
 
 
-@pytest.mark.parametrize("name", RELEASED["keys"])
-def test_configs_keep_their_keys(name, monkeypatch):
+@pytest.mark.parametrize(("commit", "name"), by_release("keys"))
+def test_configs_keep_their_keys(commit, name, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert set(RELEASED["keys"][name]) - set(surface.config_keys(name)) == set()
+    assert set(RELEASES[commit]["keys"][name]) - set(surface.config_keys(name)) == set()
 
 
-@pytest.mark.parametrize("name", RELEASED["configs"]["configs"])
+@pytest.mark.parametrize("name", in_any_release(lambda r: r["configs"]["configs"]))
 def test_bundled_configs_keep_their_names(name):
     given = ["model.pretrained=source"] if name == "finetune" else []
     assert load_config(name, [*given, "data.train=train.jsonl"]).run_dir == f"runs/{name}"
 
 
-@pytest.mark.parametrize("name", RELEASED["configs"]["tpu"])
+@pytest.mark.parametrize("name", in_any_release(lambda r: r["configs"]["tpu"]))
 def test_bundled_slices_keep_their_names(name, tmp_path):
     (tmp_path / "run.yaml").write_text(f"extends: [t5_1_1_base, tpu/{name}]")
     assert load_config(tmp_path / "run.yaml").tpu.tpu_version == name.split("-")[0]
