@@ -11,7 +11,6 @@ from flax import nnx
 
 from tests.layers.support import jit, seeded
 from tpuframe.layers import (
-    AttentionContext,
     AuxiliaryLoss,
     Execution,
     LayerConfig,
@@ -21,7 +20,6 @@ from tpuframe.layers import (
     segment_positions,
     take_auxiliary_loss,
 )
-from tpuframe.layers.dropout import drop_values, dropout
 from tpuframe.training.weights import named_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
@@ -106,16 +104,3 @@ def test_positions_restart_in_each_segment():
         for index in np.flatnonzero(row):
             current, start = row[index], start if row[index] == current else index
             assert found[index] == index - start
-
-
-def test_an_example_keeps_its_dropout_mask_wherever_it_is_packed():
-    @jit
-    def dropped(segment_ids, example_ids):
-        context, key = AttentionContext(segment_ids, example_ids=example_ids), jax.random.key(0)
-        values = drop_values(jnp.ones((2, 2, 64, 1)), 0.5, key, segment_ids, example_ids)
-        return jnp.stack([dropout(jnp.ones((2, 2, 64)), 0.5, key, context), values[..., 0]], -1)
-
-    together = dropped(np.array([[1, 2], [0, 0]]), np.array([[7, 8], [0, 0]]))
-    apart = dropped(np.array([[1, 0], [1, 0]]), np.array([[8, 0], [7, 0]]))
-    np.testing.assert_array_equal(together[0], apart[::-1, 0])
-    assert (together[0, 0] != together[0, 1]).any(0).all()

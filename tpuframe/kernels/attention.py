@@ -3,13 +3,14 @@
 import functools
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from tpuframe.kernels.hashing import keep_mask
 from tpuframe.kernels.relative_bias import dense_bias
 
 Window = tuple[int, int]
@@ -17,6 +18,15 @@ Window = tuple[int, int]
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _check_shape = functools.partial(chex.assert_shape, exception_type=ValueError)
+
+
+class TokenOrigins(NamedTuple):
+    """Where the tokens of packed rows came from, which decides their dropout masks."""
+
+    examples: jax.Array
+    """[batch, length]: the number of each token's example."""
+    positions: jax.Array
+    """[batch, length]: each token's place in its example."""
 
 
 def xla_attention(
@@ -107,11 +117,14 @@ def _both(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
     return b if a is None else a if b is None else a & b
 
 
-def drop_values(v: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+def drop_values(
+    v: jax.Array, rate: float, key: jax.Array | None, origins: TokenOrigins | None = None
+) -> jax.Array:
     """Attention dropout, folded into the [batch, k, heads, head_dim] values.
 
-    As in T5X, all queries share one mask, so dropping a weight is dropping its key's value. Call
-    this outside `shard_map`, and the mask is the same on every mesh.
+    As in T5X, all queries share one mask, so dropping a weight is dropping its key's value.
+    With no `origins` each row is one example, so call it outside `shard_map`, where rows and heads
+    have their global numbers, and the mask is the same on every mesh.
     """
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
@@ -119,7 +132,9 @@ def drop_values(v: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
         return v
     if key is None:
         raise ValueError(f"dropout_rate={rate} needs a dropout_key; use dropout_rate=0 to evaluate")
-    keep = jax.random.bernoulli(key, 1 - rate, v.shape[:-1])
+    rows, places, heads = jnp.indices(v.shape[:3], sparse=True)
+    examples, positions = (rows, places) if origins is None else (x[..., None] for x in origins)
+    keep = keep_mask(key, rate, examples, positions, heads)
     return jnp.where(keep[..., None], v.astype(jnp.float32) / (1 - rate), 0).astype(v.dtype)
 
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from tpuframe.kernels.attention import TokenOrigins, drop_values
 from tpuframe.layers import kv_cache
 from tpuframe.layers.config import LayerConfig
 from tpuframe.layers.context import AttentionContext
 from tpuframe.layers.cores import AttentionCore
 from tpuframe.layers.dense import Dense
-from tpuframe.layers.dropout import drop_values, split_key
+from tpuframe.layers.dropout import split_layer_key, with_origins
 from tpuframe.layers.kv_cache import Cursor, KeyValues
 from tpuframe.layers.positions import RoPE, segment_positions
 from tpuframe.layers.spec import Buildable, build_module
@@ -104,7 +105,7 @@ class Attention(nnx.Module):
         context: AttentionContext | None = None,
         dropout_key: jax.Array | None = None,
     ) -> jax.Array:
-        context = context or AttentionContext()
+        context = with_origins(context or AttentionContext())
         positions = context.positions
         if positions is None and self.rope:
             positions = segment_positions(context.segment_ids, x.shape[1])
@@ -113,18 +114,18 @@ class Attention(nnx.Module):
         def to_self(key: jax.Array | None, **options: Any) -> Any:
             options |= {"window": self.window} if self.window else {}
             k, v = self._key_values(x, positions)
-            v, key = self._drop_by_example(v, ids, context, key)
+            v, key = self._drop_by_example(v, context.origins, key)
             return self._core(q, k, v, ids, ids, key, self._table(context), self.causal, **options)
 
         def to_memory(key: jax.Array | None, **options: Any) -> Any:
             k, v = self._key_values(self._memory(context))
             memory_ids, causal = context.memory_segment_ids, self.causal and self.cross
-            v, key = self._drop_by_example(v, memory_ids, context, key)
+            v, key = self._drop_by_example(v, context.memory_origins, key)
             return self._core(q, k, v, ids, memory_ids, key, None, causal, **options)
 
         if not self.merged:
             return self._merge_heads((to_memory if self.cross else to_self)(dropout_key))
-        keys = split_key(dropout_key, 2)
+        keys = split_layer_key(dropout_key, 2)
         own, other = (
             to_self(keys[0], return_logsumexp=True),
             to_memory(keys[1], return_logsumexp=True),
@@ -221,12 +222,12 @@ class Attention(nnx.Module):
         )
 
     def _drop_by_example(
-        self, v: jax.Array, ids: jax.Array | None, context: AttentionContext, key: jax.Array | None
+        self, v: jax.Array, origins: TokenOrigins | None, key: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
         """The values and the core's key. A core draws by row, which numbered examples must not."""
-        if key is None or ids is None or context.example_ids is None or not self.dropout_rate:
+        if key is None or origins is None or not self.dropout_rate:
             return v, key
-        return drop_values(v, self.dropout_rate, key, ids, context.example_ids), None
+        return drop_values(v, self.dropout_rate, key, origins), None
 
     def _queries(self, x: jax.Array, positions: jax.Array | None) -> jax.Array:
         q = self._heads(self.linear_q, x, self.q_layernorm, positions)

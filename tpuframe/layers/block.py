@@ -11,7 +11,7 @@ from tpuframe.layers import kv_cache, runs
 from tpuframe.layers.attention import bias_table
 from tpuframe.layers.config import LayerConfig
 from tpuframe.layers.context import AttentionContext
-from tpuframe.layers.dropout import dropout, split_key
+from tpuframe.layers.dropout import dropout, split_key, with_origins
 from tpuframe.layers.kv_cache import Cursor
 from tpuframe.layers.layer import LayerCache, has_stock_decode
 from tpuframe.layers.norm import RMSNorm
@@ -65,7 +65,7 @@ class TransformerBlock(nnx.Module):
         context = self.context(x, segment_ids)._replace(
             memory=memory, memory_segment_ids=memory_segment_ids, example_ids=example_ids
         )
-        layers = list(self.layers)
+        context, layers = with_origins(context), list(self.layers)
         attentions = (getattr(layer, "self_attention", None) for layer in layers)
         drops = rate or any(getattr(attention, "dropout_rate", 0) for attention in attentions)
         first_key, last_key, *keys = split_key(dropout_key if drops else None, len(layers) + 2)

@@ -11,7 +11,7 @@ from tpuframe.layers.attention import Attention, AttentionSubmodules
 from tpuframe.layers.config import LayerConfig
 from tpuframe.layers.context import AttentionContext
 from tpuframe.layers.cores import SpecName, core_named
-from tpuframe.layers.dropout import dropout, split_key
+from tpuframe.layers.dropout import dropout, split_layer_key
 from tpuframe.layers.kv_cache import Cursor, KeyValues
 from tpuframe.layers.mlp import MLP, MLPSubmodules
 from tpuframe.layers.norm import RMSNorm
@@ -67,7 +67,7 @@ class TransformerLayer(nnx.Module):
         context: AttentionContext | None = None,
         dropout_key: jax.Array | None = None,
     ) -> jax.Array:
-        keys = split_key(dropout_key, 6)
+        keys = split_layer_key(dropout_key, 6)
         update = self.self_attention(self.input_layernorm(x), context, keys[0])
         x = self._add(x, update, self.post_self_attn_layernorm, keys[1], context)
         if self.cross_attention is not None:
