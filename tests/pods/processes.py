@@ -19,11 +19,11 @@ PATIENCE = 300  # Seconds; it only bounds a hang.
 
 
 class Process:
-    def __init__(self, arguments, log, environment):
+    def __init__(self, module, arguments, log, environment):
         self._log = log
         with open(log, "w") as file:
             self.popen = subprocess.Popen(
-                [sys.executable, "-m", "tpuframe", *map(str, arguments)],
+                [sys.executable, "-m", module, *map(str, arguments)],
                 cwd=ROOT,
                 env=environment,
                 stdout=file,
@@ -53,9 +53,9 @@ class Processes:
     def __init__(self, folder, environment):
         self._folder, self._environment, self._started = folder, environment, []
 
-    def start(self, *arguments, **environment):
+    def start(self, *arguments, module="tpuframe", **environment):
         log = self._folder / f"process-{len(self._started)}.log"
-        self._started.append(Process(arguments, log, self._environment | environment))
+        self._started.append(Process(module, arguments, log, self._environment | environment))
         return self._started[-1]
 
     def launch(self, config, count, *words, **environment):

@@ -2,10 +2,12 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import hashlib
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,9 +17,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpuframe.checkpoint.reader import as_plain_data
+from tpuframe.data.repacking import RepackedBatches
 from tpuframe.errors import UserError
 from tpuframe.parallel import pod
 from tpuframe.parallel.sharding import batch_sharding, batch_shards
+from tpuframe.parallel.votes import cast_vote
+from tpuframe.training.agreement import Offer, agreed_shape, channel_of, describe_shapes, vote_on
 
 logger = logging.getLogger(__name__)
 
@@ -102,10 +107,20 @@ class _Fetched(NamedTuple):
     """The iterator's state after this batch."""
 
 
+@dataclasses.dataclass
+class _Upcoming:
+    """A batch on its way: this host reads it, and then all hosts vote on it."""
+
+    read: Future[Offer | None]
+    agreed: Future[_Fetched | None] | None = None
+    """None until this host has voted."""
+
+
 class Prefetcher:
     """An iterator's batches, on the mesh, and the position after the last one taken.
 
-    Hosts compare notes on each batch, so all meet the end of the batches, or an error, at once.
+    Hosts vote on each batch, so all meet the end of the batches, or an error, at once. Every host
+    must therefore make the same calls, on the thread that runs the steps.
     """
 
     def __init__(
@@ -117,17 +132,20 @@ class Prefetcher:
         self.is_stateful = hasattr(self.source, "get_state") and hasattr(self.source, "set_state")
         self.position: Any = None
         self._mesh, self._depth, self._is_eval = mesh, depth, is_eval
-        self._worker = ThreadPoolExecutor(1, "tpuframe-prefetcher")
-        self._ahead: collections.deque[Future[_Fetched | None]] = collections.deque()
+        self._reader = ThreadPoolExecutor(1, "tpuframe-prefetcher")
+        self._teller = ThreadPoolExecutor(1, "tpuframe-votes")
+        self._ahead: collections.deque[_Upcoming] = collections.deque()
         self._digest: str | None = None
-        self._shapes = ""
-        self._is_over = False
+        self._first: list[Any] = []
+        """The batch that `first_digest` has read, until its turn comes."""
+        self._is_over = self._has_voted = False
+        self._seconds_waited = 0.0
 
     def seek(self, positions: Sequence[Any]) -> None:
         """Goes on from where the hosts of an earlier run stood."""
         self._forget_ahead()
         source: Any = self.source
-        self._iterator = source
+        self._iterator, self._first = source, []
         if hasattr(source, "merge_states"):
             source.set_state(source.merge_states(list(positions)))
         elif len(positions) == jax.process_count():
@@ -140,19 +158,19 @@ class Prefetcher:
 
     def skip(self, count: int) -> int:
         """Reads past `count` batches, and returns how many there were."""
-        return sum(1 for _ in itertools.islice(self._iterator, count))
+        first, self._first = self._first[:count], self._first[count:]
+        return len(first) + sum(1 for _ in itertools.islice(self._iterator, count - len(first)))
 
     def end(self) -> None:
         """Leaves the rest of the batches unread."""
-        self._iterator = iter(())
+        self._iterator, self._first = iter(()), []
 
     def first_digest(self) -> str:
         """Identifies the batches by their first, which stays among them."""
         if self._digest is None:
-            first = list(itertools.islice(self._iterator, 1))
-            self._iterator = itertools.chain(first, self._iterator)
+            self._first = list(itertools.islice(self._iterator, 1))
             digest = hashlib.sha256()
-            for leaf in jax.tree.leaves(first):
+            for leaf in jax.tree.leaves(self._first):
                 if isinstance(leaf, jax.Array):
                     leaf = as_plain_data({"": leaf})[""].addressable_data(0)
                 digest.update(np.asarray(leaf).tobytes())
@@ -169,7 +187,10 @@ class Prefetcher:
         self._ahead.popleft()
         ahead = self._depth if still_wanted is None else min(self._depth, still_wanted - 1)
         while len(self._ahead) < ahead:
-            self._ahead.append(self._worker.submit(self._fetch))
+            self._start_read()
+        if self._ahead and jax.process_count() > 1:
+            # The next vote queues before this batch's step, so the devices never idle for it.
+            self._peek()
         self.position = fetched.position
         return _exchange_rows(fetched.batch, self._mesh)
 
@@ -180,7 +201,7 @@ class Prefetcher:
 
     def next_shapes(self) -> Callable[[], Any]:
         """Starts on the next batch. Any thread may then wait for its shapes, or None."""
-        upcoming = self._peek()
+        upcoming = self._peek(wait=False)
 
         def shape(leaf: jax.Array) -> jax.ShapeDtypeStruct:
             sharding = _final_sharding(leaf, self._mesh)
@@ -194,61 +215,80 @@ class Prefetcher:
 
         return wait
 
+    def seconds_waited(self) -> float:
+        """How long the caller has waited for this host's iterator since it last asked."""
+        seconds, self._seconds_waited = self._seconds_waited, 0.0
+        return seconds
+
     def pause(self) -> None:
         """Lets the reads in progress end, so that the iterator may be closed."""
-        for future in self._ahead:
-            future.exception()
+        for upcoming in self._ahead:
+            (upcoming.agreed or upcoming.read).exception()
 
     def _forget_ahead(self) -> None:
         self.pause()
         self._ahead.clear()
-        self._is_over, self._shapes = False, ""
+        self._is_over = self._has_voted = False
 
-    def _peek(self) -> Future[_Fetched | None]:
+    def _start_read(self) -> None:
+        self._ahead.append(_Upcoming(self._reader.submit(self._read)))
+
+    def _peek(self, wait: bool = True) -> Future[_Fetched | None]:
+        """Votes on the next batch, if that is still to do. `wait` waits for this host's read."""
         if not self._ahead:
-            self._ahead.append(self._worker.submit(self._fetch))
-        return self._ahead[0]
+            self._start_read()
+        upcoming = self._ahead[0]
+        if wait:
+            began = time.monotonic()
+            upcoming.read.exception()
+            self._seconds_waited += time.monotonic() - began
+        if upcoming.agreed is None:
+            votes = self._vote(upcoming.read)
+            upcoming.agreed = self._teller.submit(self._fetch, upcoming.read, votes)
+        return upcoming.agreed
 
-    def _fetch(self) -> _Fetched | None:
+    def _vote(self, read: Future[Offer | None]) -> Callable[[], np.ndarray]:
+        """Returns a function that waits for the votes of all hosts."""
+        if self._has_voted and jax.process_count() > 1:
+            return cast_vote(vote_on(read), self._mesh)
+        # The first vote goes through the coordinator, which needs neither the caller's thread nor
+        # the devices. So the weights can be read meanwhile, however long a host opens its data.
+        self._has_voted = True
+        return lambda: np.array(pod.gather(vote_on(read), channel_of(self._is_eval)))
+
+    def _fetch(
+        self, read: Future[Offer | None], votes: Callable[[], np.ndarray]
+    ) -> _Fetched | None:
+        shape = agreed_shape(read, votes(), self._is_eval)
+        offer = read.result()
+        if offer is None or shape is None:
+            return None
+        return _Fetched(offer.batch_in(shape), offer.position)
+
+    def _read(self) -> Offer | None:
         if self._is_over:
             return None
         self._is_over = True  # Unless all goes well.
-        channel = "eval batches" if self._is_eval else "batches"
-        fetched = pod.on_each(self._read, channel)
-        if jax.process_count() > 1 and not self._hosts_agree(fetched, channel):
-            return None
-        self._is_over = fetched is None
-        return fetched
-
-    def _read(self) -> _Fetched | None:
         if not self._is_eval:
             self.first_digest()
-        batch = next(self._iterator, None)
+        offer = self._next_offer()
+        self._is_over = offer is None
+        return offer
+
+    def _next_offer(self) -> Offer | None:
+        is_pod = jax.process_count() > 1
+        if is_pod and isinstance(self._iterator, RepackedBatches) and not self._first:
+            fits, pack = self._iterator.next_unpacked()
+            return Offer(fits, lambda i: place_batch(pack(i), self._mesh), "", self._source_state())
+        batch = self._first.pop() if self._first else next(self._iterator, None)
         if batch is None:
             return None
-        source: Any = self.source
-        position = copy.deepcopy(source.get_state()) if self.is_stateful else None
+        position = self._source_state()
         # A copy, since a generator may refill the same array while the device still reads it.
         batch = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
-        return _Fetched(place_batch(batch, self._mesh), position)
+        placed = place_batch(batch, self._mesh)
+        return Offer([True], lambda _: placed, describe_shapes(placed), position)
 
-    def _hosts_agree(self, fetched: _Fetched | None, channel: str) -> bool:
-        """Whether all hosts have a batch, or none. A step that one took alone would hang."""
-        leaves = jax.tree.leaves(fetched.batch) if fetched else ()
-        own = " ".join(f"{x.dtype}{list(x.shape)}" for x in leaves) if fetched else "ended"
-        news = pod.gather(None if own == self._shapes else own, channel)  # Silence is cheaper.
-        shapes, self._shapes = [self._shapes if x is None else x for x in news], own
-        if len(set(shapes)) == 1:
-            return True
-        if "ended" not in shapes:
-            other = next(host for host, x in enumerate(shapes) if x != shapes[0])
-            raise UserError(
-                f"hosts have {channel} of unequal shapes, which make {shapes[0]} on host 0 and "
-                f"{shapes[other]} on host {other}; pad them alike, with zero weights."
-            )
-        ended = ", ".join(str(host) for host, x in enumerate(shapes) if x == "ended")
-        problem = f"hosts have unequal numbers of {channel}: those of host {ended} ended first"
-        if self._is_eval:
-            raise UserError(f"{problem}; pad with zero weights.")
-        logger.warning("%s, so all stop there", problem)
-        return False
+    def _source_state(self) -> Any:
+        source: Any = self.source
+        return copy.deepcopy(source.get_state()) if self.is_stateful else None

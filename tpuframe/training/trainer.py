@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
@@ -22,6 +23,7 @@ from tpuframe.parallel.memory import MemoryConfig, memory_settings
 from tpuframe.parallel.mesh import create_mesh, with_standard_axes
 from tpuframe.parallel.sharding import AxisRules
 from tpuframe.parallel.tpu_config import TPUConfig
+from tpuframe.parallel.votes import cast_vote
 from tpuframe.storage import to_path
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.monitor import Monitor
@@ -96,6 +98,7 @@ class Trainer:
         self._prefetcher: Prefetcher | None = None
         self._is_aligned = self._has_stepped = False
         self._compile: EarlyCompile | None = None
+        self._clock_votes: Callable[[], np.ndarray] | None = None
 
     @property
     def step(self) -> int:
@@ -258,15 +261,15 @@ class Trainer:
         config, first_step = self._config, self._step
         with contextlib.ExitStack() as profile:
             while not self._is_finished():
-                began = time.monotonic()
                 batch = prefetcher.take(config.steps and config.steps - self._step)
                 if batch is None:
                     return
-                monitor.waited_for_input(time.monotonic() - began)
+                monitor.waited_for_input(prefetcher.seconds_waited())
                 if self._step == first_step:
                     self._before_first_step()
                 if self._path and config.profile_steps[:1] == (self._step + 1,):
                     profile.enter_context(jax.profiler.trace(str(self._path / "tensorboard")))
+                self._vote_on_clock()
                 self._state, metrics = self._program.step(self._current_state(), batch)
                 self._step += 1
                 if self._path:
@@ -279,9 +282,8 @@ class Trainer:
                     jax.block_until_ready(metrics)
                     self.stopwatch.stop()
 
-                began = time.monotonic()
                 self._position.has_ended = self._step != config.steps and prefetcher.at_end()
-                monitor.waited_for_input(time.monotonic() - began)
+                monitor.waited_for_input(prefetcher.seconds_waited())
                 metrics = self._after_step(metrics, monitor, evaluate, test)
                 if not self._is_last_step() and stop.is_due(self._step):
                     self._save()
@@ -344,10 +346,16 @@ class Trainer:
         config = self._config
         if any(self._step % n == 0 for n in (config.checkpoint_every, config.keep_every) if n):
             return True
-        if config.checkpoint_seconds is None:
-            return False
-        is_due = time.monotonic() - self._saved_at >= config.checkpoint_seconds
-        return bool(pod.gather(True if is_due and pod.is_leader() else None)[0])
+        return bool(self._clock_votes().any()) if self._clock_votes else self._is_time_to_save()
+
+    def _is_time_to_save(self) -> bool:
+        seconds = self._config.checkpoint_seconds
+        return seconds is not None and time.monotonic() - self._saved_at >= seconds
+
+    def _vote_on_clock(self) -> None:
+        """A pod goes by host 0's clock. The vote queues before the step, so it need not wait."""
+        if self._config.checkpoint_seconds and jax.process_count() > 1:
+            self._clock_votes = cast_vote([pod.is_leader() and self._is_time_to_save()], self.mesh)
 
     def _log(self, metrics: Mapping[str, float]) -> None:
         if self._directory:
