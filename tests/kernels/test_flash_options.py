@@ -112,6 +112,19 @@ def test_a_window_skips_the_tiles_outside_it():
     assert step_table(plan, True, None, None, "k", (512, 512)).size == 16 + 15
 
 
+@pytest.mark.parametrize(("window", "causal"), [((255, 256), False), ((511, 0), True)])
+def test_most_scores_of_a_narrow_windows_tiles_are_useful(window, causal):
+    length, keys = 8192, sum(window) + 1
+    shape = tiling.AttentionShape(4, 256, length, length, 2, 0, window_keys=keys)
+    plan = tiling.choose_tiling(CHIPS["v5e"], shape)
+    computed = step_table(plan, causal, None, None, "q", window).size * plan.q.tile * plan.k.tile
+    assert length * keys / computed > 0.66
+
+
+def test_a_narrow_window_over_its_own_small_tiles():
+    check((600, 600), (1, 1), window=(100, 30))
+
+
 @pytest.mark.parametrize(
     "options", [{"window": (1, -1)}, {"window": 1.5}, {"soft_cap": 0}, {"mask": np.ones((3, 3))}]
 )

@@ -156,12 +156,15 @@ def _attend_on_shard(
         bias = bias_blocks(table.astype(jnp.float32), layout)
     if mask is not None:  # In the narrowest type that every chip can compare.
         mask = jnp.broadcast_to(mask, (*mask.shape[:2], q_length, k_length)).mT.astype(jnp.bfloat16)
+    window_keys = None
     if window is not None:
+        window_keys = window[0] + 1 + (0 if causal else window[1])
         window = min(window[0], q_length + k_length), min(window[1], q_length + k_length)
     q, k, v = (_length_last(x) for x in (q, k, v))
     widest, blocks = max(q.shape[2], v.shape[2]), layout.blocks if layout else 0
     sizes = heads, widest, q_length, k_length, q.dtype.itemsize, blocks
-    tiling = choose_tiling(chip, AttentionShape(*sizes, heads // kv_heads, mask is not None))
+    shape = AttentionShape(*sizes, heads // kv_heads, mask is not None, window_keys)
+    tiling = choose_tiling(chip, shape)
     settings = Settings(tiling, layout, causal, scale, window, soft_cap, has_logsumexp)
     q_ids, kv_ids = (None if x is None else x.astype(jnp.int32)[:, None] for x in (q_ids, kv_ids))
     out, logsumexp = _attend(settings, Inputs(q, k, v, bias, q_ids, kv_ids, mask))

@@ -86,6 +86,8 @@ class AttentionShape(NamedTuple):
     group: int = 1
     """Query heads that share their keys."""
     has_mask: bool = False
+    window_keys: int | None = None
+    """How many keys a query sees through its sliding window, if it has one."""
 
 
 def choose_tiling(chip: Chip | None, work: AttentionShape) -> Tiling:
@@ -93,7 +95,7 @@ def choose_tiling(chip: Chip | None, work: AttentionShape) -> Tiling:
     core = _CORES.get(chip.name, _UNKNOWN_CORE) if chip else _UNKNOWN_CORE
     # Where two cores act as one device, they share the work by groups of heads.
     groups = chip.cores // chip.devices if chip else 1
-    for largest_tile in (_LARGEST_TILE, 2 * LANES, LANES):
+    for largest_tile in _tile_limits(work):
         q, k = (Axis.covering(n, largest_tile) for n in (work.q_length, work.k_length))
         most_heads = min(_SCORES_PER_STEP // (q.tile * k.tile), _MOST_HEADS)
         if core.unrolls and work.itemsize == 4:
@@ -110,6 +112,17 @@ def choose_tiling(chip: Chip | None, work: AttentionShape) -> Tiling:
         "relative bias in the chip's vector memory; lower head_dim or max_distance, or use "
         "implementation='xla'"
     )
+
+
+def _tile_limits(work: AttentionShape) -> tuple[int, ...]:
+    """The largest sides that a tile may have, best first.
+
+    A tile that the edge of a window crosses is computed whole, so a narrow window gets small tiles.
+    They stay as wide as the widest matrix unit. One large tile that covers all the keys is kept.
+    """
+    is_narrow = work.window_keys is not None and work.window_keys < 2 * _LARGEST_TILE
+    limits = _LARGEST_TILE, 2 * LANES, LANES
+    return limits[1:] if is_narrow and work.k_length > _LARGEST_TILE else limits
 
 
 def _vmem_bytes(
