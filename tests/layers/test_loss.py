@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from tpuframe.layers.loss import in_chunks, loss_sums
+from tpuframe.layers.loss import token_losses
+from tpuframe.layers.loss_chunks import map_tokens
 
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(1, 3, (3, 10, 7)).astype(np.float32)
@@ -22,9 +23,8 @@ def test_the_loss_and_its_gradient_match_the_definition(z_loss, smoothing, chunk
     gradient = (p - soft + 2 * z_loss * log_z[..., None] * p) * WEIGHTS[..., None]
 
     def sums(logits):
-        return in_chunks(
-            lambda *a: loss_sums(*a, z_loss, smoothing), chunks, logits, TARGETS, WEIGHTS
-        )
+        losses = map_tokens(lambda *a: token_losses(*a, z_loss, smoothing), chunks, logits, TARGETS)
+        return tuple((each * WEIGHTS).sum() for each in losses)
 
     (total, plain), found = jax.jit(jax.value_and_grad(sums, has_aux=True))(LOGITS)
     assert total == pytest.approx((objective * WEIGHTS).sum(), rel=1e-5)

@@ -8,7 +8,9 @@ from flax import nnx
 
 from tpuframe.layers.config import Execution, LayerConfig
 from tpuframe.layers.dense import weight_matrix
-from tpuframe.parallel.sharding import batch_shards, constrain
+from tpuframe.parallel.memory import table_stays_split
+from tpuframe.parallel.mesh_config import AXES
+from tpuframe.parallel.sharding import batch_shards, constrain, partition_spec
 
 
 class Embed(nnx.Module):
@@ -26,10 +28,27 @@ class Embed(nnx.Module):
         return constrain(_lookup(self.table[...], ids, self.execution), "batch", None, None)
 
 
+def _stays_split(table: jax.Array, ids: jax.Array) -> bool:
+    """Whether each device of the fsdp axis reads its own columns of the table for all of them."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not set(AXES) <= set(mesh.auto_axes) or mesh.shape["fsdp"] == 1:
+        return False
+    if len(ids) % batch_shards(mesh):
+        return False
+    has_columns = partition_spec(("vocab", "embed"), table.shape, mesh)[1] in ("fsdp", ("fsdp",))
+    return has_columns and table_stays_split(ids.size / mesh.shape["data"], len(table))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _lookup(table: jax.Array, ids: jax.Array, execution: Execution) -> jax.Array:
-    rows = constrain(table.astype(execution.dtype), "vocab", None)
-    return rows.at[ids].get(mode="fill", wrap_negative_indices=False)
+    def rows_of(table: jax.Array, ids: jax.Array) -> jax.Array:
+        return table.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+    rounded = table.astype(execution.dtype)
+    if not _stays_split(table, ids):
+        return rows_of(constrain(rounded, "vocab", None), ids)
+    rows = rows_of(constrain(rounded, "vocab", "embed"), constrain(ids, "data", None))
+    return constrain(rows, "data", None, "embed")
 
 
 def _forward(
@@ -43,14 +62,19 @@ def _backward(
 ) -> tuple[jax.Array, None]:
     """Adds up a token's occurrences in float32 on each device; only then may the sum be rounded."""
     table, ids = saved
-    shards = batch_shards(jax.sharding.get_abstract_mesh())
-    shards = shards if ids.shape[0] % shards == 0 else 1
+    mesh = jax.sharding.get_abstract_mesh()
+    shards = batch_shards(mesh) if len(ids) % batch_shards(mesh) == 0 else 1
+    axes: tuple[str | None, ...] = "batch", "vocab", None
+    if _stays_split(table, ids):
+        shards, axes = shards // mesh.shape["fsdp"], ("data", "vocab", "embed")
+        ids = constrain(ids, "data", None)
+        dy = constrain(constrain(dy, "batch", None, None), "data", None, "embed")
 
     def add_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
         return jnp.zeros(table.shape, jnp.float32).at[ids].add(rows.astype(jnp.float32))
 
     sums = jax.vmap(add_rows)(ids.reshape(shards, -1), dy.reshape(shards, -1, table.shape[1]))
-    sums = constrain(sums, "batch", "vocab", None).astype(execution.gradient_dtype)
+    sums = constrain(sums, *axes).astype(execution.gradient_dtype)
     return sums.sum(0, dtype=sums.dtype).astype(table.dtype), None
 
 

@@ -1,26 +1,25 @@
-"""Cross entropy with z-loss and label smoothing, summed over the real target tokens."""
+"""Cross entropy with z-loss and label smoothing, for each target token."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 
-class LossSums(NamedTuple):
+class TokenLosses(NamedTuple):
+    """Each is [batch, length]."""
+
     objective: jax.Array
     """What training minimises: smoothed cross entropy plus z-loss."""
     cross_entropy: jax.Array
+    """Minus the log-probability of the target."""
 
 
-def loss_sums(
-    logits: jax.Array,
-    targets: jax.Array,
-    weights: jax.Array,
-    z_loss: float = 0.0,
-    label_smoothing: float = 0.0,
-) -> LossSums:
+def token_losses(
+    logits: jax.Array, targets: jax.Array, z_loss: float = 0.0, label_smoothing: float = 0.0
+) -> TokenLosses:
+    """For [batch, length, vocabulary] logits and [batch, length] target ids."""
     vocab_size = logits.shape[-1]
     log_z = jax.nn.logsumexp(logits, axis=-1)
     # A select fuses with the other passes over the logits; a gather's gradient is a scatter.
@@ -34,28 +33,4 @@ def loss_sums(
         objective = log_z - (high - low) * target_logit - low * logits.sum(-1) - entropy
     if z_loss:
         objective += z_loss * jnp.square(log_z)
-    return LossSums(jnp.sum(objective * weights), jnp.sum(cross_entropy * weights))
-
-
-def chunk_count(asked: int, vocab_size: int) -> int:
-    """By default a large vocabulary gets pieces whose logits are the size of T5's whole ones."""
-    return -(-vocab_size // 2**15) if asked == 1 and vocab_size > 2**16 else asked
-
-
-def in_chunks(sums_of: Callable[..., LossSums], chunks: int, *arrays: jax.Array) -> LossSums:
-    """`sums_of(*arrays)` over pieces of the length axis, so that only one piece's logits exist.
-
-    The arrays are padded with zeros, so one of them must be the weights.
-    """
-    length = arrays[0].shape[1]
-    piece = -(-length // chunks)
-    chunks = -(-length // piece)
-    if chunks == 1:
-        return sums_of(*arrays)
-
-    def split(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, 0), (0, chunks * piece - length)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(x.shape[0], chunks, piece, *x.shape[2:]).swapaxes(0, 1)
-
-    recomputed = jax.checkpoint(lambda pieces: sums_of(*pieces), prevent_cse=False)
-    return jax.tree.map(jnp.sum, jax.lax.map(recomputed, [split(x) for x in arrays]))
+    return TokenLosses(objective, cross_entropy)

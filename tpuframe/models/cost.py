@@ -3,8 +3,7 @@
 from typing import Any
 
 from tpuframe.layers import LayerConfig
-from tpuframe.layers.loss import chunk_count
-from tpuframe.parallel.memory import MemoryConfig, Remat, Work
+from tpuframe.parallel.memory import Lookup, MemoryConfig, Remat, Work
 
 _RECOMPUTED = {"none": 0.0, "minimal": 0.04, "attention": 0.25, "full": 0.33}
 
@@ -18,6 +17,7 @@ def encoder_decoder_work(
     element: int,
     attention: str,
     norms_a_part: int = 1,
+    has_decoder_table: bool = False,
 ) -> Work:
     """For one of `tensor` devices, with `element` bytes a value, on the path `attention`."""
     inputs, targets = lengths
@@ -58,12 +58,14 @@ def encoder_decoder_work(
     encoder, encoder_layer = stack(sizes[0], encoders, inputs, (inputs,))
     decoder, decoder_layer = stack(sizes[1], decoders, targets, (targets, inputs))
     vocabulary = model.vocab_size / (1 if model.vocab_size % tensor else tensor)
-    chunks = chunk_count(memory.loss_chunks, model.vocab_size)
-    logits = 4 * -(-targets // chunks) * vocabulary
+    tables = [vocabulary * size.d_model for size in sizes]
+    reads = [(inputs, tables[0]), (targets, tables[1])]
+    if not has_decoder_table:
+        reads = [(inputs + targets, tables[0])]
     # The backward pass has freed the decoder's values by the time that it reaches the encoder.
-    peak = encoder + max(decoder + max(logits, decoder_layer), encoder_layer)
+    peak = encoder + max(decoder + decoder_layer, encoder_layer)
 
-    passes = 1 + _RECOMPUTED[memory.remat] + 0.02 * (chunks > 1)
+    passes = 1 + _RECOMPUTED[memory.remat]
     streams = encoders * inputs * sizes[0].d_model, decoders * targets * sizes[1].d_model
     # Every sublayer all-reduces its output going forward and its input going backward.
     all_reduced = 2 * (2 * streams[0] + 3 * streams[1])
@@ -73,4 +75,8 @@ def encoder_decoder_work(
         layer_parameters=max(parameters(sizes[0], 1), parameters(sizes[1], 2)),
         flops=model.training_flops(inputs, targets) * passes / tensor,
         tensor_axis_bytes=2 * element * all_reduced * (tensor > 1),
+        kept_bytes=encoder + decoder,
+        logit_bytes=4 * targets * vocabulary,
+        head_parameters=tables[1],
+        lookups=tuple(Lookup(tokens, model.vocab_size, table) for tokens, table in reads),
     )

@@ -1,11 +1,15 @@
 """The trade between memory and speed, and a rough count of the memory that a step needs."""
 
 import dataclasses
+import math
 from typing import Literal, NamedTuple
 
-from tpuframe.config import PositiveInt, Section
+from tpuframe.config import NonNegativeInt, Section
 
 Remat = Literal["none", "minimal", "attention", "full"]
+
+# Each chunk reads the whole head and adds to its whole gradient, so few large chunks are fastest.
+_CHUNK_LOGIT_BYTES = 512 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +22,10 @@ class MemoryConfig(Section):
     scan_layers: bool = False
     shard_optimizer_state: bool = True
     """Split the float32 weights and the optimizer's state and work over the data axis too."""
-    loss_chunks: PositiveInt = 1
-    """Compute the logits for one of this many pieces of the target at a time.
+    loss_chunks: NonNegativeInt = 1
+    """Compute the logits for one of this many chunks of the target tokens at a time.
 
-    At 1, a vocabulary of over 65,536 is still cut, into a piece for each 32,768 of its tokens."""
+    With 1, there are as many chunks as keep a device's logits within 512 MiB. 0 turns them off."""
 
 
 PRESETS = {
@@ -31,11 +35,21 @@ PRESETS = {
 }
 
 
+class Lookup(NamedTuple):
+    """One read of an embedding table."""
+
+    tokens: int
+    """For each row of the batch."""
+    vocab_size: int
+    parameters: float
+    """Of the table once the fsdp axis has gathered it."""
+
+
 class Work(NamedTuple):
     """What a model costs one device for each row of its batch."""
 
     activation_bytes: float
-    """At the step's peak."""
+    """At the peak of the layers' backward pass."""
     layer_input_bytes: float = 0
     """The part that no remat setting saves."""
     layer_parameters: float = 0
@@ -44,11 +58,32 @@ class Work(NamedTuple):
     tensor_axis_bytes: float = 0
     is_frozen: bool = False
     """Nearly all weights have no gradient and no optimizer state."""
+    kept_bytes: float = 0
+    """What the layers have kept for their backward pass when the loss is computed."""
+    logit_bytes: float = 0
+    """The float32 logits, before they are cut into chunks."""
+    head_parameters: float = 0
+    """Of the head once the fsdp axis has gathered it, whatever the number of rows."""
+    lookups: tuple[Lookup, ...] = ()
 
 
 def memory_settings(optimization: str, custom: MemoryConfig | None) -> MemoryConfig:
     """The settings behind a `tpu.memory_optimization` word."""
     return PRESETS.get(optimization) or custom or MemoryConfig()
+
+
+def loss_chunk_count(setting: int, logit_bytes: float) -> int:
+    """The chunks that `memory.loss_chunks` asks for, when a device's logits take `logit_bytes`."""
+    return max(1, math.ceil(logit_bytes / _CHUNK_LOGIT_BYTES) if setting == 1 else setting)
+
+
+def table_stays_split(tokens: float, vocab_size: int) -> bool:
+    """Whether the devices of an fsdp axis, with `tokens` between them, exchange the tokens' rows.
+
+    The other way is to gather the embedding table and build its whole gradient on each device.
+    That is better for many tokens, because in the exchange every device handles all of them.
+    """
+    return tokens <= vocab_size
 
 
 def state_bytes(parameters: int, optimizer: str) -> int:

@@ -4,7 +4,13 @@ import dataclasses
 from typing import NamedTuple
 
 from tpuframe.parallel.chips import Chip
-from tpuframe.parallel.memory import MemoryConfig, Work, state_bytes
+from tpuframe.parallel.memory import (
+    MemoryConfig,
+    Work,
+    loss_chunk_count,
+    state_bytes,
+    table_stays_split,
+)
 from tpuframe.parallel.mesh_config import AXES
 from tpuframe.plan.rates import Rates
 from tpuframe.run import RunConfig
@@ -44,12 +50,24 @@ def transient_bytes(
     """A step's peak beyond its state. `copies` are the weights that it gathers or stacks."""
     element = 2 if config.tpu.mixed_precision else 4
     rows = (config.train.global_batch_size or 1) / (setting.data * setting.fsdp)
-    live = rows / setting.microbatches * work.activation_bytes
+    rows /= setting.microbatches
+    gathers, has_gradients = setting.fsdp > 1, not work.is_frozen
     # The fsdp axis gathers a layer's weights, and their gradient is whole until it is scattered.
-    live += (setting.fsdp > 1) * (1 if work.is_frozen else 2) * element * work.layer_parameters
+    in_layers = rows * work.activation_bytes
+    in_layers += gathers * (1 + has_gradients) * element * work.layer_parameters
+    # So it is with the head, whose gradient each device adds up in float32.
+    logits = rows * work.logit_bytes
+    in_loss = rows * work.kept_bytes + logits / loss_chunk_count(setting.memory.loss_chunks, logits)
+    in_loss += (gathers * element + has_gradients * 4) * work.head_parameters
+    # A table is gathered before there are activations, and gets its gradient when they are gone.
+    in_lookup = 0.0
+    for tokens, vocab_size, parameters in work.lookups:
+        pieces = setting.fsdp if table_stays_split(rows * setting.fsdp * tokens, vocab_size) else 1
+        in_lookup = max(in_lookup, (4 if has_gradients else element) * parameters / pieces)
+    live = max(in_layers, in_loss)
     # Gradients take the room that activations leave, unless a loop holds them from its start.
     in_loop = setting.memory.scan_layers or setting.microbatches > 1
-    return copies + (live + gradients if in_loop else max(live, gradients))
+    return copies + max(live + in_loop * gradients, in_lookup + gradients)
 
 
 def guess(config: RunConfig, setting: Setting, chip: Chip) -> Guess:
@@ -75,7 +93,10 @@ def guess(config: RunConfig, setting: Setting, chip: Chip) -> Guess:
     # Each microbatch reads the weights twice, and adds its gradients to those so far.
     weight_traffic = microbatches * (2 * element * parameters / tensor + 8 * local)
     rates = Rates.of(chip)
-    cycles = rows * work.flops / (_SHARE_OF_PEAK_FLOPS * rates.flops_per_cycle)
+    chunks = loss_chunk_count(setting.memory.loss_chunks, rows / microbatches * work.logit_bytes)
+    # A chunked loss computes its logits twice.
+    flops = rows * work.flops * (1 + 0.02 * (chunks > 1))
+    cycles = flops / (_SHARE_OF_PEAK_FLOPS * rates.flops_per_cycle)
     cycles += (weight_traffic + 3 * (stored + gradients)) / rates.hbm_bytes_per_cycle
     seconds = cycles / rates.cycles_per_second + moved / rates.ring_bytes_per_second
     copies = element * local if setting.memory.scan_layers else gathered

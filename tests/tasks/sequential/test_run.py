@@ -159,7 +159,7 @@ def test_memory_keys_act():
     assert "f32[8,48,16]" in plain and "prevent_cse" not in plain
     assert "prevent_cse" in step_text(*custom, "memory.remat=full")
     chunked = step_text(*custom, "memory.remat=none", "memory.loss_chunks=4")
-    assert "f32[8,12,16]" in chunked and "f32[8,48,16]" not in chunked
+    assert "f32[1,96,16]" in chunked and "f32[8,48,16]" not in chunked
 
 
 @pytest.mark.slow

@@ -13,7 +13,11 @@ from tpuframe.parallel.memory import Work
 
 def row_work(config: GemmaStacks, *settings: Any) -> Work:
     sizes = config.layer_config("encoder"), config.layer_config("decoder")
-    return encoder_decoder_work(config, sizes, *settings, norms_a_part=2)  # type: ignore[misc]
+    options: dict[str, Any] = {
+        "norms_a_part": 2,
+        "has_decoder_table": isinstance(config, T5GemmaConfig),
+    }
+    return encoder_decoder_work(config, sizes, *settings, **options)
 
 
 FAMILY = Family(

@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 from tpuframe import embedding
 from tpuframe.embedding.optimizers import Arrays, RowOptimizer
 from tpuframe.layers import Execution
-from tpuframe.layers.loss import LossSums, in_chunks
+from tpuframe.layers.loss_chunks import map_tokens
 from tpuframe.models.sequential.config import SequentialConfig
 from tpuframe.models.sequential.model import TABLE, SequentialRecommender, softmax_losses
-from tpuframe.parallel.sharding import constrain
+from tpuframe.parallel.memory import loss_chunk_count
+from tpuframe.parallel.sharding import batch_shards, constrain
 from tpuframe.training.task import Loss
 
 
@@ -77,15 +78,15 @@ class SequentialTask:
         )
         weights = (batch["segment_ids"] != 0).astype(jnp.float32)
 
-        def sums_of(
-            queries: jax.Array, targets: jax.Array, ids: jax.Array, weights: jax.Array
-        ) -> LossSums:
-            total = jnp.sum(softmax_losses(queries, targets, ids, *candidates) * weights)
-            return LossSums(total, total)
+        def losses_of(queries: jax.Array, targets: jax.Array, ids: jax.Array) -> jax.Array:
+            return softmax_losses(queries, targets, ids, *candidates)
 
+        # Every device scores all the candidates, so only the batch splits these logits.
+        logit_bytes = 4 * weights.size * len(candidates[0]) / batch_shards(self.mesh)
+        chunks = loss_chunk_count(self.loss_chunks, logit_bytes)
         with jax.named_scope("logits_and_loss"):
-            sums = in_chunks(sums_of, self.loss_chunks, queries, targets, batch["targets"], weights)
-        return Loss(sums.objective, weights.sum())
+            losses = map_tokens(losses_of, chunks, queries, targets, batch["targets"])
+            return Loss(jnp.sum(losses * weights), weights.sum())
 
     def apply_gradients(
         self,

@@ -11,7 +11,8 @@ from flax import nnx
 from tpuframe.checkpoint.reader import Arrays
 from tpuframe.layers import AuxiliaryLoss, Execution, take_auxiliary_loss
 from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter
-from tpuframe.layers.loss import LossSums, chunk_count, in_chunks, loss_sums
+from tpuframe.layers.loss import TokenLosses, token_losses
+from tpuframe.layers.loss_chunks import chunks_for, map_tokens
 from tpuframe.models.added_rows import with_trainable_rows
 from tpuframe.models.family import Architecture, SpecName
 from tpuframe.models.registry import family_of
@@ -66,14 +67,22 @@ class TextTask:
         )
         weights = (batch["decoder_segment_ids"] != 0).astype(jnp.float32)
 
-        def sums_of(hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> LossSums:
-            logits = model.logits(hidden)
-            return loss_sums(logits, targets, weights, self.z_loss, self.label_smoothing)
+        def losses_of(hidden: jax.Array, targets: jax.Array) -> TokenLosses:
+            return token_losses(model.logits(hidden), targets, self.z_loss, self.label_smoothing)
 
-        chunks = chunk_count(self.loss_chunks, self.config.vocab_size)
+        targets = batch["target_ids"]
+        chunks = chunks_for(self.loss_chunks, (*targets.shape, self.config.vocab_size))
         with jax.named_scope("logits_and_loss"):
-            sums = in_chunks(sums_of, chunks, hidden, batch["target_ids"], weights)
-        total, metrics = sums.objective, {"loss": sums.cross_entropy}
+            losses = map_tokens(
+                losses_of,
+                chunks,
+                hidden,
+                targets,
+                models=[model],
+                gradient_dtype=self.execution.gradient_dtype,
+            )
+            total, cross_entropy = (jnp.sum(each * weights) for each in losses)
+        metrics = {"loss": cross_entropy}
         if nnx.state(model, AuxiliaryLoss):
             metrics["auxiliary_loss"] = take_auxiliary_loss(model) * weights.sum()
             total += metrics["auxiliary_loss"]
