@@ -17,7 +17,10 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
     if "tried" in report and not report["fits"]:
         sections.insert(0, "No setting that was tried fits. This is the one that comes nearest.")
     if plan.is_rough:
-        error = f" In the cases checked it is within {ROUGH_ERROR:.0%} of the compiler's."
+        error = (
+            f" For T5 1.1, the only family checked, it is within {ROUGH_ERROR:.0%} of the "
+            "compiler's."
+        )
         sections.append(
             "The TPU compiler is not installed, so this rough figure comes from arithmetic."
             f"{'' if plan.memory.is_lower_bound else error}\n"
