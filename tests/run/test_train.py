@@ -4,12 +4,10 @@ import json
 import math
 import pathlib
 
-import jax
 import numpy as np
 import pytest
 import yaml
 from flax import nnx
-from jax.experimental.compilation_cache import compilation_cache
 
 from tpuframe.cli import main
 from tpuframe.run import load_config
@@ -19,15 +17,6 @@ from tpuframe.training.weights import named_leaves
 SMALL = """model.num_encoder_layers=1 model.num_decoder_layers=1 data.input_length=32 data.eval=null
     train.global_batch_size=16 train.log_every=1 tpu.simulate=true tpu.num_cores=1
     tpu.xla_optimization_level=none optimizer.warmup_steps=2 optimizer.learning_rate=0.02"""
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _compile_once(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    compilation_cache.reset_cache()
-    yield
-    jax.config.update("jax_compilation_cache_dir", None)
-    compilation_cache.reset_cache()
 
 
 def settings(run_dir, overrides=""):
