@@ -59,14 +59,14 @@ def test_each_example_stays_whole_in_its_step_and_microbatch(settings, size, dev
 def test_hosts_take_the_first_shape_that_holds_all(settings):
     def host(index):
         def on_all_hosts(read):
-            return [read(), [False] * (len(packed.ladder.shapes) - 1) + [True]]
+            return [read(), [False] * (len(packed.buckets.shapes) - 1) + [True]]
 
         batches = open_batches(16, host=(index, 2), **settings)
         packed = RepackedBatches(batches, Tiling(2), positions, 1, on_all_hosts)
         return packed
 
     first, second = host(0), host(1)
-    assert first.ladder == second.ladder and len(first.ladder.shapes) > 1
+    assert first.buckets == second.buckets and len(first.buckets.shapes) > 1
     batches = [next(first), next(second)]
     assert pairs_in(batches) == pairs_in(take(open_batches(16, **settings), 1))
     assert batches[1]["example_ids"][:, 0].tolist() == list(range(8, 16))

@@ -9,12 +9,20 @@ import numpy as np
 from tpuframe.data.loader import State, TrainingBatches
 from tpuframe.data.packing import DECODER_KEYS, ENCODER_KEYS, Batch, BatchBuffer, Tiling
 from tpuframe.data.ragged import offsets_of, positions_in
-from tpuframe.data.shapes import RowCost, Shape, balance, choose_ladder, slots
+from tpuframe.data.shapes import (
+    FREE_COMPILES,
+    CompileCost,
+    RowCost,
+    Shape,
+    assign_rows,
+    choose_buckets,
+    slots,
+)
 
 #: Runs a function on every host, and gives each the results of all.
 OnAllHosts = Callable[[Callable[[], Any]], Sequence[Any]]
 
-# Dealing examples out takes time that grows with the square of a group's size.
+# Assigning rows takes time that grows with the square of a group's size.
 _LARGEST_GROUP = 128
 
 
@@ -32,6 +40,7 @@ class RepackedBatches:
         cost: RowCost,
         microbatches: int = 1,
         on_all_hosts: OnAllHosts = lambda function: [function()],
+        compiles: CompileCost = FREE_COMPILES,
     ) -> None:
         self._batches, self._on_all_hosts = batches, on_all_hosts
         self._microbatches = microbatches
@@ -43,11 +52,11 @@ class RepackedBatches:
         sample = batches.sample_lengths()
         self._tokens = self._size * float(sample.sum(1).mean())
         padded = Shape(self._size, *batches.lengths)
-        self.ladder = choose_ladder(
-            sample, padded, self._groups, tiling._replace(rows=multiple), cost
+        self.buckets = choose_buckets(
+            sample, padded, self._groups, tiling._replace(rows=multiple), cost, compiles
         )
         #: The mean `cost` of a global batch.
-        self.cost_per_step = self._groups * self.ladder.mean(cost)
+        self.cost_per_step = self._groups * self.buckets.mean(cost)
         self._batch: Batch = {}
         self._rows_of: dict[int, np.ndarray] = {}
 
@@ -56,17 +65,17 @@ class RepackedBatches:
 
     def __next__(self) -> Batch:
         fits = np.all(self._on_all_hosts(self._read), axis=0)
-        shape = self.ladder.shapes[int(fits.argmax())]
+        shape = self.buckets.shapes[int(fits.argmax())]
         return self._packed(self._batch, shape, self._rows_of[shape.rows])
 
     def next_unpacked(self) -> tuple[list[bool], Callable[[int], Batch]]:
         """Like `next`, for a caller that agrees with the other hosts by itself.
 
-        Returns which of the ladder's shapes would hold this host's examples, and a function that
+        Returns which of the shape buckets would hold this host's examples, and a function that
         packs them into the shape with a given index. It stays valid after later batches are read.
         """
         fits = self._read()
-        batch, rows_of, shapes = self._batch, self._rows_of, self.ladder.shapes
+        batch, rows_of, shapes = self._batch, self._rows_of, self.buckets.shapes
         return fits, lambda index: self._packed(batch, shapes[index], rows_of[shapes[index].rows])
 
     def get_state(self) -> State:
@@ -81,8 +90,8 @@ class RepackedBatches:
         self._batches.close()
 
     def describe(self) -> str:
-        shapes = [f"{self._groups * rows} x {a}/{b}" for rows, a, b in self.ladder.shapes]
-        fill = self._tokens / self.ladder.mean(lambda inputs, targets: inputs + targets)
+        shapes = [f"{self._groups * rows} x {a}/{b}" for rows, a, b in self.buckets.shapes]
+        fill = self._tokens / self.buckets.mean(lambda inputs, targets: inputs + targets)
         return (
             f"each step's {self._groups * self._size} examples are packed into the first that "
             f"holds them of {', '.join(shapes)}; about {fill:.0%} of positions filled"
@@ -93,15 +102,15 @@ class RepackedBatches:
         self._batch = next(self._batches)
         lengths = _lengths(self._batch).reshape(self._parts, self._size, self._microbatches, 2)
         groups = lengths.swapaxes(1, 2).reshape(-1, self._size, 2)
-        dealt: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        assigned: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         fits = []
-        for shape in self.ladder.shapes:
-            if shape.rows not in dealt:
-                dealt[shape.rows] = balance(groups, shape.rows)
-            fits.append(bool((dealt[shape.rows][1] <= shape[1:]).all()))
+        for shape in self.buckets.shapes:
+            if shape.rows not in assigned:
+                assigned[shape.rows] = assign_rows(groups, shape.rows)
+            fits.append(bool((assigned[shape.rows][1] <= shape[1:]).all()))
             if fits[-1] and self._batches.process_count == 1:
                 break
-        self._rows_of = {rows: row_of for rows, (row_of, _) in dealt.items()}
+        self._rows_of = {rows: row_of for rows, (row_of, _) in assigned.items()}
         return fits
 
     def _packed(self, batch: Batch, shape: Shape, row_in_group: np.ndarray) -> Batch:

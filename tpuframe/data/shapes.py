@@ -1,4 +1,4 @@
-"""Chooses the few shapes, each compiled once, into which the steps of a run are packed."""
+"""Chooses the shape buckets: the few shapes, each compiled once, that steps are packed into."""
 
 import functools
 import itertools
@@ -14,14 +14,15 @@ from tpuframe.data.packing import Tiling, round_up
 #: The work of a row with this many input and target positions.
 RowCost = Callable[[int, int], float]
 
-# Beside the padded shape, which always fits.
-_MOST_SHAPES = 3
-# A shape must save this share of the work to be worth its compile.
+# The padded shape, which holds any step, comes on top of these.
+_MOST_BUCKETS = 3
+# However long the run, a bucket must save this share of the work: each program also takes memory.
 _LEAST_GAIN = 0.04
 _SIMULATED_GROUPS = 512
 _LENGTHS_TRIED = 12
-# Steps larger than any that were simulated: how much larger, and the share of them to allow for.
-_SURGE, _SURGE_OF_LONGEST, _SURGE_SHARE = 1.25, 1.5, 0.005
+# A run will meet steps larger than any that were simulated. These say how many more tokens such
+# an outlier has, how much longer its longest example is, and what share of steps to allow for.
+_OUTLIER_TOKENS, _OUTLIER_LENGTH, _OUTLIER_SHARE = 1.25, 1.5, 0.005
 
 
 class Shape(NamedTuple):
@@ -32,8 +33,19 @@ class Shape(NamedTuple):
     target_length: int
 
 
+class CompileCost(NamedTuple):
+    """What compiling one more shape costs a run, and how long the run has to repay it."""
+
+    work: float = 0.0
+    """The work, in the units of a `RowCost`, that all devices could do during one compile."""
+    steps: int = 1
+
+
+FREE_COMPILES = CompileCost()
+
+
 @dataclass(frozen=True)
-class Ladder:
+class ShapeBuckets:
     """Shapes from the cheapest up. The last gives each example a row of the configured lengths."""
 
     shapes: list[Shape]
@@ -41,19 +53,21 @@ class Ladder:
     shares: list[float]
 
     def mean(self, cost: RowCost) -> float:
+        """The expected cost of one group of examples."""
         each = (rows * cost(inputs, targets) for rows, inputs, targets in self.shapes)
         return sum(x * share for x, share in zip(each, self.shares, strict=True))
 
 
 def slots(examples: int, rows: int) -> int:
-    """The most examples in a row."""
+    """The most examples that a row may hold."""
     return 1 if rows == examples else min(examples, 4 * math.ceil(examples / rows))
 
 
-def balance(lengths: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Deals out [groups, examples, 2] lengths: each group's longest first, to the emptiest row.
+def assign_rows(lengths: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Packs each group's examples greedily: the longest goes first, into the emptiest row.
 
-    Returns each example's row, and the input and target length that each group then needs.
+    `lengths` is [groups, examples, 2]. Returns each example's row, [groups, examples], and the
+    input and target length that each group then needs, [groups, 2].
     """
     groups, count, _ = lengths.shape
     if rows == count:
@@ -64,7 +78,7 @@ def balance(lengths: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
     row_of, each = np.empty((groups, count), np.int64), np.arange(groups)
     for example in order.T:
         size = lengths[each, example]
-        # Each side as a share of its total, in integers so that every machine deals alike.
+        # Each side as a share of its total, in integers so that every machine packs alike.
         fullness = np.maximum(
             (inputs + size[:, :1]) * totals[:, 1:], (targets + size[:, 1:]) * totals[:, :1]
         )
@@ -76,37 +90,45 @@ def balance(lengths: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
     return row_of, np.stack([inputs.max(1), targets.max(1)], axis=1)
 
 
-def choose_ladder(
-    sample: np.ndarray, padded: Shape, groups: int, tiling: Tiling, cost: RowCost
-) -> Ladder:
-    """Simulates steps of `groups` groups, of `padded.rows` examples each, all in one shape.
+def choose_buckets(
+    sample: np.ndarray,
+    padded: Shape,
+    groups: int,
+    tiling: Tiling,
+    cost: RowCost,
+    compiles: CompileCost = FREE_COMPILES,
+) -> ShapeBuckets:
+    """The shapes that make the run cheapest, counting both its steps and its compiles.
 
-    `sample` holds the [examples, 2] lengths to draw from. No shape exceeds `padded` in any way.
+    It simulates steps of `groups` groups of `padded.rows` examples, whose lengths it draws from
+    the [examples, 2] `sample`. All groups of a step share a shape, which never exceeds `padded`.
     """
     rng, cost = np.random.default_rng(0), functools.cache(cost)
     drawn = sample[rng.integers(len(sample), size=(_SIMULATED_GROUPS, padded.rows))]
     steps = rng.integers(_SIMULATED_GROUPS, size=(_SIMULATED_GROUPS, groups))
     limits = np.array(padded[1:])
-    longest = np.minimum(limits, sample.max(0) * _SURGE_OF_LONGEST)
+    longest = np.minimum(limits, sample.max(0) * _OUTLIER_LENGTH)
     shapes, fits = [padded], [np.ones(2 * len(steps), bool)]
     for rows in _row_counts(drawn.sum(1).mean(0) / limits, padded.rows, tiling.rows):
-        needs = balance(drawn, rows)[1][steps].max(1)
+        needs = assign_rows(drawn, rows)[1][steps].max(1)
         loads = drawn.sum(1)[steps].max(1) / rows
-        surges = np.maximum(needs, longest)
+        outliers = np.maximum(needs, longest)
         if rows < padded.rows:
-            surges = np.maximum(surges, loads * _SURGE)
-        needs = np.concatenate([needs, surges])
+            outliers = np.maximum(outliers, loads * _OUTLIER_TOKENS)
+        needs = np.concatenate([needs, outliers])
         sides = (_lengths(needs[:, side], padded[1 + side], tiling.length) for side in (0, 1))
         for lengths in itertools.product(*sides):
             shapes.append(Shape(rows, *lengths))
             fits.append((needs <= lengths).all(1))
-    weights = np.repeat([1 - _SURGE_SHARE, _SURGE_SHARE], len(steps)) / len(steps)
+    weights = np.repeat([1 - _OUTLIER_SHARE, _OUTLIER_SHARE], len(steps)) / len(steps)
     costs = np.array([rows * cost(inputs, targets) for rows, inputs, targets in shapes])
     table = np.where(fits, costs[:, None], costs[0]) / costs[0]
-    chosen = [*sorted(_cheapest(table, weights), key=costs.__getitem__), 0]
+    compile_in_steps = compiles.work / (groups * costs[0])
+    cheapest = _cheapest_shapes(table, weights, compile_in_steps, compiles.steps)
+    chosen = [*sorted(cheapest, key=costs.__getitem__), 0]
     taken = np.array([fits[index][: len(steps)] for index in chosen]).argmax(0)
     shares = np.bincount(taken, minlength=len(chosen)) / len(steps)
-    return Ladder([shapes[index] for index in chosen], shares.tolist())
+    return ShapeBuckets([shapes[index] for index in chosen], shares.tolist())
 
 
 def _row_counts(mean_rows: np.ndarray, most: int, multiple: int) -> list[int]:
@@ -120,22 +142,40 @@ def _lengths(needs: np.ndarray, limit: int, multiple: int) -> list[int]:
     return sorted({min(limit, round_up(max(1, math.ceil(x)), multiple)) for x in tried})
 
 
-def _cheapest(table: np.ndarray, weights: np.ndarray) -> list[int]:
-    """A few of [shapes, steps] costs, such that the cheapest of them at each step is cheap."""
+def _cheapest_shapes(
+    table: np.ndarray, weights: np.ndarray, compile_cost: float, run_steps: int
+) -> list[int]:
+    """The few shapes to add to shape 0, the padded one, given that each step takes its cheapest.
 
-    def best_beside(others: Sequence[int]) -> tuple[float, int]:
-        means = (np.minimum(table, table[[0, *others]].min(0)) * weights).sum(1).round(9)
-        return float(means.min()), int(means.argmin())
+    `table` is [shapes, simulated steps], and `weights` says how likely each of those steps is.
+    Its costs and `compile_cost` are in units of a padded step.
+    """
+
+    def best_addition(others: Sequence[int]) -> tuple[float, int]:
+        """The least cost a step, compiles included, with one shape more; and that shape."""
+        present = table[[0, *others]]
+        is_taken = table < present.min(0)
+        # [simulated steps, present shapes]: each step's weight, under the shape that it has now.
+        weight_by_shape = np.eye(len(present))[present.argmin(0)] * weights[:, None]
+        shares = np.column_stack([~is_taken @ weight_by_shape, is_taken @ weights])
+        # A shape is compiled only once a step needs it, which a short run's steps may never do.
+        compiles = np.minimum(1, shares * run_steps).sum(1)
+        work = (np.minimum(table, present.min(0)) * weights).sum(1)
+        # Rounded, so that machines that sum in another order still choose alike.
+        costs = (work + (compiles - 1) * compile_cost / run_steps).round(9)
+        return float(costs.min()), int(costs.argmin())
 
     chosen: list[int] = []
-    least = 1.0
-    while len(chosen) < _MOST_SHAPES:
-        mean, added = best_beside(chosen)
+    least_cost = least_work = 1.0
+    while len(chosen) < _MOST_BUCKETS:
+        cost, added = best_addition(chosen)
         trial = [*chosen, added]
-        for _ in range(3 * len(chosen)):  # Each in turn gives way to the best beside the rest.
-            mean, added = best_beside(trial[1:])
+        # Local search: choose each bucket again with the others fixed.
+        for _ in range(3 * len(chosen)):
+            cost, added = best_addition(trial[1:])
             trial = [*trial[1:], added]
-        if mean > least * (1 - _LEAST_GAIN):
+        work = (table[trial].min(0) * weights).sum().round(9)
+        if cost >= least_cost or work > least_work * (1 - _LEAST_GAIN):
             break
-        chosen, least = trial, mean
+        chosen, least_cost, least_work = trial, cost, work
     return chosen

@@ -73,9 +73,14 @@ def test_repacking_changes_no_loss_on_two_hosts(tmp_path, words, padded):
     assert figures(tmp_path / "run") == pytest.approx(padded, 1e-4)
 
 
-def test_an_examples_dropout_is_the_same_on_any_mesh(tmp_path, words, padded):
+def test_an_examples_dropout_is_the_same_in_any_row_on_any_mesh_and_after_a_resume(
+    tmp_path, words, padded
+):
     words = [*words, "model.dropout_rate=0.3", "data.holdout=null"]
-    one, eight = train(tmp_path / "one", *words, *ONE_DEVICE), train(tmp_path / "eight", *words)
+    one = train(tmp_path / "one", *words, *ONE_DEVICE, "data.repack=false")
+    eight = train(tmp_path / "eight", *words)
+    train(tmp_path / "parts", *words, "train.steps=2")
+    assert train(tmp_path / "parts", *words) == eight
     assert one == pytest.approx(eight, 1e-4)
     assert one[3, "loss"] > 1.01 * padded[3, "loss"]
 

@@ -34,7 +34,7 @@ from tpuframe.pretrained.saved_run import SavedRun
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
 from tpuframe.tasks.reader_version import saved_reader_version
-from tpuframe.tasks.text.batches import repacked, tiling_on
+from tpuframe.tasks.text.batches import compile_cost, repacked, tiling_on
 from tpuframe.tasks.text.inheritance import with_inherited
 from tpuframe.tasks.text.outputs import TextGenerator, TrainingEvaluation
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
@@ -205,7 +205,8 @@ class TextRunConfig(RunConfig):
         tiling = tiling_on(context.mesh, inputs.attention) if self.data.repack else None
         batches, packed, held_out = self._training_batches(tokenizer, context), None, None
         if tiling and not self.data.pack:
-            packed = repacked(batches, tiling, architecture.training_flops, microbatches)
+            compiles = compile_cost(context.mesh, self.train.steps, self.optimizer.decay_steps)
+            packed = repacked(batches, tiling, architecture.training_flops, microbatches, compiles)
         if self.data.has_eval:
             held_out = EvalBatches(
                 self.data,
