@@ -8,8 +8,8 @@ import pytest
 
 from tpuframe.models.t5.config import T5Config
 from tpuframe.parallel import offline
-from tpuframe.parallel.chips import GIB
-from tpuframe.plan.arithmetic import ROUGH_ERROR
+from tpuframe.parallel.chips import CHIPS, GIB
+from tpuframe.plan.arithmetic import ROUGH_ERROR, setting_of, transient_bytes
 from tpuframe.run import load_config
 from tpuframe.run.fit import least_hbm_bytes
 from tpuframe.tasks.text.config import TextRunConfig
@@ -88,3 +88,20 @@ def test_the_lower_bound_rules_out_what_plainly_cannot_fit():
     words = [*SLICE, "model.preset=t5-1.1-xxl", "optimizer.name=adamw"]
     assert least_hbm_bytes(load_config("t5_1_1_base", words)) > 16 * GIB
     assert least_hbm_bytes(load_config("quickstart", [])) == 0
+
+
+def test_whole_table_buffers_are_counted():
+    """With tiny layers and a few tokens, the peak is that of the head or of the embedding."""
+
+    def tables_held(*overrides):
+        words = [*SLICE, "model.vocab_size=1048576", "tpu.batch_size_per_core=1", *overrides]
+        words += ["tpu.memory_optimization=custom", "memory.loss_chunks=1000"]
+        config = load_config("quickstart", [*words, "tpu.mixed_precision=true"])
+        config = config.placed(4, CHIPS["v5e"])
+        setting = setting_of(config)
+        work = config.row_work(setting.memory, setting.tensor, CHIPS["v5e"])
+        return transient_bytes(config, setting, work, 0, 0) / (4 * 2**20 * 64)
+
+    assert tables_held("mesh.data=4") == pytest.approx(1, abs=0.05)
+    assert tables_held("mesh.fsdp=4") == pytest.approx(1.5, abs=0.05)
+    assert tables_held("mesh.tensor=4") == pytest.approx(0.25, abs=0.05)
