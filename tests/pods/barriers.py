@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 
 from tpuframe import Loss, TPUConfig, TrainConfig, Trainer, create_mesh, data
+from tpuframe.data.shapes import FREE_COMPILES
 from tpuframe.parallel import pod, private_jax
 from tpuframe.tasks.text.batches import repacked, tiling_on
 
@@ -55,7 +56,9 @@ def main(folder):
     client = runtime.client = CountingClient(runtime.client)
     kinds = {
         "pretraining": text_batches(folder / "text.txt", *place),
-        "repacked": repacked(pairs(folder, *place), tiling_on(mesh, None), lambda a, b: a + b, 1),
+        "repacked": repacked(
+            pairs(folder, *place), tiling_on(mesh, None), lambda a, b: a + b, 1, FREE_COMPILES
+        ),
         "own": ({"target_ids": np.full((ROWS // place[1], 1), n)} for n in range(STEPS)),
     }
     config = TrainConfig(steps=STEPS, log_every=1000, checkpoint_seconds=3600)
