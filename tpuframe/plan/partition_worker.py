@@ -24,7 +24,7 @@ def main(folder: pathlib.Path, devices: int) -> None:
     debug.xla_dump_to, debug.xla_dump_hlo_pass_re = str(folder), "spmd-partitioning"
     with mlir.make_ir_context():
         module = ir.Module.parse((folder / "program.mlir").read_bytes())
-        client.compile(module, xla_client.DeviceList(tuple(client.devices())), options)
+        client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
 
 
 if __name__ == "__main__":
