@@ -12,11 +12,12 @@ def one_batch(config, length=16):
     search = Search(config, length, start_id=0, stop_ids=(1,))
 
     def generate(model, ids):
-        queue = decoder.read_inputs(model, search, ids, (ids != 0).astype(jnp.int32))
-        room = decoder.Room(search, jax.ShapeDtypeStruct(ids.shape, ids.dtype), length)
+        encoded = decoder.encode(model, search, ids, (ids != 0).astype(jnp.int32))
+        shapes = decoder.DecodeShapes(search, jax.ShapeDtypeStruct(ids.shape, ids.dtype), length)
         taken = jnp.zeros(batch_shards(jax.sharding.get_abstract_mesh()), jnp.int32)
-        scalars = jnp.uint32(0), jnp.int32(length), jnp.bool_(True)
-        arguments = {}, queue, jnp.arange(len(ids)), taken, *scalars
-        return decoder.decode(model, room, decoder.empty_slots(model, room), *arguments)[2]
+        queue = decoder.Queue(encoded, jnp.arange(len(ids)), taken)
+        values = decoder.RunTimeValues(jnp.uint32(0), jnp.int32(length), jnp.bool_(True))
+        slots = decoder.empty_slots(model, shapes)
+        return decoder.decode(model, shapes, slots, queue, values, {})[2]
 
     return generate

@@ -20,7 +20,7 @@ from tpuframe.layers import (
     TransformerBlockSubmodules,
     layer_spec,
 )
-from tpuframe.layers.kv_cache import Cursor
+from tpuframe.layers.kv_cache import as_cursor
 from tpuframe.models.decoder_only import DecoderOnly
 from tpuframe.models.t5 import T5, GenerationConfig, T5Config
 
@@ -96,7 +96,7 @@ def decoded(model):
     memory, cache = model.prefill(model.encode(INPUTS, SEGMENTS), SEGMENTS, 1, STEPS)
 
     def step(cache, position):
-        ids, cursor = jnp.asarray(TARGETS)[:, position, None], Cursor(jnp.full(3, position))
+        ids, cursor = jnp.asarray(TARGETS)[:, position, None], as_cursor(position, 3)
         logits, cache = model.decode_next(ids, memory, cache, cursor)
         return cache, logits[:, 0]
 

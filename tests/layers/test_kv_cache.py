@@ -29,12 +29,13 @@ def test_written_keys_and_a_memory_share_one_softmax(beams, kv_heads, options):
     cache = normal((2, BATCH * beams, kv_heads, LENGTH, DIM))
     memory, table = normal((2, BATCH, kv_heads, MEMORY, DIM)), normal((8, HEADS))
     positions, lengths = np.array([0, 2, 37]), np.array([5, 3, 1])
-    lineage = rng.integers(0, beams, (BATCH, beams, LENGTH))
-    lineage[np.arange(BATCH), :, positions] = np.arange(beams)
+    step = 2 * LENGTH + 1  # The second and third inputs wrap around the ring.
+    beam_indices = rng.integers(0, beams, (BATCH, beams, LENGTH))
+    beam_indices[..., -1] = np.arange(beams)
 
     @jax.jit
     def cached():
-        cursor = Cursor(positions, lineage if beams > 1 else None)
+        cursor = Cursor(positions, np.int32(step), beam_indices if beams > 1 else None)
         written = kv_cache.write(KeyValues(*cache), k, v, cursor)
         seen = np.arange(MEMORY) < lengths[:, None]
         sources = {"memory": KeyValues(*memory), "memory_segment_ids": seen, "relative_bias": table}
@@ -44,7 +45,8 @@ def test_written_keys_and_a_memory_share_one_softmax(beams, kv_heads, options):
     expected = np.zeros(q.shape)
     for b, beam, head in np.ndindex(q.shape[:3]):
         at, group = positions[b], head * kv_heads // HEADS
-        past = [cache[:, b * beams + lineage[b, beam, t], group, t] for t in range(at)]
+        rows = b * beams + beam_indices[b, beam, ::-1]
+        past = [cache[:, rows[age], group, (step - age) % LENGTH] for age in range(at, 0, -1)]
         past = [*memory[:, b, group, : lengths[b]].swapaxes(0, 1), *past]
         keys, values = np.float64([*past, (k[b, beam, group], v[b, beam, group])]).swapaxes(0, 1)
         distance = np.arange(len(keys))[::-1]
@@ -63,12 +65,37 @@ def test_a_part_that_knows_one_position_follows_its_parent_and_starts_from_zeros
         assert position.shape == () and x.shape == (1, 2, 1)
         return x + position, total + step
 
-    lineage = np.array([[[0, 0], [1, 1]], [[1, 0], [1, 1]]])
+    beam_indices = np.array([[[0, 0], [1, 1]], [[1, 0], [1, 1]]])
     x, totals = kv_cache.input_by_input(
         count,
         np.zeros((2, 2, 1)),
         np.array([10, 20]),
         np.array([1, 2, 3, 4]),
-        Cursor(np.array([0, 1]), lineage),
+        Cursor(np.array([0, 1]), np.int32(7), beam_indices),
     )
     assert x.ravel().tolist() == [0, 0, 1, 1] and totals.tolist() == [10, 10, 24, 24]
+
+
+@pytest.mark.parametrize("length", [3, 4, 6, 16])
+def test_a_resized_ring_keeps_its_newest_columns_and_other_caches_their_first(length):
+    ring = kv_cache.empty(1, 1, 4, 1, np.float32)
+    for step in range(11):
+        token = np.full((1, 1, 1, 1), step, np.float32)
+        ring = kv_cache.write(ring, token, token, kv_cache.as_cursor(step, 1))
+    wanted = kv_cache.empty(1, 1, length, 1, np.float32)
+    new, own = kv_cache.resized(
+        [ring, kv_cache.ByPosition(ring)], [wanted, kv_cache.ByPosition(wanted)], np.int32(11)
+    )
+    assert [new.values[0, 0, step % length, 0] for step in (9, 10)] == [9, 10]
+    assert own.cache.keys.ravel().tolist() == [8, 9, 10, 7, *[0] * 12][:length]
+
+
+def test_a_core_with_its_own_decode_gets_keys_in_the_order_of_their_positions():
+    def first_value(q, k, v, bias, visible):
+        assert visible[:, 0, 0].tolist() == [[True, False, False, False], [True, True, True, False]]
+        return v[:, None, :, 0]
+
+    columns = np.tile(np.arange(4.0).reshape(1, 1, 4, 1), (2, 1, 1, 1))
+    cursor = Cursor(np.array([0, 2]), np.int32(5))
+    q, cache = np.zeros((2, 1, 1, 1)), KeyValues(columns, columns)
+    assert kv_cache.attend(q, cache, cursor, core=first_value).ravel().tolist() == [1, 3]

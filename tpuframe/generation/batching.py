@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from tpuframe.checkpoint.checksum import checksums
 from tpuframe.errors import UserError
@@ -32,6 +33,12 @@ def bucket(length: int, shortest: int = 32) -> int:
     return max(shortest, 1 << (length - 1).bit_length())
 
 
+def mesh_of(weights: Sequence[Any]) -> Mesh | None:
+    """The mesh that holds a model's arrays, if it is one with tpuframe's axes."""
+    mesh = getattr(getattr(weights[0], "sharding", None), "mesh", None)
+    return mesh if mesh is not None and set(AXES) <= set(mesh.axis_names) else None
+
+
 class Runner:
     """Calls compiled functions of a model where its weights are."""
 
@@ -40,10 +47,9 @@ class Runner:
         self._weights, tree = jax.tree.flatten(state)
         self._structure = _Structure(graph, tree)
         self._options = tuple((compiler_options or {}).items())
-        sharding = getattr(self._weights[0], "sharding", None)
-        mesh = getattr(sharding, "mesh", None)
-        self._mesh = mesh if mesh is not None and set(AXES) <= set(mesh.axis_names) else None
-        devices = getattr(sharding, "device_set", ())
+        self._mesh = mesh_of(self._weights)
+        devices = getattr(getattr(self._weights[0], "sharding", None), "device_set", ())
+        self.is_tpu = any(device.platform == "tpu" for device in devices)
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
         self.shards = batch_shards(self._mesh) if self._mesh else 1
 
@@ -132,7 +138,7 @@ def _jitted(
 
 
 def _for_compute(_path: object, variable: nnx.Variable[jax.Array]) -> nnx.Variable[jax.Array]:
-    """Rounds and gathers a weight once, where a loop would do so for every token."""
+    """Rounds a weight once, where a loop would do so for every token."""
     if not hasattr(variable, "compute_dtype"):
         return variable
     rounded = variable[...].astype(variable.compute_dtype)

@@ -1,9 +1,12 @@
-"""The compiled decoder: a batch of slots, each refilled from a queue as soon as its input ends.
+"""The compiled decoding loop, with continuous batching.
 
-Each shard of the batch has its own part of the queue, so no input moves between devices.
+The loop holds a batch of slots. Each decodes one input, and takes the next from a queue of encoded
+inputs as soon as its output ends. Each shard of the batch has its own part of the queue, so no
+input moves between devices.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,59 +14,88 @@ from flax import nnx
 
 from tpuframe.generation.batching import for_host
 from tpuframe.generation.decoding import Cache, Generative, Memory
-from tpuframe.generation.search import Context, Found, Row, Search
-from tpuframe.layers import weights_first
+from tpuframe.generation.search import FinishedBeams, Prefix, Search, SearchState
+from tpuframe.layers import kv_cache, weights_first
 from tpuframe.layers.kv_cache import Cursor
-from tpuframe.parallel.sharding import batch_shards, constrain
+from tpuframe.parallel.sharding import batch_shards, constrain, partition_spec
+
+Tree = TypeVar("Tree")
 
 
-class Inputs(NamedTuple):
-    """A batch of inputs, ready to be decoded."""
-
-    memory: Memory
-    context: Context
-
-
-class Slots(NamedTuple):
-    rows: Row
-    inputs: Inputs
-    cache: Cache
-
-
-class Room(NamedTuple):
-    """The shape of the slots."""
+class DecodeShapes(NamedTuple):
+    """The static sizes of the loop. Each new one is compiled."""
 
     search: Search
-    batch: jax.ShapeDtypeStruct
-    """Of the padded inputs."""
+    inputs: jax.ShapeDtypeStruct
+    """A padded batch: ids, [rows, length], or embeddings, [rows, length, d_model]."""
     cache_length: int
 
 
+class EncodedInputs(NamedTuple):
+    """What decoding reads of a batch of inputs. Every array has a row for each input."""
+
+    memory: Memory
+    prefix: Prefix
+
+
+class Queue(NamedTuple):
+    """A batch of inputs that wait for slots."""
+
+    inputs: EncodedInputs
+    input_indices: jax.Array
+    """int32[rows]: which input each row holds, and -1 after the last of a shard."""
+    taken: jax.Array
+    """int32[shards]: how many of its inputs each shard has moved into slots."""
+
+
+class Slots(NamedTuple):
+    """The state of the loop, which stays on the devices from one queue to the next."""
+
+    searches: SearchState
+    inputs: EncodedInputs
+    cache: Cache
+    step: jax.Array
+    """int32[]: the steps taken so far."""
+
+
+class RunTimeValues(NamedTuple):
+    """Scalars that may change without a new compile."""
+
+    seed: jax.Array
+    max_new_tokens: jax.Array
+    """At most the search's length."""
+    is_last_queue: jax.Array
+
+
 class Progress(NamedTuple):
-    left: Found
-    """What each queued input found in the slot that it took."""
-    current: Found
+    """What the host reads after each run of the loop."""
+
+    replaced: FinishedBeams
+    """For each queued input, the result that stood in the slot that it took."""
+    current: FinishedBeams
+    """For each slot, its result so far."""
     positions: jax.Array
+    """int32[rows]"""
 
 
-def read_inputs(
+def encode(
     model: Generative, search: Search, inputs: jax.Array, segment_ids: jax.Array
-) -> Inputs:
+) -> EncodedInputs:
     return _placed(_prefill(model, search, search.length, inputs, segment_ids)[0])
 
 
-def resized_inputs(model: Generative, room: Room, inputs: Inputs) -> Inputs:
-    return _placed(jax.tree.map(_resized, inputs, _shapes(model, room)[0]))
+def empty_slots(model: Generative, shapes: DecodeShapes) -> Slots:
+    inputs, cache = jax.tree.map(jnp.zeros_like, _array_shapes(model, shapes))
+    searches = jax.vmap(shapes.search.start)(jnp.full(shapes.inputs.shape[0], -1, jnp.int32))
+    return _placed(Slots(searches, inputs, cache, jnp.zeros((), jnp.int32)))
 
 
-def resized_cache(model: Generative, room: Room, cache: Cache) -> Cache:
-    return _placed(jax.tree.map(_resized, cache, _shapes(model, room)[1]))
+def resized_inputs(model: Generative, shapes: DecodeShapes, inputs: EncodedInputs) -> EncodedInputs:
+    return _placed(jax.tree.map(kv_cache.padded_or_cut, inputs, _array_shapes(model, shapes)[0]))
 
 
-def empty_slots(model: Generative, room: Room) -> Slots:
-    inputs, cache = jax.tree.map(jnp.zeros_like, _shapes(model, room))
-    rows = jax.vmap(room.search.start)(jnp.full(room.batch.shape[0], -1, jnp.int32))
-    return _placed(Slots(rows, inputs, cache))
+def resized_cache(model: Generative, shapes: DecodeShapes, cache: Cache, step: jax.Array) -> Cache:
+    return _placed(kv_cache.resized(cache, _array_shapes(model, shapes)[1], step))
 
 
 def transposed_kernels(model: Any, _static: None) -> weights_first.Kernels:
@@ -72,134 +104,130 @@ def transposed_kernels(model: Any, _static: None) -> weights_first.Kernels:
 
 def decode(
     model: Generative,
-    room: Room,
+    shapes: DecodeShapes,
     slots: Slots,
+    queue: Queue,
+    values: RunTimeValues,
     kernels: weights_first.Kernels,
-    queue: Inputs,
-    numbers: jax.Array,
-    taken: jax.Array,
-    seed: jax.Array,
-    limit: jax.Array,
-    is_last: jax.Array,
 ) -> tuple[Slots, jax.Array, Progress]:
     """Steps until every queued input has a slot or, for the last queue, until all have ended.
 
-    It stops early if an output has filled the cache. `numbers` has each queued input's index, and
-    -1 after a shard's last. `taken` says how far each shard is through its queue, and comes back
-    moved on. `limit` is at most the search's length.
+    It stops early if an output has filled the cache. The second result is the new `queue.taken`.
     """
-    search = room.search
-    shards = batch_shards(jax.sharding.get_abstract_mesh())
+    search = shapes.search
+    queued = (queue.input_indices >= 0).reshape(len(queue.taken), -1).sum(axis=1)
 
-    def by_shard(tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(shards, -1, *x.shape[1:]), tree)
+    def goes_on(loop: _Loop) -> jax.Array:
+        searches = loop.occupancy.searches
+        is_active = searches.finished.is_active
+        has_work = (loop.occupancy.taken < queued).any() | (values.is_last_queue & is_active.any())
+        return has_work & ~(is_active & (searches.position >= shapes.cache_length)).any()
 
-    def whole(tree: Any) -> Any:
-        return _placed(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree))
-
-    queued = by_shard(numbers >= 0).sum(axis=1)
-
-    def can_refill(state: _Refilling) -> jax.Array:
-        return ((state.taken < queued) & ~by_shard(state.rows.found.is_open).all(axis=1)).any()
-
-    def refill(state: _Refilling) -> _Refilling:
-        arguments = *by_shard((state[:3], queue, numbers)), state.taken
-        moved, taken = jax.vmap(lambda *one: _refill_one(search, *one))(*arguments)
-        rows, inputs, left = whole(moved)
-        return _Refilling(rows, inputs, left, taken)
-
-    def goes_on(carry: tuple[_Refilling, Cache]) -> jax.Array:
-        is_open, position = carry[0].rows.found.is_open, carry[0].rows.position
-        has_work = (carry[0].taken < queued).any() | (is_last & is_open.any())
-        return has_work & ~(is_open & (position >= room.cache_length)).any()
-
-    def step(carry: tuple[_Refilling, Cache]) -> tuple[_Refilling, Cache]:
-        state = jax.lax.while_loop(can_refill, refill, carry[0])
-        rows, inputs = state.rows, state.inputs
-        lineage = None if rows.lineage is None else rows.lineage[..., : room.cache_length]
-        cursor = Cursor(jnp.where(rows.found.is_open, rows.position, 0), lineage)
+    def step(loop: _Loop) -> _Loop:
+        occupancy = _refilled(search, loop.occupancy, queue)
+        searches, inputs = occupancy.searches, occupancy.inputs
+        beam_indices = searches.beam_indices
+        cursor = Cursor(
+            jnp.where(searches.finished.is_active, searches.position, 0),
+            loop.step,
+            None if beam_indices is None else beam_indices[..., -shapes.cache_length :],
+        )
         with weights_first.using(model, kernels) as same:
-            logits, cache = same.decode_next(rows.last, inputs.memory, carry[1], cursor)
+            logits, cache = same.decode_next(searches.last_ids, inputs.memory, loop.cache, cursor)
         if search.logits_hook:
-            logits = search.logits_hook(logits, rows.ids, rows.position)
-        extend = jax.vmap(search.extend, (0, 0, 0, None, None))
-        rows = extend(rows, logits.astype(jnp.float32), inputs.context, seed, limit)
-        return state._replace(rows=_placed(rows)), _placed(cache)
+            logits = search.logits_hook(logits, searches.ids, searches.position)
+        searches = jax.vmap(search.extend, in_axes=(0, 0, 0, None, None))(
+            searches, logits.astype(jnp.float32), inputs.prefix, values.seed, values.max_new_tokens
+        )
+        return _placed(_Loop(occupancy._replace(searches=searches), cache, loop.step + 1))
 
-    nobody = jax.vmap(search.start)(jnp.full_like(numbers, -1)).found
-    start = _Refilling(slots.rows, slots.inputs, nobody, taken)
-    state, cache = jax.lax.while_loop(goes_on, step, (start, slots.cache))
-    progress = for_host(Progress(state.left, state.rows.found, state.rows.position))
-    return _placed(Slots(state.rows, state.inputs, cache)), _placed(state.taken), progress
+    no_results = jax.vmap(search.start)(jnp.full_like(queue.input_indices, -1)).finished
+    start = _Occupancy(slots.searches, slots.inputs, no_results, queue.taken)
+    end = jax.lax.while_loop(goes_on, step, _Loop(start, slots.cache, slots.step))
+    searches, inputs, replaced, taken = end.occupancy
+    progress = for_host(Progress(replaced, searches.finished, searches.position))
+    return _placed(Slots(searches, inputs, end.cache, end.step)), _placed(taken), progress
 
 
-class _Refilling(NamedTuple):
-    rows: Row
-    inputs: Inputs
-    left: Found
+class _Occupancy(NamedTuple):
+    """All that changes when an input takes a slot. The cache does not: it is only stale."""
+
+    searches: SearchState
+    inputs: EncodedInputs
+    replaced: FinishedBeams
     taken: jax.Array
 
 
-def _refill_one(
-    search: Search,
-    state: tuple[Row, Inputs, Found],
-    queue: Inputs,
-    numbers: jax.Array,
-    taken: jax.Array,
-) -> tuple[tuple[Row, Inputs, Found], jax.Array]:
-    """Moves a shard's next input into its first free slot, if it has both."""
-    rows, inputs, left = state
-    slot, nowhere = rows.found.is_open.argmin(), len(numbers)
-    moves = ~rows.found.is_open[slot] & (taken < (numbers >= 0).sum())
+class _Loop(NamedTuple):
+    occupancy: _Occupancy
+    cache: Cache
+    step: jax.Array
 
-    def take(tree: Any, index: jax.Array) -> Any:
-        return jax.tree.map(lambda x: x.at[index].get(mode="clip"), tree)
 
-    def put(tree: Any, index: jax.Array, new: Any) -> Any:
-        index = jnp.where(moves, index, nowhere)
-        return jax.tree.map(lambda x, row: x.at[index].set(row, mode="drop"), tree, new)
+def _refilled(search: Search, occupancy: _Occupancy, queue: Queue) -> _Occupancy:
+    """Each shard fills its free slots by itself, so this needs no collective and no scatter."""
+    refill, mesh = functools.partial(_refill_shard, search), jax.sharding.get_abstract_mesh()
+    if batch_shards(mesh) == 1:
+        return refill(occupancy, queue)
+    specs = jax.tree.map(lambda x: partition_spec(_axes(x), x.shape, mesh), (occupancy, queue))
+    on_each_shard = jax.shard_map(refill, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return on_each_shard(occupancy, queue)
 
-    return (
-        put(rows, slot, search.start(take(numbers, taken))),
-        put(inputs, slot, take(queue, taken)),
-        put(left, taken, take(rows.found, slot)),
-    ), taken + moves
+
+def _refill_shard(search: Search, occupancy: _Occupancy, queue: Queue) -> _Occupancy:
+    def row(tree: Tree, index: jax.Array) -> Tree:
+        return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+
+    def with_row(tree: Tree, index: jax.Array, new: Tree) -> Tree:
+        put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return jax.tree.map(put, tree, new)
+
+    def can_move(now: _Occupancy) -> jax.Array:
+        has_input = now.taken[0] < (queue.input_indices >= 0).sum()
+        return has_input & ~now.searches.finished.is_active.all()
+
+    def move_one(now: _Occupancy) -> _Occupancy:
+        slot, source = now.searches.finished.is_active.argmin(), now.taken[0]
+        return _Occupancy(
+            with_row(now.searches, slot, search.start(row(queue.input_indices, source))),
+            with_row(now.inputs, slot, row(queue.inputs, source)),
+            with_row(now.replaced, source, row(now.searches.finished, slot)),
+            now.taken + 1,
+        )
+
+    return jax.lax.while_loop(can_move, move_one, occupancy)
 
 
 def _prefill(
     model: Generative, search: Search, length: int, inputs: jax.Array, segment_ids: jax.Array
-) -> tuple[Inputs, Cache]:
+) -> tuple[EncodedInputs, Cache]:
     encoded = model.encode(inputs, segment_ids)
     memory, cache = model.prefill(encoded, segment_ids, search.config.beams, length)
     start = jnp.full((len(inputs), 1), search.start_id, jnp.int32)
     if not getattr(model, "continues_input", False):
-        context = Context(start, jnp.ones(len(inputs), jnp.int32))
+        prefix = Prefix(start, jnp.ones(len(inputs), jnp.int32))
     elif inputs.ndim == 2:
-        context = Context(inputs, segment_ids.sum(axis=1))
-    else:
-        context = Context(start, jnp.zeros(len(inputs), jnp.int32))
-    return Inputs(memory, context), cache
+        prefix = Prefix(inputs, segment_ids.sum(axis=1))
+    else:  # A prompt of embeddings has no ids to count.
+        prefix = Prefix(start, jnp.zeros(len(inputs), jnp.int32))
+    return EncodedInputs(memory, prefix), cache
 
 
-def _shapes(model: Generative, room: Room) -> tuple[Inputs, Cache]:
-    def on_a_copy(*batch: jax.Array) -> tuple[Inputs, Cache]:  # A part may write to its state.
-        return _prefill(nnx.clone(model), room.search, room.cache_length, *batch)
+def _array_shapes(model: Generative, shapes: DecodeShapes) -> tuple[EncodedInputs, Cache]:
+    def on_a_copy(*batch: jax.Array) -> tuple[EncodedInputs, Cache]:
+        copy = nnx.clone(model)  # A part may write to its state.
+        return _prefill(copy, shapes.search, shapes.cache_length, *batch)
 
-    segment_ids = jax.ShapeDtypeStruct(room.batch.shape[:2], jnp.int32)
-    return jax.eval_shape(on_a_copy, room.batch, segment_ids)
-
-
-def _resized(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-    """Padded with zeros, or cut."""
-    changes = [(0, new - old, 0) for old, new in zip(x.shape, wanted.shape, strict=True)]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), changes)
+    segment_ids = jax.ShapeDtypeStruct(shapes.inputs.shape[:2], jnp.int32)
+    return jax.eval_shape(on_a_copy, shapes.inputs, segment_ids)
 
 
-def _placed(tree: Any) -> Any:
-    """Split by rows, and keys and values by heads too."""
+def _axes(x: jax.Array) -> tuple[str | None, ...]:
+    """The loop's arrays are split by rows, and keys and values by heads too."""
+    if x.ndim == 4:
+        return "batch", "heads", None, None
+    return ("batch", *[None] * x.ndim)[: x.ndim]
 
-    def place(x: jax.Array) -> jax.Array:
-        rest = ("heads", None, None) if x.ndim == 4 else (None,) * (x.ndim - 1)
-        return constrain(x, "batch", *rest)
 
-    return jax.tree.map(place, tree)
+def _placed(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: constrain(x, *_axes(x)), tree)

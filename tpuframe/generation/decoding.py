@@ -16,7 +16,9 @@ logger = logging.getLogger(__name__)
 Memory = Any
 """Arrays with a row for each input. Padding or cutting them with the input must change nothing."""
 Cache = Any
-"""Arrays with a row for each hypothesis, those of one input together. Likewise with `length`."""
+"""Arrays with a row for each hypothesis, those of one input together.
+
+Between steps, `kv_cache.resized` may change their length."""
 LogitsHook = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """Changes logits, given the ids so far, [batch, hypotheses, length], and how many, [batch]."""
 

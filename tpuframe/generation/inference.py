@@ -10,16 +10,14 @@ import numpy as np
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation import decoder
 from tpuframe.generation.batching import Ids, Runner, batches, bucket, padded
+from tpuframe.generation.decoder import DecodeShapes, Queue, RunTimeValues
 from tpuframe.generation.decoding import GenerationConfig, Generative, LogitsHook, stop_ids
-from tpuframe.generation.search import Found, Search
+from tpuframe.generation.padding import Padding
+from tpuframe.generation.placement import place_for_generation
+from tpuframe.generation.search import FinishedBeams, Search
 from tpuframe.layers import weights_first
 
 DEFAULT_NEW_TOKENS = 128
-
-_SHORTEST = 16
-_SMALL_CACHE = 64
-# With more batches than this, less padding repays compiling for more lengths.
-_BATCHES_FOR_MORE_SIZES = 8
 
 
 class Hypothesis(NamedTuple):
@@ -56,7 +54,7 @@ def generate(  # type: ignore[misc]
     """The new ids for each input, with their EOS if they reach one; or its `n_best` hypotheses.
 
     An input is ids, which for T5 end in EOS too, or embeddings, [length, d_model]. Batches are
-    split over the model's mesh; on a pod, every host passes all inputs and gets all outputs. A
+    split over the model's devices; on a pod, every host passes all inputs and gets all outputs. A
     sampled output depends on the seed and the input's index, counted from `first_index`, and not
     on the batching. `logits_hook(logits, ids, positions)` is traced, and may change the logits.
     """
@@ -64,22 +62,35 @@ def generate(  # type: ignore[misc]
     inputs = [np.asarray(x) for x in inputs]
     _check_inputs(inputs, model.config)
     check_beams(config, model.config.vocab_size, n_best)
+    if not inputs:
+        return []
+    runner = Runner(place_for_generation(model), compiler_options)
     limit = config.max_new_tokens or DEFAULT_NEW_TOKENS
-    settings = dataclasses.replace(config, max_new_tokens=None)
-    start_id = model.config.token_ids.start
-    search = Search(settings, bucket(limit), start_id, stop_ids(model), n_best, logits_hook)
-    runner = Runner(model, compiler_options)
+    search = search_for(model, config, limit, n_best, logits_hook)
     outputs: list[list[Hypothesis]] = [[] for _ in inputs]
     rows = runner.rows(len(inputs), batch_size)
     for found in _decode_all(runner, search, inputs, rows, first_index, seed, limit):
-        for row in np.flatnonzero((found.number >= 0) & ~found.is_open):
+        for row in np.flatnonzero((found.input_index >= 0) & ~found.is_active):
             ranked = zip(found.ids[row], found.lengths[row], found.scores[row], strict=True)
-            outputs[found.number[row] - first_index] = [
+            outputs[found.input_index[row] - first_index] = [
                 Hypothesis(ids[:length].tolist(), float(score))
                 for rank, (ids, length, score) in enumerate(ranked)
                 if rank == 0 or (rank < (n_best or 1) and score > -np.inf)
             ]
     return outputs if n_best else [best[0].ids for best in outputs]
+
+
+def search_for(
+    model: Generative,
+    config: GenerationConfig,
+    limit: int,
+    n_best: int | None = None,
+    logits_hook: LogitsHook | None = None,
+) -> Search:
+    """The search for outputs of up to `limit` ids. Nearby limits share one, and so its compile."""
+    settings = dataclasses.replace(config, max_new_tokens=None)
+    start_id = model.config.token_ids.start
+    return Search(settings, bucket(limit), start_id, stop_ids(model), n_best, logits_hook)
 
 
 def check_beams(config: GenerationConfig, vocab_size: int, n_best: int | None) -> None:
@@ -101,67 +112,70 @@ def _decode_all(
     first_index: int,
     seed: int,
     limit: int,
-) -> Iterator[Found]:
-    """Queues one batch after another. The slots grow and shrink with what they hold."""
-    sizes = [len(x) for x in inputs]
-    is_long_job = len(inputs) > _BATCHES_FOR_MORE_SIZES * rows
-    # Every step reads the whole cache, but a small one hardly counts.
-    fits_cache = is_long_job and search.length * search.config.beams > _SMALL_CACHE
-    # Dealt out like cards, so that every shard has as much to do.
+) -> Iterator[FinishedBeams]:
+    """Encodes and queues one batch after another, and yields each batch of results."""
+    lengths = [len(x) for x in inputs]
+    padding = Padding.for_job(runner, search, lengths, rows)
+    # Inputs are dealt out like cards, so that every shard has as much to do.
     dealt = np.arange(rows).reshape(-1, runner.shards).T.ravel()
-    slots, left, longest_input, longest_output = _Slots(runner), len(inputs), 0, 0
-    kernels = {}
-    if inputs and runner.is_one_cpu and rows * search.config.beams in weights_first.USEFUL_ROWS:
-        kernels = runner(decoder.transposed_kernels, None)
-    for indices in batches(sizes, rows):
-        length = bucket(sizes[indices[0]], _SHORTEST)
-        if is_long_job:  # A CPU compiles quickly, and pays in full for padding.
-            step = length // (8 if runner.is_one_cpu else 4)
-            length = sizes[indices[0]] + -sizes[indices[0]] % step
-        values, segment_ids = padded([inputs[i] for i in indices], rows, length)
-        numbers = np.full(rows, -1, np.int32)
-        numbers[: len(indices)] = np.add(indices, first_index)
-        queue = runner(decoder.read_inputs, search, values[dealt], segment_ids[dealt])
+    loop, unqueued = _DecodeLoop(runner, rows * search.config.beams), len(inputs)
+    longest_active_input = longest_output = 0
+    for indices in batches(lengths, rows):
+        length = padding.encoder_length(lengths[indices[0]])
+        batch, segment_ids = padded([inputs[i] for i in indices], rows, length)
+        encoded = runner(decoder.encode, search, batch[dealt], segment_ids[dealt])
 
-        shape = rows, bucket(max(length, longest_input), _SHORTEST), *values.shape[2:]
-        room = decoder.Room(search, jax.ShapeDtypeStruct(shape, values.dtype), search.length)
-        if shape[1] != length:
-            queue = runner(decoder.resized_inputs, room, queue)
-        left, taken = left - len(indices), np.zeros(runner.shards, np.int32)
-        scalars = np.uint32(seed), np.int32(limit), np.bool_(not left)
-        is_full = True
-        while is_full:
-            if fits_cache:
-                wanted = bucket(longest_output + 1, min(shape[1], 2 * _SHORTEST))
-                room = room._replace(cache_length=min(wanted, search.length))
-            arguments = kernels, queue, numbers[dealt], taken, *scalars
-            taken, (ended, current, positions) = slots.decode(room, *arguments)
-            yield from (ended, current)
-            furthest = int(positions[current.is_open].max(initial=0))
-            is_full = furthest >= room.cache_length
-            longest_output = max(furthest, int(ended.lengths.max()))
-        still_open = current.number[current.is_open] - first_index
-        longest_input = max((sizes[index] for index in still_open), default=0)
+        memory_length = padding.memory_length(max(length, longest_active_input))
+        in_slots = jax.ShapeDtypeStruct((rows, memory_length, *batch.shape[2:]), batch.dtype)
+        shapes = DecodeShapes(search, in_slots, search.length)
+        if memory_length != length:
+            encoded = runner(decoder.resized_inputs, shapes, encoded)
+        input_indices = np.full(rows, -1, np.int32)
+        input_indices[: len(indices)] = np.add(indices, first_index)
+        queue: Any = Queue(encoded, input_indices[dealt], np.zeros(runner.shards, np.int32))
+        unqueued -= len(indices)
+        values: Any = np.uint32(seed), np.int32(limit), np.bool_(not unqueued)
+
+        cache_is_full = True
+        while cache_is_full:
+            cache_length = padding.cache_length(longest_output, memory_length)
+            shapes = shapes._replace(cache_length=cache_length)
+            queue, progress = loop.run(shapes, queue, RunTimeValues(*values))
+            replaced, current, positions = progress
+            yield from (replaced, current)
+            furthest = int(positions[current.is_active].max(initial=0))
+            cache_is_full = furthest >= cache_length
+            longest_output = max(furthest, int(replaced.lengths.max()))
+        active = current.input_index[current.is_active] - first_index
+        longest_active_input = max((lengths[index] for index in active), default=0)
+        del queue, encoded  # They are as large as the next batch's, which is about to be made.
 
 
-class _Slots:
-    """The decoder's state on the devices."""
+class _DecodeLoop:
+    """Keeps the slots on the devices between runs of the loop, and resizes them as needed."""
 
     _slots: decoder.Slots
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, hypotheses: int) -> None:
         self._runner = runner
-        self._room: decoder.Room | None = None
+        self._shapes: DecodeShapes | None = None
+        transposes = runner.is_one_cpu and hypotheses in weights_first.USEFUL_ROWS
+        self._kernels = runner(decoder.transposed_kernels, None) if transposes else {}
 
-    def decode(self, room: decoder.Room, *arguments: Any) -> tuple[Any, decoder.Progress]:
-        run, before, self._room = self._runner, self._room, room
-        slots = run(decoder.empty_slots, room) if before is None else self._slots
-        if before and before.batch != room.batch:
-            slots = slots._replace(inputs=run(decoder.resized_inputs, room, slots.inputs))
-        if before and before.cache_length != room.cache_length:
-            slots = slots._replace(cache=run(decoder.resized_cache, room, slots.cache))
-        self._slots, taken, progress = run(decoder.decode, room, *arguments, donated=slots)
-        return taken, jax.device_get(progress)
+    def run(
+        self, shapes: DecodeShapes, queue: Queue, values: RunTimeValues
+    ) -> tuple[Queue, decoder.Progress]:
+        call, before, self._shapes = self._runner, self._shapes, shapes
+        slots = call(decoder.empty_slots, shapes) if before is None else self._slots
+        if before and before.inputs != shapes.inputs:
+            slots = slots._replace(inputs=call(decoder.resized_inputs, shapes, slots.inputs))
+        if before and before.cache_length != shapes.cache_length:
+            cache = call(decoder.resized_cache, shapes, slots.cache, slots.step)
+            slots = slots._replace(cache=cache)
+        self._slots, taken, progress = call(
+            decoder.decode, shapes, queue, values, self._kernels, donated=slots
+        )
+        return queue._replace(taken=taken), jax.device_get(progress)
 
 
 def _check_inputs(inputs: Sequence[Any], config: Any) -> None:

@@ -44,6 +44,12 @@ def sample(logits: jax.Array, key: jax.Array, config: GenerationConfig) -> jax.A
     return ids[jax.random.categorical(key, scores)]
 
 
+def argmax(scores: jax.Array) -> jax.Array:
+    """`jnp.argmax` of one row, as two plain reductions, which a CPU runs several times as fast."""
+    ids = jnp.arange(len(scores), dtype=jnp.int32)
+    return jnp.where(scores < scores.max(), len(scores), ids).min()
+
+
 def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """`jax.lax.top_k` of one row. The k best lie in the k blocks with the highest maxima."""
     if len(scores) <= 4 * k * _BLOCK:

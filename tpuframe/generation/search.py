@@ -8,36 +8,47 @@ import jax
 import jax.numpy as jnp
 
 from tpuframe.generation.decoding import GenerationConfig, LogitsHook
-from tpuframe.generation.logits import penalised, sample, top_k
+from tpuframe.generation.logits import argmax, penalised, sample, top_k
 
 
-class Found(NamedTuple):
-    """An input's finished hypotheses, best first."""
+class FinishedBeams(NamedTuple):
+    """The finished hypotheses of one input, best first. Greedy search and sampling have one."""
 
-    number: jax.Array
-    """The input's index, or -1 where there is no input."""
-    is_open: jax.Array
+    input_index: jax.Array
+    """int32[]: which input this is, or -1 where there is none."""
+    is_active: jax.Array
+    """bool[]: whether the search goes on, so that the rest may still change."""
     ids: jax.Array
+    """int32[beams, length]"""
     lengths: jax.Array
+    """int32[beams]"""
     scores: jax.Array
+    """float32[beams]: -inf where no hypothesis has finished yet."""
 
 
-class Row(NamedTuple):
-    """An input's search. The live hypotheses are ordered best first."""
+class SearchState(NamedTuple):
+    """The search for one input's output. The live hypotheses are ordered best first."""
 
-    found: Found
+    finished: FinishedBeams
     position: jax.Array
-    last: jax.Array
+    """int32[]: how many ids each live hypothesis has."""
+    last_ids: jax.Array
+    """int32[beams]: what the decoder reads next."""
     ids: jax.Array
+    """int32[beams, length]"""
     log_probs: jax.Array
-    lineage: jax.Array | None
+    """float32[beams]"""
+    beam_indices: jax.Array | None
+    """int32[beams, length], as in `kv_cache.Cursor`. None without beam search."""
 
 
-class Context(NamedTuple):
-    """The ids before the output, which penalties count too."""
+class Prefix(NamedTuple):
+    """The ids before the output, which penalties count too: a prompt, or the start id."""
 
     ids: jax.Array
+    """int32[prefix length], padded."""
     length: jax.Array
+    """int32[]"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,85 +57,105 @@ class Search:
 
     config: GenerationConfig
     length: int
+    """The room for each output. The limit on its length is given at run time."""
     start_id: int
     stop_ids: tuple[int, ...]
     n_best: int | None = None
-    """With None, a single hypothesis goes unscored."""
+    """With None, greedy search and sampling do not score their output."""
     logits_hook: LogitsHook | None = None
 
-    def start(self, number: jax.Array) -> Row:
-        width = self.config.beams
-        ids, nothing = jnp.zeros((width, self.length), jnp.int32), jnp.full(width, -jnp.inf, "f")
-        own_rows = ids + jnp.arange(width, dtype=jnp.int32)[:, None]
-        return Row(
-            Found(number, number >= 0, ids, ids[:, 0], nothing),
+    def start(self, input_index: jax.Array) -> SearchState:
+        beams = self.config.beams
+        ids, no_scores = jnp.zeros((beams, self.length), jnp.int32), jnp.full(beams, -jnp.inf, "f")
+        own_rows = jnp.arange(beams, dtype=jnp.int32)
+        return SearchState(
+            FinishedBeams(input_index, input_index >= 0, ids, ids[:, 0], no_scores),
             position=jnp.zeros((), jnp.int32),
-            last=jnp.full(width, self.start_id, jnp.int32),
+            last_ids=jnp.full(beams, self.start_id, jnp.int32),
             ids=ids,
-            log_probs=nothing.at[0].set(0),  # All beams start alike, so only one may be extended.
-            lineage=own_rows if width > 1 else None,
+            # All beams start alike, so only the first may be extended.
+            log_probs=jnp.where(own_rows == 0, 0, no_scores),
+            beam_indices=ids + own_rows[:, None] if beams > 1 else None,
         )
 
     def extend(
-        self, row: Row, logits: jax.Array, context: Context, seed: jax.Array, limit: jax.Array
-    ) -> Row:
-        """Adds an id from `logits`, [hypotheses, vocabulary], unless the search has ended."""
+        self,
+        state: SearchState,
+        logits: jax.Array,
+        prefix: Prefix,
+        seed: jax.Array,
+        limit: jax.Array,
+    ) -> SearchState:
+        """Adds an id from `logits`, float32[beams, vocabulary], unless the search has ended."""
         if self.config.beams == 1:
-            extended = self._extend_path(row, logits, context, seed, limit)
+            extended = self._extend_one(state, logits, prefix, seed, limit)
         else:
-            extended = self._extend_beams(row, logits, context, limit)
-        return jax.tree.map(functools.partial(jnp.where, row.found.is_open), extended, row)
+            extended = self._extend_beams(state, logits, prefix, limit)
+        return jax.tree.map(functools.partial(jnp.where, state.finished.is_active), extended, state)
 
-    def _extend_path(
-        self, row: Row, logits: jax.Array, context: Context, seed: jax.Array, limit: jax.Array
-    ) -> Row:
-        scores = self._penalised(logits, row, context)[0]
+    def _extend_one(
+        self,
+        state: SearchState,
+        logits: jax.Array,
+        prefix: Prefix,
+        seed: jax.Array,
+        limit: jax.Array,
+    ) -> SearchState:
+        """Greedy search or sampling."""
+        scores, input_index = self._penalised(logits, state, prefix)[0], state.finished.input_index
         if self.config.samples:
-            key = jax.random.fold_in(jax.random.key(seed), row.found.number)
-            chosen = sample(scores, jax.random.fold_in(key, row.position), self.config)
+            key = jax.random.fold_in(jax.random.key(seed), input_index)
+            chosen = sample(scores, jax.random.fold_in(key, state.position), self.config)
         else:
-            chosen = top_k(scores, 1)[1][0]
-        last, length = chosen.astype(jnp.int32)[None], row.position + 1
-        ids, log_probs = self._with_last(row.ids, last, row.position), row.log_probs
+            chosen = argmax(scores)
+        last_ids, length = chosen.astype(jnp.int32)[None], state.position + 1
+        ids, log_probs = self._appended(state.ids, last_ids, state.position), state.log_probs
         if self.n_best:
-            log_probs += logits[0, chosen] - jax.nn.logsumexp(logits)
-        goes_on = ~self._stops(chosen) & (length < limit)
-        found = Found(row.found.number, goes_on, ids, length[None], self._score(log_probs, length))
-        return Row(found, length, last, ids, log_probs, None)
+            chosen_logit = logits.sum(where=jnp.arange(len(scores)) == chosen)
+            log_probs += chosen_logit - jax.nn.logsumexp(logits)
+        is_active = ~self._stops(chosen) & (length < limit)
+        score = self._score(log_probs, length)
+        finished = FinishedBeams(input_index, is_active, ids, length[None], score)
+        return SearchState(finished, length, last_ids, ids, log_probs, None)
 
-    def _extend_beams(self, row: Row, logits: jax.Array, context: Context, limit: jax.Array) -> Row:
-        """By the rules of transformers with `early_stopping=False`."""
-        assert row.lineage is not None
-        width, vocab_size = logits.shape
+    def _extend_beams(
+        self, state: SearchState, logits: jax.Array, prefix: Prefix, limit: jax.Array
+    ) -> SearchState:
+        """Beam search, by the rules of transformers with `early_stopping=False`."""
+        assert state.beam_indices is not None
+        beams, vocab_size = logits.shape
         offsets = -jax.nn.logsumexp(logits, axis=1, keepdims=True)
         if self._has_penalties:  # For beams, transformers applies them to log-probabilities.
-            logits, offsets = self._penalised(logits + offsets, row, context), offsets * 0
-        # Enough candidates that some are left to go on, however many stop.
-        candidates = (1 + len(self.stop_ids)) * width
-        each = min(candidates, vocab_size)
-        top, tokens = jax.vmap(lambda scores: top_k(scores, each))(logits)
-        totals = top + offsets + row.log_probs[:, None]
-        log_probs, ranked = jax.lax.top_k(totals.ravel(), min(candidates, totals.size))
-        parents, tokens = ranked // each, tokens.ravel()[ranked]
-        ids, length = self._with_last(row.ids[parents], tokens, row.position), row.position + 1
+            logits, offsets = self._penalised(logits + offsets, state, prefix), offsets * 0
 
-        ends = self._stops(tokens) | (length == limit)
-        new_scores = jnp.where(ends, self._score(log_probs, length), -jnp.inf)[:width]
-        scores, kept = jax.lax.top_k(jnp.hstack([row.found.scores, new_scores]), width)
-        log_probs, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probs), width)
-        # Log-probabilities only fall, so past `ceiling` the hypotheses that are wanted are final.
+        # Take enough candidates that `beams` of them go on, however many stop.
+        candidates = (1 + len(self.stop_ids)) * beams
+        per_beam = min(candidates, vocab_size)
+        top, tokens = jax.vmap(lambda scores: top_k(scores, per_beam))(logits)
+        totals = top + offsets + state.log_probs[:, None]
+        log_probs, ranked = jax.lax.top_k(totals.ravel(), min(candidates, totals.size))
+        parents, tokens = ranked // per_beam, tokens.ravel()[ranked]
+        ids, length = self._appended(state.ids[parents], tokens, state.position), state.position + 1
+
+        # Candidates that end compete with the finished hypotheses, and the others stay live.
+        before, ends = state.finished, self._stops(tokens) | (length == limit)
+        new_scores = jnp.where(ends, self._score(log_probs, length), -jnp.inf)[:beams]
+        scores, kept = jax.lax.top_k(jnp.hstack([before.scores, new_scores]), beams)
+        log_probs, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beams)
+
+        # Log-probabilities only fall, so no live hypothesis can ever score above `ceiling`.
         ceiling = self._score(log_probs[0], limit if self.config.length_penalty > 0 else length)
-        goes_on = self._score(log_probs[0], length) > scores[-1]
-        found = Found(
-            row.found.number,
-            is_open=goes_on & (ceiling > scores[(self.n_best or 1) - 1]),
-            ids=jnp.vstack([row.found.ids, ids[:width]])[kept],
-            lengths=jnp.hstack([row.found.lengths, jnp.full(width, length)])[kept],
+        beats_the_worst = self._score(log_probs[0], length) > scores[-1]
+        finished = FinishedBeams(
+            before.input_index,
+            is_active=beats_the_worst & (ceiling > scores[(self.n_best or 1) - 1]),
+            ids=jnp.vstack([before.ids, ids[:beams]])[kept],
+            lengths=jnp.hstack([before.lengths, jnp.full(beams, length)])[kept],
             scores=scores,
         )
-        own_rows = jnp.arange(width, dtype=jnp.int32)
-        lineage = self._with_last(row.lineage[parents[live]], own_rows, length)
-        return Row(found, length, tokens[live], ids[live], log_probs, lineage)
+        own_rows = jnp.arange(beams, dtype=jnp.int32)[:, None]
+        beam_indices = jnp.hstack([state.beam_indices[parents[live]][:, 1:], own_rows])
+        return SearchState(finished, length, tokens[live], ids[live], log_probs, beam_indices)
 
     @property
     def _has_penalties(self) -> bool:
@@ -133,20 +164,20 @@ class Search:
             (config.repetition_penalty != 1, config.no_repeat_ngram_size, config.min_new_tokens)
         )
 
-    def _penalised(self, scores: jax.Array, row: Row, context: Context) -> jax.Array:
+    def _penalised(self, scores: jax.Array, state: SearchState, prefix: Prefix) -> jax.Array:
         def penalise(scores: jax.Array, ids: jax.Array) -> jax.Array:
-            history = jnp.concatenate([context.ids, ids])
-            history = jax.lax.dynamic_update_slice(history, ids, [context.length])
-            count = context.length + row.position
-            return penalised(scores, history, count, row.position, self.config, self.stop_ids)
+            history = jnp.concatenate([prefix.ids, ids])
+            history = jax.lax.dynamic_update_slice(history, ids, [prefix.length])
+            count = prefix.length + state.position
+            return penalised(scores, history, count, state.position, self.config, self.stop_ids)
 
-        return jax.vmap(penalise)(scores, row.ids) if self._has_penalties else scores
+        return jax.vmap(penalise)(scores, state.ids) if self._has_penalties else scores
 
     def _stops(self, ids: jax.Array) -> jax.Array:
         return (ids[..., None] == jnp.array(self.stop_ids)).any(axis=-1)
 
-    def _with_last(self, rows: jax.Array, last: jax.Array, position: jax.Array) -> jax.Array:
-        return jnp.where(jnp.arange(self.length) == position, last[:, None], rows)
+    def _appended(self, ids: jax.Array, last: jax.Array, position: jax.Array) -> jax.Array:
+        return jnp.where(jnp.arange(self.length) == position, last[:, None], ids)
 
     def _score(self, log_probs: jax.Array, length: jax.Array) -> jax.Array:
         return log_probs / length.astype(jnp.float32) ** self.config.length_penalty

@@ -15,7 +15,7 @@ from flax import nnx
 from tpuframe.layers import kv_cache
 from tpuframe.layers.attention import decodes_as_it_trains
 from tpuframe.layers.block import TransformerBlock
-from tpuframe.layers.kv_cache import Cursor
+from tpuframe.layers.kv_cache import ByPosition, Cursor, KeyValues
 from tpuframe.layers.layer import LayerCache, has_stock_decode
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def prefill(
             x = layer(x, context, None)
     else:
         caches = stack.start_cache(source, hypotheses, length)
-    return ([cache[1] for cache in caches], segment_ids), [cache[0] for cache in caches]
+    return ([cache[1] for cache in caches], segment_ids), _self_attention_caches(stack, caches)
 
 
 def decode_next(
@@ -62,8 +62,18 @@ def decode_next(
     stack, (source, segment_ids) = _evaluating(stack), fixed
     if _obstacle(stack, is_prompt) is not None:
         return _replay(stack, x, source, segment_ids, cache, cursor, is_prompt)
-    x, caches = stack.decode(x, segment_ids, list(map(LayerCache, cache, source)), cursor)
-    return x, [cache[0] for cache in caches]
+    own = [part.cache if isinstance(part, ByPosition) else part for part in cache]
+    x, caches = stack.decode(x, segment_ids, list(map(LayerCache, own, source)), cursor)
+    return x, _self_attention_caches(stack, caches)
+
+
+def _self_attention_caches(
+    stack: TransformerBlock, caches: list[LayerCache]
+) -> list[KeyValues | ByPosition]:
+    return [
+        cache[0] if has_stock_decode(layer) else ByPosition(cache[0])
+        for layer, cache in zip(stack.layers, caches, strict=True)
+    ]
 
 
 def _replay(
@@ -75,7 +85,9 @@ def _replay(
     cursor: Cursor,
     is_prompt: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    source, source_ids, at = (a.repeat(x.shape[1], 0) for a in (source, source_ids, cursor[0]))
+    source, source_ids, at = (
+        a.repeat(x.shape[1], 0) for a in (source, source_ids, cursor.position)
+    )
     rows, newest = jnp.arange(len(inputs)), x.reshape(len(inputs), -1).astype(inputs.dtype)
     whole = inputs = kv_cache.follow(inputs, cursor).at[rows, at].set(newest)
     if is_prompt:

@@ -1,4 +1,12 @@
-"""The KV cache: each input at a position of its own, and beams that share their past in place."""
+"""The KV cache, and attention over it.
+
+The inputs of a batch start at different steps, so each stands at its own position. Writing each
+row at its position would be a scatter, which a TPU is reported to run one row after another. The
+cache is a ring instead: at every step all rows write the same column, and a key's distance from
+the query follows from how long ago its column was written.
+
+Beams never copy their past. Each reads the rows of its ancestors in place.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,22 +29,32 @@ class KeyValues(NamedTuple):
     values: jax.Array
 
 
+class ByPosition(NamedTuple):
+    """Marks the cache of a layer with a user's own `decode`, which is not a ring."""
+
+    cache: Any
+
+
 class Cursor(NamedTuple):
     """Where each input of a batch stands. A cache has a row for each of its hypotheses."""
 
     position: jax.Array
-    """[batch]: how many tokens are cached. What a row holds past them is another input's."""
-    lineage: jax.Array | None = None
-    """[batch, hypotheses, length]: which of the input's rows holds a beam's token at a position.
+    """int32[batch]: how many of the input's tokens are cached. The rest of its rows is stale."""
+    step: jax.Array
+    """int32[]: how many steps the batch has taken. This one writes the column `step % length`."""
+    beam_indices: jax.Array | None = None
+    """int32[batch, hypotheses, length]: which of the input's rows holds each token of a beam.
 
-    None if every hypothesis keeps to its own row."""
+    The last entry is for this step's token, and the one before it for the step before. None if
+    every hypothesis keeps to its own row."""
 
 
 def as_cursor(position: Cursor | ArrayLike, batch: int) -> Cursor:
-    """A plain position stands for every input."""
+    """A scalar position stands for inputs that all started together, at column 0."""
     if isinstance(position, Cursor):
         return position
-    return Cursor(jnp.broadcast_to(jnp.asarray(position, jnp.int32), (batch,)))
+    step = jnp.asarray(position, jnp.int32)
+    return Cursor(jnp.broadcast_to(step, (batch,)), step)
 
 
 def empty(rows: int, heads: int, length: int, head_dim: int, dtype: DTypeLike) -> KeyValues:
@@ -46,15 +64,36 @@ def empty(rows: int, heads: int, length: int, head_dim: int, dtype: DTypeLike) -
 
 def write(cache: KeyValues, k: jax.Array, v: jax.Array, cursor: Cursor) -> KeyValues:
     """Stores one token of each hypothesis; k and v are [batch, hypotheses, heads, head_dim]."""
-    positions = jnp.repeat(cursor.position, k.shape[1])
 
-    def put(row: jax.Array, new: jax.Array, position: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(row, new.astype(row.dtype), position, axis=1)
+    def store(ring: jax.Array, new: jax.Array) -> jax.Array:
+        new = new.reshape(-1, *new.shape[2:]).astype(ring.dtype)
+        return _placed(jax.lax.dynamic_update_index_in_dim(ring, new, column, axis=2))
 
-    def store(rows: jax.Array, new: jax.Array) -> jax.Array:
-        return _placed(jax.vmap(put)(rows, new.reshape(-1, *new.shape[2:]), positions))
-
+    column = cursor.step % cache.keys.shape[2]
     return KeyValues(store(cache.keys, k), store(cache.values, v))
+
+
+def resized(cache: Any, shapes: Any, step: jax.Array) -> Any:
+    """A model's cache at another length, before `step` is taken. `shapes` has the same structure.
+
+    A ring keeps its newest columns. Any other array is cut, or padded with zeros, at its end.
+    """
+
+    def resize(part: Any, wanted: Any) -> Any:
+        if not isinstance(part, KeyValues) or part.keys.shape[2] == wanted.keys.shape[2]:
+            return jax.tree.map(padded_or_cut, part, wanted)
+        written_at = step - _ages(step, wanted.keys.shape[2])
+        return jax.tree.map(lambda ring: ring[:, :, written_at % ring.shape[2]], part)
+
+    return jax.tree.map(
+        resize, cache, shapes, is_leaf=lambda x: isinstance(x, KeyValues | ByPosition)
+    )
+
+
+def padded_or_cut(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    """`x` in the wanted shape, with zeros added or entries dropped at the end of each axis."""
+    changes = [(0, new - old, 0) for old, new in zip(x.shape, wanted.shape, strict=True)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), changes)
 
 
 def attend(
@@ -103,11 +142,17 @@ def attend(
             parts.append(_Keys(memory, seen))
     if cache is not None:
         assert cursor is not None
-        distance = cursor.position[:, None] - jnp.arange(cache.keys.shape[2])
-        lineage = cursor.lineage
-        if lineage is None and hypotheses > 1:
-            lineage = jnp.arange(hypotheses)[None, :, None]
-        parts.append(by_distance(cache, distance, distance >= 0)._replace(lineage=lineage))
+        length, position = cache.keys.shape[2], cursor.position[:, None]
+        if cursor.beam_indices is not None:
+            owners = jnp.roll(cursor.beam_indices, cursor.step + 1, axis=-1)
+        else:
+            owners = jnp.arange(hypotheses)[None, :, None] if hypotheses > 1 else None
+        distance = _ages(cursor.step, length)[None]
+        if core is not None:  # A user's core may count on the first token being the first key.
+            distance = position - jnp.arange(length)
+            cache, owners = _reordered(cache, owners, (cursor.step - distance) % length)
+        visible = (distance >= 0) & (distance <= position)
+        parts.append(by_distance(cache, distance, visible)._replace(owners=owners))
     if core is not None:
         return _through_core(core, q, parts)
 
@@ -128,8 +173,8 @@ def follow(cache: Any, cursor: Cursor) -> Any:
 
     def inherit(rows: jax.Array) -> jax.Array:
         grouped = rows.reshape(batch, -1, *rows.shape[1:])
-        if cursor.lineage is not None:
-            parents = jax.vmap(lambda x, at: x[:, at - 1])(cursor.lineage, cursor.position)
+        if cursor.beam_indices is not None:
+            parents = cursor.beam_indices[..., -2]
             grouped = jax.vmap(lambda x, chosen: x[chosen])(grouped, parents)
         is_new = jnp.expand_dims(cursor.position == 0, range(1, grouped.ndim))
         return jnp.where(is_new, jnp.zeros_like(grouped), grouped).reshape(rows.shape)
@@ -144,7 +189,7 @@ def input_by_input(
     cache: Any,
     cursor: Cursor,
 ) -> tuple[jax.Array, Any]:
-    """Runs `decode(x, per_input, cache, position)`, which knows one position and no lineage.
+    """Runs `decode(x, per_input, cache, position)`, which knows one position and no beams.
 
     It sees a batch of one input. The arrays of `per_input` have a row for each input, and those of
     `cache` for each hypothesis.
@@ -159,14 +204,15 @@ def input_by_input(
 
 
 class _Keys(NamedTuple):
-    """Keys with a row for each input or, given a lineage, for each hypothesis."""
+    """Keys and values with a row for each input or, given `owners`, for each hypothesis."""
 
     cached: KeyValues
     visible: jax.Array
-    """[batch, length]"""
+    """bool[batch, length]"""
     bias: jax.Array | None = None
-    """[batch, heads, length]"""
-    lineage: jax.Array | None = None
+    """float32[batch or 1, heads, length]"""
+    owners: jax.Array | None = None
+    """int32[batch, hypotheses, length]: which of its input's rows a beam reads in each column."""
 
     def scores(self, q: jax.Array, soft_cap: float | None) -> jax.Array:
         """[batch, heads, hypotheses, length]"""
@@ -194,26 +240,42 @@ class _Keys(NamedTuple):
 
     def gathered(self, rows: jax.Array, hypotheses: int) -> jax.Array:
         """A copy of keys or values with each hypothesis's own in its row."""
-        if self.lineage is None:
+        if self.owners is None:
             return jnp.repeat(rows, hypotheses, axis=0)
-        chosen = self.lineage[:, :, None, :, None]
+        chosen = self.owners[:, :, None, :, None]
         return jnp.take_along_axis(self._by_input(rows), chosen, axis=1).reshape(rows.shape)
 
     def _by_input(self, rows: jax.Array) -> jax.Array:
         return rows.reshape(len(self.visible), -1, *rows.shape[1:])
 
     def _own(self, x: jax.Array) -> jax.Array:
-        """Zeroes [batch, rows, heads, hypotheses, length] outside each hypothesis's lineage."""
-        if self.lineage is None:
+        """Zeroes [batch, rows, heads, hypotheses, length] outside the rows that each beam reads."""
+        if self.owners is None:
             return x
-        rows = jnp.arange(self.lineage.shape[1])[:, None, None, None]
-        return jnp.where(self.lineage[:, None, None] == rows, x, 0)
+        rows = jnp.arange(self.owners.shape[1])[:, None, None, None]
+        return jnp.where(self.owners[:, None, None] == rows, x, 0)
+
+
+def _ages(step: jax.Array, length: int) -> jax.Array:
+    """int32[length]: how many steps before `step` each column of a ring was written."""
+    return (step - jnp.arange(length)) % length
+
+
+def _reordered(
+    cache: KeyValues, owners: jax.Array | None, columns: jax.Array
+) -> tuple[KeyValues, jax.Array | None]:
+    """Copies in which each input has its columns in the order of `columns`, [batch, length]."""
+    by_row = columns.repeat(len(cache.keys) // len(columns), axis=0)[:, None, :, None]
+    cache = jax.tree.map(lambda ring: jnp.take_along_axis(ring, by_row, axis=2), cache)
+    if owners is not None and owners.shape[2] > 1:
+        owners = jnp.take_along_axis(owners, columns[:, None], axis=2)
+    return cache, owners
 
 
 def _through_core(core: CoreDecode, q: jax.Array, parts: list[_Keys]) -> jax.Array:
     batch, hypotheses, heads, head_dim = q.shape
     # Hypotheses that share all their keys act as the queries of one row.
-    copies = hypotheses if any(part.lineage is not None for part in parts) else 1
+    copies = hypotheses if any(part.owners is not None for part in parts) else 1
 
     def joined(arrays: list[jax.Array]) -> jax.Array:
         rows = jnp.concatenate(
@@ -226,7 +288,7 @@ def _through_core(core: CoreDecode, q: jax.Array, parts: list[_Keys]) -> jax.Arr
     bias = None
     if any(part.bias is not None for part in parts):
         biases = [
-            jnp.zeros((batch, heads, p.visible.shape[1])) if p.bias is None else p.bias
+            jnp.broadcast_to(0.0 if p.bias is None else p.bias, (batch, heads, p.visible.shape[1]))
             for p in parts
         ]
         bias = jnp.concatenate(biases, -1).repeat(copies, 0)[:, :, None]

@@ -1,0 +1,136 @@
+"""Where a model's weights lie while it generates.
+
+Training splits weights over `fsdp` and gathers them in every step, which a large batch repays.
+Decoding would gather the whole decoder for every token. So generation makes one copy of the
+weights in the compute type: whole on every device if that fits, and otherwise split over `tensor`,
+which exchanges only activations.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from tpuframe.generation.batching import mesh_of
+from tpuframe.layers.attention import Attention
+from tpuframe.parallel.chips import chip_for_device_kind
+from tpuframe.parallel.mesh import device_memory
+from tpuframe.parallel.mesh_config import divisors
+from tpuframe.parallel.sharding import partition_spec
+
+Model = TypeVar("Model")
+
+# The copy may take this share of the free HBM. The rest is for the KV cache and the encoder.
+_SHARE_OF_FREE_HBM = 0.5
+# A wider split has each device read fewer weights for a token, but its all-reduces grow.
+_PREFERRED_TENSOR_SIZE = 8
+
+
+def place_for_generation(model: Model, hbm_bytes: int | None = None, beside: Any = ()) -> Model:
+    """The model with its weights rounded to the compute type and moved, device to device.
+
+    A model that is in place already comes back as it is. `hbm_bytes` stands for the memory of a
+    simulated device. `beside` holds other arrays that stay on the devices, such as an optimizer's
+    state. A model of `ShapeDtypeStruct`s gives another such model.
+    """
+    graph, state = nnx.split(model)
+    arrays, structure = jax.tree.flatten(state)
+    mesh = mesh_of(arrays)
+    if mesh is None:
+        return model
+    variables = [x for _, x in nnx.to_flat_state(state) for _ in jax.tree.leaves(x)]
+    is_rounded = all(
+        x.dtype == _compute_dtype(v, x) for v, x in zip(variables, arrays, strict=True)
+    )
+    if is_rounded and mesh.shape["fsdp"] == 1:
+        return model
+
+    def targets_for(tensor: int) -> list[jax.ShapeDtypeStruct]:
+        new_mesh = _without_fsdp(mesh, tensor)
+        return [_target(v, x, new_mesh) for v, x in zip(variables, arrays, strict=True)]
+
+    free = (hbm_bytes or _device_bytes(mesh)) - bytes_on_a_device((arrays, beside))
+    tensor = _tensor_size(
+        mesh,
+        _key_value_heads(model),
+        excess=lambda size: max(
+            0, bytes_on_a_device(targets_for(size)) - free * _SHARE_OF_FREE_HBM
+        ),
+    )
+    return nnx.merge(graph, jax.tree.unflatten(structure, _moved(arrays, targets_for(tensor))))
+
+
+def bytes_on_a_device(tree: Any) -> int:
+    """What one device holds of these arrays, or of the arrays that these shapes describe."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        for x in jax.tree.leaves(tree)
+        if getattr(x, "sharding", None) is not None
+    )
+
+
+def _tensor_size(mesh: Mesh, heads: int, excess: Callable[[int], float]) -> int:
+    """The mesh's own size if the weights fit. `excess` gives the bytes by which they do not."""
+    own = mesh.shape["tensor"]
+    if not excess(own):
+        return own
+    sizes = [own * factor for factor in divisors(mesh.shape["data"] * mesh.shape["fsdp"])]
+
+    def cost(size: int) -> tuple[float, bool, int, int]:
+        repeats_the_cache = heads % size != 0
+        return excess(size), repeats_the_cache, max(size, _PREFERRED_TENSOR_SIZE), -size
+
+    return min(sizes, key=cost)
+
+
+def _without_fsdp(mesh: Mesh, tensor: int) -> Mesh:
+    """The same devices in the same order, which lets one compiled program move the weights."""
+    data = mesh.shape["data"] * mesh.shape["fsdp"] * mesh.shape["tensor"] // tensor
+    shape = dict(mesh.shape) | {"data": data, "fsdp": 1, "tensor": tensor}
+    return Mesh(mesh.devices.reshape(*shape.values()), mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def _target(variable: nnx.Variable[Any], array: jax.Array, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    spec = partition_spec(getattr(variable, "logical_axes", None), array.shape, mesh)
+    dtype = _compute_dtype(variable, array)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=NamedSharding(mesh, spec))
+
+
+def _compute_dtype(variable: nnx.Variable[Any], array: jax.Array) -> Any:
+    return jnp.dtype(variable.compute_dtype) if hasattr(variable, "compute_dtype") else array.dtype
+
+
+def _key_value_heads(model: Any) -> int:
+    """A number that every attention's key and value heads are a multiple of; 0 if it has none."""
+    configs = (x.config for _, x in nnx.iter_modules(model) if isinstance(x, Attention))
+    return math.gcd(*(config.num_kv_heads or config.num_heads for config in configs))
+
+
+def _device_bytes(mesh: Mesh) -> float:
+    chip = chip_for_device_kind(mesh.devices.flat[0].device_kind)
+    return chip.hbm_bytes_per_device if chip else device_memory() or math.inf
+
+
+def _moved(arrays: list[Any], targets: Sequence[jax.ShapeDtypeStruct]) -> Sequence[Any]:
+    if isinstance(arrays[0], jax.ShapeDtypeStruct):
+        return targets
+    with jax.set_mesh(mesh_of(arrays)):
+        rounded = _round(arrays, tuple(x.dtype for x in targets))
+        return _resharder(tuple(x.sharding for x in targets))(rounded)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _round(arrays: list[jax.Array], dtypes: tuple[Any, ...]) -> list[jax.Array]:
+    """A program of its own, so that the weights are rounded before they travel."""
+    return [x.astype(dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
+
+
+@functools.lru_cache(maxsize=8)
+def _resharder(shardings: tuple[NamedSharding, ...]) -> Callable[..., list[jax.Array]]:
+    """`jax.device_put` would pass arrays through the host where their shards differ."""
+    return jax.jit(lambda arrays: arrays, out_shardings=list(shardings))
