@@ -47,11 +47,11 @@ class Runner:
         self._weights, tree = jax.tree.flatten(state)
         self._structure = _Structure(graph, tree)
         self._options = tuple((compiler_options or {}).items())
-        self._mesh = mesh_of(self._weights)
+        self.mesh = mesh_of(self._weights)
         devices = getattr(getattr(self._weights[0], "sharding", None), "device_set", ())
         self.is_tpu = any(device.platform == "tpu" for device in devices)
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
-        self.shards = batch_shards(self._mesh) if self._mesh else 1
+        self.shards = batch_shards(self.mesh) if self.mesh else 1
 
     def rows(self, examples: int, batch_size: int) -> int:
         """The padded size of a batch."""
@@ -68,14 +68,21 @@ class Runner:
         NumPy arrays among the arguments are split by rows.
         """
         jitted = _jitted(function, self._options)
-        with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
+        with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
             placed = jax.tree.map(self._placed, arguments)
             return jitted(self._structure, static, self._weights, donated, *placed)
 
+    def trace(
+        self, function: Callable[..., Any], static: Any, *arguments: Any, donated: Any = None
+    ) -> jax.stages.Traced:
+        """What a call would compile. Weights and arguments may be sharded `ShapeDtypeStruct`s."""
+        jitted: Any = _jitted(function, self._options)
+        return jitted.trace(self._structure, static, self._weights, donated, *arguments)
+
     def _placed(self, x: Any) -> Any:
-        if self._mesh is None or not isinstance(x, np.ndarray):
+        if self.mesh is None or not isinstance(x, np.ndarray):
             return x
-        return jax.make_array_from_callback(x.shape, batch_sharding(self._mesh), x.__getitem__)
+        return jax.make_array_from_callback(x.shape, batch_sharding(self.mesh), x.__getitem__)
 
 
 def batches(sizes: Sequence[Any], rows: int) -> Iterator[list[int]]:

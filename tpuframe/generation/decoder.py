@@ -169,7 +169,9 @@ def _refilled(search: Search, occupancy: _Occupancy, queue: Queue) -> _Occupancy
     refill, mesh = functools.partial(_refill_shard, search), jax.sharding.get_abstract_mesh()
     if batch_shards(mesh) == 1:
         return refill(occupancy, queue)
-    specs = jax.tree.map(lambda x: partition_spec(_axes(x), x.shape, mesh), (occupancy, queue))
+    specs = jax.tree.map(
+        lambda x: partition_spec(logical_axes(x), x.shape, mesh), (occupancy, queue)
+    )
     on_each_shard = jax.shard_map(refill, in_specs=specs, out_specs=specs[0], check_vma=False)
     return on_each_shard(occupancy, queue)
 
@@ -222,7 +224,7 @@ def _array_shapes(model: Generative, shapes: DecodeShapes) -> tuple[EncodedInput
     return jax.eval_shape(on_a_copy, shapes.inputs, segment_ids)
 
 
-def _axes(x: jax.Array) -> tuple[str | None, ...]:
+def logical_axes(x: jax.Array) -> tuple[str | None, ...]:
     """The loop's arrays are split by rows, and keys and values by heads too."""
     if x.ndim == 4:
         return "batch", "heads", None, None
@@ -230,4 +232,4 @@ def _axes(x: jax.Array) -> tuple[str | None, ...]:
 
 
 def _placed(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: constrain(x, *_axes(x)), tree)
+    return jax.tree.map(lambda x: constrain(x, *logical_axes(x)), tree)

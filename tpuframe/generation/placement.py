@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from tpuframe.generation.batching import mesh_of
 from tpuframe.layers.attention import Attention
-from tpuframe.parallel.chips import chip_for_device_kind
+from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.mesh import device_memory
 from tpuframe.parallel.mesh_config import divisors
 from tpuframe.parallel.sharding import partition_spec
@@ -31,12 +31,15 @@ _SHARE_OF_FREE_HBM = 0.5
 _PREFERRED_TENSOR_SIZE = 8
 
 
-def place_for_generation(model: Model, hbm_bytes: int | None = None, beside: Any = ()) -> Model:
+def place_for_generation(
+    model: Model, *, chip: Chip | None = None, beside: Any = (), keeps_tensor: bool = True
+) -> Model:
     """The model with its weights rounded to the compute type and moved, device to device.
 
-    A model that is in place already comes back as it is. `hbm_bytes` stands for the memory of a
-    simulated device. `beside` holds other arrays that stay on the devices, such as an optimizer's
-    state. A model of `ShapeDtypeStruct`s gives another such model.
+    A model that is in place already comes back as it is. `chip` is the one that the devices
+    simulate. `beside` holds other arrays that stay on the devices, such as an optimizer's state.
+    Without `keeps_tensor`, the mesh's `tensor` axis may shrink as well as grow. A model of
+    `ShapeDtypeStruct`s gives another such model.
     """
     graph, state = nnx.split(model)
     arrays, structure = jax.tree.flatten(state)
@@ -47,21 +50,26 @@ def place_for_generation(model: Model, hbm_bytes: int | None = None, beside: Any
     is_rounded = all(
         x.dtype == _compute_dtype(v, x) for v, x in zip(variables, arrays, strict=True)
     )
-    if is_rounded and mesh.shape["fsdp"] == 1:
+    least = mesh.shape["tensor"] if keeps_tensor else 1
+    if is_rounded and (mesh.shape["fsdp"], mesh.shape["tensor"]) == (1, least):
         return model
 
     def targets_for(tensor: int) -> list[jax.ShapeDtypeStruct]:
         new_mesh = _without_fsdp(mesh, tensor)
         return [_target(v, x, new_mesh) for v, x in zip(variables, arrays, strict=True)]
 
-    free = (hbm_bytes or _device_bytes(mesh)) - bytes_on_a_device((arrays, beside))
-    tensor = _tensor_size(
-        mesh,
-        _key_value_heads(model),
-        excess=lambda size: max(
-            0, bytes_on_a_device(targets_for(size)) - free * _SHARE_OF_FREE_HBM
-        ),
-    )
+    free = _device_bytes(mesh, chip) - bytes_on_a_device((arrays, beside))
+
+    def excess(tensor: int) -> float:
+        return max(0, bytes_on_a_device(targets_for(tensor)) - free * _SHARE_OF_FREE_HBM)
+
+    def cost(tensor: int) -> tuple[float, bool, int, int]:
+        repeats_the_cache = heads % tensor != 0
+        return excess(tensor), repeats_the_cache, max(tensor, _PREFERRED_TENSOR_SIZE), -tensor
+
+    heads = _key_value_heads(model)
+    sizes = [least * factor for factor in divisors(_devices(mesh) // least)]
+    tensor = min(sizes, key=cost) if excess(least) else least
     return nnx.merge(graph, jax.tree.unflatten(structure, _moved(arrays, targets_for(tensor))))
 
 
@@ -74,24 +82,14 @@ def bytes_on_a_device(tree: Any) -> int:
     )
 
 
-def _tensor_size(mesh: Mesh, heads: int, excess: Callable[[int], float]) -> int:
-    """The mesh's own size if the weights fit. `excess` gives the bytes by which they do not."""
-    own = mesh.shape["tensor"]
-    if not excess(own):
-        return own
-    sizes = [own * factor for factor in divisors(mesh.shape["data"] * mesh.shape["fsdp"])]
-
-    def cost(size: int) -> tuple[float, bool, int, int]:
-        repeats_the_cache = heads % size != 0
-        return excess(size), repeats_the_cache, max(size, _PREFERRED_TENSOR_SIZE), -size
-
-    return min(sizes, key=cost)
+def _devices(mesh: Mesh) -> int:
+    """How many devices generation arranges anew. Any other axis of the mesh stays as it is."""
+    return mesh.shape["data"] * mesh.shape["fsdp"] * mesh.shape["tensor"]
 
 
 def _without_fsdp(mesh: Mesh, tensor: int) -> Mesh:
     """The same devices in the same order, which lets one compiled program move the weights."""
-    data = mesh.shape["data"] * mesh.shape["fsdp"] * mesh.shape["tensor"] // tensor
-    shape = dict(mesh.shape) | {"data": data, "fsdp": 1, "tensor": tensor}
+    shape = dict(mesh.shape) | {"data": _devices(mesh) // tensor, "fsdp": 1, "tensor": tensor}
     return Mesh(mesh.devices.reshape(*shape.values()), mesh.axis_names, axis_types=mesh.axis_types)
 
 
@@ -111,8 +109,8 @@ def _key_value_heads(model: Any) -> int:
     return math.gcd(*(config.num_kv_heads or config.num_heads for config in configs))
 
 
-def _device_bytes(mesh: Mesh) -> float:
-    chip = chip_for_device_kind(mesh.devices.flat[0].device_kind)
+def _device_bytes(mesh: Mesh, chip: Chip | None) -> float:
+    chip = chip or chip_for_device_kind(mesh.devices.flat[0].device_kind)
     return chip.hbm_bytes_per_device if chip else device_memory() or math.inf
 
 

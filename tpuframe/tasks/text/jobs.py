@@ -13,7 +13,6 @@ from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.data.pairs import Pair, input_head, input_of, read_pairs
 from tpuframe.errors import DataError, UserError
 from tpuframe.generation import scoring
-from tpuframe.generation.batching import fingerprint
 from tpuframe.generation.decoding import stop_ids
 from tpuframe.generation.jobs import FileJob
 from tpuframe.generation.result_files import Row
@@ -33,6 +32,7 @@ class TextJobs:
     data: DataConfig
     tokenizer: Tokenizer
     load: Callable[[], tuple[TextModel, TextGenerator]]
+    weights_checksum: Callable[[], str]
     mixed_precision: bool
     _warnings: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -131,7 +131,7 @@ class TextJobs:
         def every_setting() -> Row:
             return {
                 "the command": command,
-                "the weights' checksum": fingerprint(self.load()[0]),
+                "the weights' checksum": self.weights_checksum(),
                 "the tokenizer": self.tokenizer.fingerprint,
                 "tpu.mixed_precision": self.mixed_precision,
                 **self._data_settings(_INPUT_KEYS),

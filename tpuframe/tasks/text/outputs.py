@@ -15,8 +15,10 @@ from tpuframe.data import EvalBatches, EvalExample, Tokenizer
 from tpuframe.generation.batching import Ids, bucket
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.inference import generate
+from tpuframe.generation.placement import place_for_generation
 from tpuframe.models.family import TextModel
 from tpuframe.parallel import pod
+from tpuframe.parallel.chips import Chip
 from tpuframe.storage import write_atomically
 from tpuframe.tasks.text.metrics import METRICS
 from tpuframe.tasks.text.sections import EvalConfig
@@ -43,6 +45,8 @@ class TextGenerator:
     batch_size: int
     seed: int
     compiler_options: Mapping[str, Any]
+    chip: Chip | None = None
+    """The one that the config names, which may be simulated."""
 
     def generate(
         self, model: TextModel, inputs: Sequence[Ids], default_limit: int, **options: Any
@@ -119,7 +123,7 @@ class TrainingEvaluation:
         losses = self._losses(trainer)
         if not self._examples:
             return losses
-        metrics, self._samples = self._text.score(trainer.model, self._examples, self._config)
+        metrics, self._samples = self._score(trainer, self._config)
         if self._samples and pod.is_leader():
             self._folder.mkdir(exist_ok=True)
             lines = (json.dumps(sample._asdict(), ensure_ascii=False) for sample in self._samples)
@@ -127,6 +131,13 @@ class TrainingEvaluation:
             if trainer.step != self._last_step:
                 logger.info("samples at step %d:\n%s", trainer.step, describe(self._samples))
         return losses | metrics
+
+    def _score(self, trainer: Trainer, config: EvalConfig) -> tuple[dict[str, float], list[Sample]]:
+        """Generates from a copy of the weights, which is freed before training goes on."""
+        model = place_for_generation(
+            trainer.model, chip=self._text.chip, beside=trainer.optimizer_state
+        )
+        return self._text.score(model, self._examples, config)
 
     def _losses(self, trainer: Trainer) -> dict[str, float]:
         sets = self._held_out.sets
@@ -141,7 +152,7 @@ class TrainingEvaluation:
     def show_samples(self, trainer: Trainer) -> None:
         if self._samples is None and self._config.samples:  # The run had no step left to take.
             only_samples = dataclasses.replace(self._config, metrics=())
-            self._samples = self._text.score(trainer.model, self._examples, only_samples)[1]
+            self._samples = self._score(trainer, only_samples)[1]
         if self._samples and pod.is_leader():
             print(f"Samples at step {trainer.step}:\n{describe(self._samples)}", flush=True)
 

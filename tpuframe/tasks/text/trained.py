@@ -13,7 +13,8 @@ from tpuframe.config import Section
 from tpuframe.config.sources import merge, parse_overrides
 from tpuframe.data import DataConfig, EvalBatches
 from tpuframe.errors import ConfigError, UserError
-from tpuframe.generation.inference import DEFAULT_NEW_TOKENS, check_beams
+from tpuframe.generation.batching import fingerprint
+from tpuframe.generation.inference import check_beams
 from tpuframe.generation.jobs import FileJob
 from tpuframe.generation.scoring import target_log_probs
 from tpuframe.layers.lora import LoraConfig
@@ -26,6 +27,7 @@ from tpuframe.pretrained.saved_run import SavedRun, find_run
 from tpuframe.tasks.config import RunConfig, TrainedModel
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
+from tpuframe.tasks.text.generation import max_new_tokens, placed_for_commands
 from tpuframe.tasks.text.inheritance import with_inherited
 from tpuframe.tasks.text.jobs import TextJobs
 from tpuframe.tasks.text.outputs import TextGenerator, describe, scored_examples
@@ -100,10 +102,8 @@ class TrainedTextModel(TrainedModel):
         with_ids: bool = False,
     ) -> FileJob:
         self._check_has_decoder()
-        settings, targets = self.config.generate, self.config.data.target_length or 0
-        check_beams(settings, self.config.model.architecture().vocab_size, n_best)
-        limit = settings.max_new_tokens or max(DEFAULT_NEW_TOKENS, targets)
-        return self._jobs().generate(texts, file, limit, n_best, with_ids)
+        check_beams(self.config.generate, self.config.model.architecture().vocab_size, n_best)
+        return self._jobs().generate(texts, file, max_new_tokens(self.config), n_best, with_ids)
 
     def score(self, file: str, choices: Sequence[str] = ()) -> FileJob:
         self._check_has_decoder()
@@ -121,8 +121,13 @@ class TrainedTextModel(TrainedModel):
             raise UserError(f"{name} is only an encoder; use `tpuframe embed`.")
 
     def _jobs(self) -> TextJobs:
-        is_mixed = self.config.tpu.mixed_precision
-        return TextJobs(self._pair_data, self.tokenizer, lambda: self._loaded, is_mixed)
+        return TextJobs(
+            self._pair_data,
+            self.tokenizer,
+            load=lambda: self._loaded,
+            weights_checksum=lambda: self._checksum,
+            mixed_precision=self.config.tpu.mixed_precision,
+        )
 
     @property
     def _pair_data(self) -> DataConfig:
@@ -136,15 +141,31 @@ class TrainedTextModel(TrainedModel):
 
     @functools.cached_property
     def _loaded(self) -> tuple[TextModel, TextGenerator]:
-        mesh, default_batch_size = self._start_devices()
+        """The model as it computes. The stored weights are let go, to leave room for the cache."""
+        mesh, default_batch_size = self._mesh_and_batch_size
+        model = placed_for_commands(self.config, self._as_stored)
+        del self._as_stored
+        batch_size = self._train.global_batch_size or default_batch_size
+        return model, self.config.text_generator(self.tokenizer, mesh, batch_size)
+
+    @functools.cached_property
+    def _checksum(self) -> str:
+        """Of the stored weights. A job asks for it before `_loaded`, so they are read once."""
+        return fingerprint(self._as_stored)
+
+    @functools.cached_property
+    def _as_stored(self) -> TextModel:
+        """The model with its float32 weights, split as in training."""
+        mesh = self._mesh_and_batch_size[0]
         task = self.config.text_task(mesh)
         layout = ModelLayout(task.build, mesh)
         fitted = self._source._replace(read=lambda x: read_fitted(self.config, self._source, x))
         weights = read_matching(fitted, task.config, layout.shapes, trains_the_rest=False)
-        batch_size = self._train.global_batch_size or default_batch_size
-        return layout.merge(weights), self.config.text_generator(self.tokenizer, mesh, batch_size)
+        return layout.merge(weights)
 
-    def _start_devices(self) -> tuple[Mesh, int]:
+    @functools.cached_property
+    def _mesh_and_batch_size(self) -> tuple[Mesh, int]:
+        """Starts the devices."""
         if not self.config.tpu.enable_xla:
             raise ConfigError([("tpu.enable_xla", "false is for training only; remove it.")])
         devices = find_devices(self.config.tpu)

@@ -1,0 +1,67 @@
+"""The decoding loop that `generate` would run, lowered for TPUs that need not be there."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from tpuframe.generation import decoder
+from tpuframe.generation.batching import Runner
+from tpuframe.generation.decoding import GenerationConfig, Generative
+from tpuframe.generation.inference import DEFAULT_NEW_TOKENS, check_beams, search_for
+from tpuframe.generation.padding import Padding
+from tpuframe.parallel.sharding import partition_spec
+
+
+class DecodeInputs(NamedTuple):
+    """Enough to lower the loop."""
+
+    model: Generative
+    """Of `ShapeDtypeStruct`s, as `place_for_generation` returns it."""
+    config: GenerationConfig
+    batch_size: int
+    input_length: int
+    compiler_options: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoweredDecode:
+    lowered: jax.stages.Lowered
+    mesh: Mesh
+    shapes: decoder.DecodeShapes
+    slots: decoder.Slots
+    """Sharded `ShapeDtypeStruct`s, as is `queue`."""
+    queue: decoder.Queue
+
+
+def lower_decode(inputs: DecodeInputs) -> LoweredDecode:
+    """The loop for a full batch of the longest inputs."""
+    model, config, batch_size, length, compiler_options = inputs
+    check_beams(config, model.config.vocab_size, None)
+    runner = Runner(model, compiler_options)
+    mesh = runner.mesh
+    assert mesh is not None
+    rows = runner.rows(batch_size, batch_size)
+    search = search_for(model, config, config.max_new_tokens or DEFAULT_NEW_TOKENS)
+    memory_length = Padding.for_job(runner, search, [length], rows).memory_length(length)
+    shapes = decoder.DecodeShapes(search, _ids(rows, memory_length), search.length)
+
+    def sharded(x: Any) -> jax.ShapeDtypeStruct:
+        spec = partition_spec(decoder.logical_axes(x), x.shape, mesh)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    values: Any = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.uint32, jnp.int32, bool))
+    with jax.set_mesh(mesh):
+        slots = jax.tree.map(sharded, runner.trace(decoder.empty_slots, shapes).out_info)
+        indices, taken = jax.tree.map(sharded, (_ids(rows), _ids(runner.shards)))
+        queue = decoder.Queue(slots.inputs, indices, taken)
+        arguments: Any = queue, decoder.RunTimeValues(*values), {}
+        traced = runner.trace(decoder.decode, shapes, *arguments, donated=slots)
+        return LoweredDecode(traced.lower(lowering_platforms=("tpu",)), mesh, shapes, slots, queue)
+
+
+def _ids(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)

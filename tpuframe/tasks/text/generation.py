@@ -1,0 +1,55 @@
+"""How the commands generate with a text config. `plan --generate` asks the same functions."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tpuframe.errors import UserError
+from tpuframe.generation.inference import DEFAULT_NEW_TOKENS
+from tpuframe.generation.lowering import DecodeInputs
+from tpuframe.generation.placement import place_for_generation
+from tpuframe.layers.lora import LoraConfig
+from tpuframe.models.family import TextModel
+from tpuframe.parallel.compiler import compiler_options
+from tpuframe.tasks.text.inheritance import with_inherited
+from tpuframe.training.config import TrainConfig
+from tpuframe.training.optimizer import OptimizerConfig
+from tpuframe.training.weights import ModelLayout
+
+TextConfig = Any
+"""A `TextRunConfig`, whose module imports this one."""
+
+
+def max_new_tokens(config: TextConfig) -> int:
+    default = max(DEFAULT_NEW_TOKENS, config.data.target_length or 0)
+    return config.generate.max_new_tokens or default
+
+
+def placed_for_commands(config: TextConfig, model: TextModel) -> TextModel:
+    """A `tensor` axis that the user set stays. One that `auto` chose for training need not."""
+    is_set = (config.mesh.data, config.mesh.tensor) != ("auto", "auto")
+    return place_for_generation(model, chip=config.tpu.chip, keeps_tensor=is_set)
+
+
+def decode_inputs(config: TextConfig, devices: Sequence[jax.Device]) -> DecodeInputs:
+    """What `generate` would decode with on `devices`, for a model trained by this config."""
+    batch_size = config.train.global_batch_size
+    read = config.with_sources_read()
+    read = with_inherited(read) if config.model.pretrained else read
+    if getattr(read.model.architecture(), "num_decoder_layers", 1) == 0:
+        raise UserError("this model is only an encoder, so it generates nothing; drop --generate.")
+    # The commands merge LoRA's adapters, and take no training settings from a run.
+    config = dataclasses.replace(
+        read, lora=LoraConfig(), train=TrainConfig(), optimizer=OptimizerConfig()
+    )
+    _, mesh, default_batch_size = config.placed_on(devices)
+    layout = ModelLayout(config.text_task(mesh).build, mesh)
+    return DecodeInputs(
+        placed_for_commands(config, layout.merge(layout.shapes)),
+        dataclasses.replace(config.generate, max_new_tokens=max_new_tokens(config)),
+        batch_size or default_batch_size,
+        config.data.lengths()[0],
+        compiler_options(config.tpu.xla_optimization_level, devices[0].platform),
+    )
