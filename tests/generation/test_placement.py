@@ -68,13 +68,14 @@ def test_a_tensor_axis_stays_unless_it_is_given_up(shallow):
     assert mesh_sizes(place_for_generation(model, keeps_tensor=False)) == (8, 1, 1)
 
 
-def test_weights_move_between_devices_and_the_originals_stay(tmp_path):
+def test_weights_move_between_devices_and_the_originals_stay(tmp_path, capfd):
     folder = write_checkpoint(tmp_path, make_tensors(seed=0))
     model = load_pretrained(folder, mesh=create_mesh(axes={"fsdp": 8}), execution=BFLOAT16)
     too_small = dataclasses.replace(CHIPS["v5e"], hbm_bytes=1)
     with jax.transfer_guard_host_to_device("disallow_explicit"):
         placed = place_for_generation(model, chip=too_small)
-    assert mesh_sizes(placed) == (1, 1, 8) and mesh_sizes(model) == (1, 8, 1)
+    assert mesh_sizes(placed) == (2, 1, 4) and mesh_sizes(model) == (1, 8, 1)
+    assert "rematerialization" not in capfd.readouterr().err
     table = np.asarray(model.embedding.table[...])
     np.testing.assert_array_equal(placed.embedding.table[...], table.astype(jnp.bfloat16))
     assert table.dtype == placed.decoder.relative_bias[...].dtype == np.float32

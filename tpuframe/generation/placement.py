@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpuframe.generation.batching import mesh_of
 from tpuframe.layers.attention import Attention
@@ -119,6 +119,8 @@ def _moved(arrays: list[Any], targets: Sequence[jax.ShapeDtypeStruct]) -> Sequen
         return targets
     with jax.set_mesh(mesh_of(arrays)):
         rounded = _round(arrays, tuple(x.dtype for x in targets))
+        if mesh_of(arrays) == mesh_of(targets):
+            return rounded
         return _resharder(tuple(x.sharding for x in targets))(rounded)
 
 
@@ -130,5 +132,10 @@ def _round(arrays: list[jax.Array], dtypes: tuple[Any, ...]) -> list[jax.Array]:
 
 @functools.lru_cache(maxsize=8)
 def _resharder(shardings: tuple[NamedSharding, ...]) -> Callable[..., list[jax.Array]]:
-    """`jax.device_put` would pass arrays through the host where their shards differ."""
-    return jax.jit(lambda arrays: arrays, out_shardings=list(shardings))
+    """Gathers each weight and keeps a slice. `jax.device_put` could go through the host."""
+
+    def reshard(arrays: list[jax.Array]) -> list[jax.Array]:
+        # Between most pairs of meshes the compiler knows no shorter way, and warns if left to it.
+        return [jax.lax.with_sharding_constraint(x, PartitionSpec()) for x in arrays]
+
+    return jax.jit(reshard, out_shardings=list(shardings))

@@ -13,6 +13,7 @@ from pydantic import Field
 from tpuframe.config import Problem, Section
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.jobs import FileJob
+from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
 from tpuframe.parallel.mesh import arrange_mesh, device_memory
@@ -151,6 +152,10 @@ class RunConfig(Section, abc.ABC):
         batch = jax.tree.map(np.asarray, next(iter(job.batches)))
         shapes = jax.eval_shape(lambda arrays: arrays, batch)
         return StepInputs(job.task, shapes, flops_per_step=job.flops_per_step)
+
+    def decode_inputs(self, devices: Sequence[jax.Device]) -> DecodeInputs:
+        """What `tpuframe generate` would decode with on `devices`, which need not be there."""
+        raise ConfigError([("task", f"{self.task} generates no text; drop --generate.")])
 
     def context(self, mesh: Mesh, global_batch_size: int) -> JobContext:
         process = jax.process_index(), jax.process_count()
