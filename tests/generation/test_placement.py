@@ -12,11 +12,12 @@ from tests.models.t5.tiny_checkpoints import make_tensors, write_checkpoint
 from tpuframe import create_mesh, load_pretrained
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.padding import Padding
-from tpuframe.generation.placement import bytes_on_a_device, place_for_generation
+from tpuframe.generation.placement import place_for_generation
 from tpuframe.generation.search import Search
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import T5Config
 from tpuframe.parallel.chips import CHIPS
+from tpuframe.parallel.sharding import bytes_per_device
 from tpuframe.plan.absent import slice_mesh
 from tpuframe.tasks.text.task import TextTask
 from tpuframe.training.weights import ModelLayout
@@ -46,11 +47,11 @@ def mesh_sizes(model):
 
 def test_weights_are_whole_if_they_fit_and_otherwise_split_by_heads(shallow):
     model = shallow(fsdp=16)
-    whole = bytes_on_a_device(nnx.state(place_for_generation(model)))
+    whole = bytes_per_device(nnx.state(place_for_generation(model)))
     assert whole == pytest.approx(2 * model.config.num_parameters, rel=1e-3)
 
     def sizes(free_copies, **options):
-        hbm_bytes = bytes_on_a_device(nnx.state(model)) + round(free_copies * whole)
+        hbm_bytes = bytes_per_device(nnx.state(model)) + round(free_copies * whole)
         chip = dataclasses.replace(CHIPS["v5e"], hbm_bytes=hbm_bytes)
         return mesh_sizes(place_for_generation(model, chip=chip, **options))
 

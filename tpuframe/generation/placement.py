@@ -21,7 +21,7 @@ from tpuframe.layers.attention import Attention
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.mesh import device_memory
 from tpuframe.parallel.mesh_config import divisors
-from tpuframe.parallel.sharding import partition_spec
+from tpuframe.parallel.sharding import bytes_per_device, partition_spec
 
 Model = TypeVar("Model")
 
@@ -58,10 +58,10 @@ def place_for_generation(
         new_mesh = _without_fsdp(mesh, tensor)
         return [_target(v, x, new_mesh) for v, x in zip(variables, arrays, strict=True)]
 
-    free = _device_bytes(mesh, chip) - bytes_on_a_device((arrays, beside))
+    free = _device_bytes(mesh, chip) - bytes_per_device((arrays, beside))
 
     def excess(tensor: int) -> float:
-        return max(0, bytes_on_a_device(targets_for(tensor)) - free * _SHARE_OF_FREE_HBM)
+        return max(0, bytes_per_device(targets_for(tensor)) - free * _SHARE_OF_FREE_HBM)
 
     def cost(tensor: int) -> tuple[float, bool, int, int]:
         repeats_the_cache = heads % tensor != 0
@@ -71,15 +71,6 @@ def place_for_generation(
     sizes = [least * factor for factor in divisors(_devices(mesh) // least)]
     tensor = min(sizes, key=cost) if excess(least) else least
     return nnx.merge(graph, jax.tree.unflatten(structure, _moved(arrays, targets_for(tensor))))
-
-
-def bytes_on_a_device(tree: Any) -> int:
-    """What one device holds of these arrays, or of the arrays that these shapes describe."""
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(tree)
-        if getattr(x, "sharding", None) is not None
-    )
 
 
 def _devices(mesh: Mesh) -> int:

@@ -99,6 +99,12 @@ def batch_shards(mesh: Mesh | AbstractMesh) -> int:
     return _count([axis for axis in BATCH_AXES if axis in mesh.axis_names], mesh)
 
 
+def bytes_per_device(arrays: object) -> int:
+    """What one device holds of a pytree of arrays, or of sharded `ShapeDtypeStruct`s."""
+    placed = (x for x in jax.tree.leaves(arrays) if hasattr(x, "sharding"))
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in placed)
+
+
 def _mesh_axes(logical: str | Sequence[str] | None, mesh: Mesh | AbstractMesh) -> tuple[str, ...]:
     own = _OWN_RULES.get()
     rules = {axis: axis for axis in (*AXES, *mesh.axis_names)} | dict(_RULES) | dict(own or {})
