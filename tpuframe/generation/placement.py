@@ -46,6 +46,7 @@ def place_for_generation(
     mesh = mesh_of(arrays)
     if mesh is None:
         return model
+    arrays = [x if hasattr(x, "dtype") else jnp.asarray(x) for x in arrays]
     variables = [x for _, x in nnx.to_flat_state(state) for _ in jax.tree.leaves(x)]
     is_rounded = all(
         x.dtype == _compute_dtype(v, x) for v, x in zip(variables, arrays, strict=True)
@@ -85,7 +86,8 @@ def _without_fsdp(mesh: Mesh, tensor: int) -> Mesh:
 
 
 def _target(variable: nnx.Variable[Any], array: jax.Array, mesh: Mesh) -> jax.ShapeDtypeStruct:
-    spec = partition_spec(getattr(variable, "logical_axes", None), array.shape, mesh)
+    axes = getattr(variable, "logical_axes", None) or getattr(variable, "out_sharding", None)
+    spec = partition_spec(axes, array.shape, mesh)
     dtype = _compute_dtype(variable, array)
     return jax.ShapeDtypeStruct(array.shape, dtype, sharding=NamedSharding(mesh, spec))
 
@@ -118,7 +120,7 @@ def _moved(arrays: list[Any], targets: Sequence[jax.ShapeDtypeStruct]) -> Sequen
 @functools.partial(jax.jit, static_argnums=1)
 def _round(arrays: list[jax.Array], dtypes: tuple[Any, ...]) -> list[jax.Array]:
     """A program of its own, so that the weights are rounded before they travel."""
-    return [x.astype(dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
+    return [x if x.dtype == to else x.astype(to) for x, to in zip(arrays, dtypes, strict=True)]
 
 
 @functools.lru_cache(maxsize=8)
