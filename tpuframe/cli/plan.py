@@ -1,7 +1,9 @@
 """`tpuframe plan`."""
 
 import argparse
+import contextlib
 import json
+import math
 
 from tpuframe.cli import train
 
@@ -10,7 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     train.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
-        "--dump", metavar="DIR", help="write the optimised HLO, a profile and kernel schedules here"
+        "--dump", metavar="DIR", help="write the program here and, with the compiler, its profile"
+    )
+    parser.add_argument(
+        "--price",
+        type=_price,
+        metavar="USD",
+        help="the price of one chip for an hour, to give the cost in money",
     )
     parser.add_argument(
         "--fit",
@@ -22,6 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _price(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected US dollars a chip-hour, such as 1.20, got {text!r}")
+
+
 def run(args: argparse.Namespace) -> None:
     from tpuframe.parallel import pod
     from tpuframe.plan.dump import prepare_folder, write_dump
@@ -30,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
     config = load_for_planning(args.config, args.overrides, args.measure)
     folder = prepare_folder(args.dump) if args.dump is not None else None
-    plan, summary = plan_run(config, fit=args.fit, measured=args.measure)
+    plan, summary = plan_run(config, fit=args.fit, measured=args.measure, price=args.price)
     if pod.is_leader():
         print(json.dumps(summary) if args.json else as_text(plan, summary), flush=True)
         if folder:

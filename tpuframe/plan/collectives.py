@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
+import re
 
-from tpuframe.plan.hlo import Computation, Instruction, Module
+import numpy as np
+
+from tpuframe.plan.hlo import Computation, Instruction, Module, integers
 
 _KINDS = (
     "all-gather",
@@ -21,6 +24,8 @@ _PLUMBING |= {"parameter", "tuple"}
 # These give an array another shape, layout or type, and keep its elements.
 _REARRANGEMENTS = ("bitcast", "convert", "copy", "reshape", "transpose")
 TOP_K = ("topk", "TopK")
+# Device numbers as a reshaped and transposed range, as in `[4,2]T(1,0)`.
+_DEVICE_ORDER = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +69,41 @@ def before_optimization(computation: Computation, instruction: Instruction) -> C
     if collective.kind == "all-gather" and readers and readers <= set(TOP_K):
         return None  # Only the CPU's partitioner gathers the operand of a `top_k`.
     return collective
+
+
+def stages(
+    instruction: Instruction, collective: Collective, devices_per_slice: int | None
+) -> tuple[Collective, ...]:
+    """A collective over several slices runs inside each, and then sends each device's share."""
+    group = _first_group(instruction) if devices_per_slice else []
+    inside = sum(device < (devices_per_slice or 0) for device in group)
+    if inside in (0, len(group)):
+        return (collective,)
+    between = Collective(collective.kind, collective.bytes // inside, between_slices=True)
+    return (collective, between) if inside > 1 else (between,)
+
+
+def _first_group(instruction: Instruction) -> list[int]:
+    """The devices of the first replica group, in each of the three ways that XLA writes groups."""
+    text = instruction.attributes.partition("replica_groups=")[2]
+    if listed := re.match(r"\{\{([\d,]+)\}", text):
+        return list(integers(listed[1]))
+    if iota := re.match(rf"\[\d+,(\d+)\]<={_DEVICE_ORDER}", text):
+        return _device_order(iota[2], iota[3])[: int(iota[1])].tolist()
+    if mesh := re.match(rf"mesh\[(.*?)\](?:, device_ids=\({_DEVICE_ORDER}\))? \{{(.*?)\}}", text):
+        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh[1])}
+        devices = _device_order(mesh[2] or str(math.prod(sizes.values())), mesh[3])
+        index = tuple(slice(None) if f"'{name}'" in mesh[4] else 0 for name in sizes)
+        return np.ravel(devices.reshape(*sizes.values())[index]).tolist()
+    return []
+
+
+def _device_order(shape: str, transposition: str | None) -> np.ndarray:
+    sides = integers(shape)
+    devices = np.arange(math.prod(sides)).reshape(sides)
+    return devices.transpose(
+        integers(transposition) if transposition else range(len(sides))
+    ).ravel()
 
 
 def _readers(computation: Computation, instruction: Instruction) -> set[str]:

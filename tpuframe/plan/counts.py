@@ -36,7 +36,7 @@ class CountedOperation:
     open_loops: tuple[str, ...] = ()
     """The loops around it whose trip count depends on data, outermost first. Each counts once."""
 
-    @property
+    @functools.cached_property
     def kind(self) -> str:
         """The opcode, or for a custom call its target, such as `tpu_custom_call` for Pallas."""
         if self.instruction.opcode != "custom-call":

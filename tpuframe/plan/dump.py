@@ -13,6 +13,8 @@ from tpuframe.plan.cost import Estimate, KernelCost
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.profile import profile
 from tpuframe.plan.report import kernel_summary
+from tpuframe.plan.timing import with_program
+from tpuframe.run.lowering import LoweredStep
 from tpuframe.storage import is_remote, to_path, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -34,13 +36,16 @@ def prepare_folder(name: str) -> epath.Path:
 
 def write_dump(folder: epath.Path, plan: Plan, report: dict[str, Any]) -> None:
     """Replaces an earlier dump's files, so that none of them passes for this plan's."""
-    for pattern in ("step.hlo.txt", "profile.txt", "kernel-*.schedule.txt"):
+    for pattern in ("step.mlir", "step.hlo.txt", "profile.txt", "kernel-*.schedule.txt"):
         for path in folder.glob(pattern):
             path.unlink()
     write_atomically(folder / "plan.json", json.dumps(report, indent=2) + "\n")
+    step = plan.step if isinstance(plan.step, LoweredStep) else with_program(plan).step
+    assert isinstance(step, LoweredStep)
+    write_atomically(folder / "step.mlir", step.lowered.as_text())
     if plan.compiled is None or plan.estimate is None:
         cause = "the TPU compiler is not installed" if plan.is_rough else "the step does not fit"
-        logger.warning("%s, so %s holds plan.json and no program", cause, folder)
+        logger.info("%s, so %s holds plan.json and step.mlir, and no profile", cause, folder)
         return
     write_atomically(folder / "step.hlo.txt", plan.compiled.as_text() or "")
     write_atomically(folder / "profile.txt", profile(plan.estimate, _PROFILED_OPERATIONS) + "\n")

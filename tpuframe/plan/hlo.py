@@ -79,7 +79,7 @@ class Instruction:
     def numbers(self, key: str) -> tuple[int, ...]:
         """The integers in braces after `key=`, such as a matmul's contracted axes."""
         match = re.search(rf"\b{key}=\{{([0-9,]*)\}}", self.attributes)
-        return _numbers(match[1]) if match else ()
+        return integers(match[1]) if match else ()
 
     def callees(self, *keys: str) -> list[str]:
         """The computations that these attributes name, singly or in braces."""
@@ -192,12 +192,12 @@ def _array(dtype: str, shape: str, minor_to_major: str, details: str) -> Array:
     tile, space = re.search(r"T\(([0-9,]+)\)", details), re.search(r"S\((\d+)\)", details)
     return Array(
         dtype,
-        _numbers(shape),
-        _numbers(minor_to_major),
-        _numbers(tile[1]) if tile else (),
+        integers(shape),
+        integers(minor_to_major),
+        integers(tile[1]) if tile else (),
         int(space[1]) if space else HBM,
     )
 
 
-def _numbers(text: str) -> tuple[int, ...]:
+def integers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.experimental.mosaic.dialects import tpu as tpu_dialect
 from jax.extend.mlir import ir
@@ -22,6 +22,23 @@ class Window:
     block: tuple[int, ...]
     grid_axes: frozenset[int]
     """The axes that its index map reads."""
+
+
+class Matmul(NamedTuple):
+    """[rows, depth] @ [depth, columns] inside a kernel. A batch axis counts as more rows."""
+
+    rows: int
+    depth: int
+    columns: int
+    is_float32: bool
+
+
+class _Body(NamedTuple):
+    name: str
+    grid: tuple[int, ...]
+    parallel_axes: tuple[int, ...]
+    windows: tuple[Window, ...]
+    matmuls: tuple[Matmul, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +57,8 @@ class KernelCall:
     parallel_axes: tuple[int, ...]
     windows: tuple[Window, ...]
     """For the last operands and the results. Scalars that are prefetched have none."""
+    matmuls: tuple[Matmul, ...] = dataclasses.field(default=(), repr=False)
+    """Those of one grid step, if every branch runs and every loop runs once."""
 
     def steps(self, cores: int) -> int:
         """Grid steps on the busiest core. The cores of a device share one parallel axis."""
@@ -89,21 +108,18 @@ def read_kernel_call(computation: Computation, instruction: Instruction) -> Kern
     config["custom_call_config"].pop("debug_locations", None)
     aliasing = re.search(r"output_to_operand_aliasing=\{(.*?\))\}", instruction.attributes)
     pairs = re.findall(r"\{(\d*)\}: \((\d+)", aliasing[1]) if aliasing else []
-    name, grid, parallel_axes, windows = _read_body(config["custom_call_config"]["body"])
+    body = _read_body(config["custom_call_config"]["body"])
     return KernelCall(
-        name=name,
         config=json.dumps(config, sort_keys=True),
         operands=tuple(computation.input_arrays(instruction)),
         results=tuple(instruction.results),
         aliases=tuple((int(operand), int(result or 0)) for result, operand in pairs),
-        grid=grid,
-        parallel_axes=parallel_axes,
-        windows=windows,
+        **body._asdict(),
     )
 
 
 @functools.lru_cache(maxsize=64)
-def _read_body(body: str) -> tuple[str, tuple[int, ...], tuple[int, ...], tuple[Window, ...]]:
+def _read_body(body: str) -> _Body:
     with ir.Context() as context:
         tpu_dialect.register_dialect(context)  # JAX 0.10 cannot parse a memory space without it.
         context.allow_unregistered_dialects = True
@@ -126,7 +142,22 @@ def _read_body(body: str) -> tuple[str, tuple[int, ...], tuple[int, ...], tuple[
             else Window((), frozenset())
             for window in listed("window_params")
         )
-    return name, grid, parallel_axes, windows
+        return _Body(name, grid, parallel_axes, windows, _matmuls(kernel))
+
+
+def _matmuls(kernel: Any) -> tuple[Matmul, ...]:
+    found = []
+
+    def visit(operation: Any) -> ir.WalkResult:
+        if operation.name.endswith("tpu.matmul"):
+            left, result = operation.operands[0].type, operation.results[0].type
+            rows = math.prod(result.shape[:-1])
+            depth = math.prod(left.shape) // rows
+            found.append(Matmul(rows, depth, result.shape[-1], str(left.element_type) == "f32"))
+        return ir.WalkResult.ADVANCE
+
+    kernel.operation.walk(visit)
+    return tuple(found)
 
 
 def _axes_read(index_map: Any, rank: int) -> frozenset[int]:

@@ -30,6 +30,11 @@ def part_of(module: Module, computation: Computation, instruction: Instruction) 
     return OTHER
 
 
+def scope_of(instruction: Instruction) -> str:
+    """The part of an instruction that the compiler has not yet fused or added."""
+    return _innermost_scope(instruction) or OTHER
+
+
 def _own_part(module: Module, instruction: Instruction) -> str | None:
     """A fusion's cost follows its matmul, if it has one, whatever else is fused to it."""
     fused = [inner for _, inner in module.fused(instruction)]

@@ -12,8 +12,10 @@ import jax
 from tpuframe.errors import RunError
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.plan.cost import Estimate, estimate
+from tpuframe.plan.counts import Counts
 from tpuframe.run import RunConfig, lower_train_step
 from tpuframe.run.lowering import Step
+from tpuframe.tasks.config import StepShape
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A run's step on a slice. It has a program and an estimate if it was compiled and fits."""
+    """A run's step on a slice. Only one that fits is given an estimate."""
 
     step: Step
     chip: Chip
@@ -65,6 +67,11 @@ class Plan:
     compiled: jax.stages.Compiled | None = None
     estimate: Estimate | None = None
     is_rough: bool = False
+    counts: Counts | None = None
+    """What the estimate of a rough plan was made from."""
+    shapes: tuple[StepShape, ...] = ()
+    """The shapes of the run's batches, if it has several."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def fits(self) -> bool:

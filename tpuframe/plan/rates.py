@@ -15,6 +15,9 @@ _CLOCK_LINK_NETWORK = {
     "v6e": (1.75e9, 90e9, 12.5e9),
     "v7x": (2.20e9, 90e9, 12.5e9),
 }
+# The other generations' matrix units are 128 by 128.
+_MATRIX_UNIT_SIDES = {"v6e": 256, "v7x": 256}
+_SUBLANES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Rates:
     network_bytes_per_second: float
     """A collective between slices."""
     cores: int
+    matrix_unit_side: int = 128
+
+    def padded_flops(self, rows: int, depth: int, columns: int) -> int:
+        """The work of [rows, depth] @ [depth, columns], where the latter fills the matrix unit."""
+        side = self.matrix_unit_side
+        return (
+            2 * (rows + -rows % _SUBLANES) * (depth + -depth % side) * (columns + -columns % side)
+        )
 
     @classmethod
     def of(cls, chip: Chip) -> "Rates":
@@ -40,4 +51,5 @@ class Rates:
             ring_bytes_per_second=2 * link,
             network_bytes_per_second=network / chip.devices,
             cores=chip.cores // chip.devices,
+            matrix_unit_side=_MATRIX_UNIT_SIDES.get(chip.name, 128),
         )

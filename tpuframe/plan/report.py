@@ -8,7 +8,9 @@ from tpuframe.parallel.chips import format_topology
 from tpuframe.plan.advice import advice
 from tpuframe.plan.arithmetic import ROUGH_ERROR, setting_of
 from tpuframe.plan.cost import Estimate, KernelCost
+from tpuframe.plan.counts import Counts
 from tpuframe.plan.planner import Plan
+from tpuframe.plan.roofline import TIME_ERROR
 from tpuframe.plan.search import overrides
 from tpuframe.run import RunConfig
 
@@ -16,11 +18,12 @@ FORMAT_VERSION = 1
 _COST_KEYS = (
     *("cycles", "cycles_by_part", "kernels", "collective_bytes", "collective_bytes_by_kind"),
     *("background_copy_bytes", "compute_seconds", "collective_seconds"),
+    *("compute_seconds_by_part", "counts", "compute_seconds_error"),
     *("collectives_hidden", "collectives_exposed"),
 )
 
 
-def summary(plan: Plan, config: RunConfig) -> dict[str, Any]:
+def summary(plan: Plan, config: RunConfig, price: float | None = None) -> dict[str, Any]:
     """What `--json` prints. `config` is the user's own, to which advice applies."""
     step, memory = plan.step, plan.memory
     topology = step.config.tpu.topology
@@ -42,8 +45,15 @@ def summary(plan: Plan, config: RunConfig) -> dict[str, Any]:
         "hbm_capacity_bytes": memory.capacity,
         "hbm_shortfall_bytes": memory.shortfall,
         "hbm_bytes": {key: getattr(memory, key) for key in ("weights", "optimizer", "activations")},
-        **(_costs(plan, plan.estimate) if plan.estimate else dict.fromkeys(_COST_KEYS)),
-        "warnings": list(plan.estimate.warnings) if plan.estimate else _rough_warnings(plan),
+        "step_shapes": [{"shape": s.description, "share": s.share} for s in plan.shapes],
+        "price": price,
+        **dict.fromkeys(_COST_KEYS),
+        **(_costs(plan, plan.estimate, price) if plan.estimate else {}),
+        "warnings": [
+            *_rough_warnings(plan),
+            *plan.warnings,
+            *(plan.estimate.warnings if plan.estimate else ()),
+        ],
         "advice": [] if plan.fits else list(advice(plan, config)),
     }
 
@@ -74,19 +84,46 @@ def _rough_warnings(plan: Plan) -> list[str]:
     return []
 
 
-def _costs(plan: Plan, estimate: Estimate) -> dict[str, Any]:
-    return {
-        "cycles": estimate.cycles,
-        "cycles_by_part": estimate.cycles_by(lambda operation: operation.part),
-        "kernels": [kernel_summary(*pair) for pair in estimate.kernel_runs],
+def _costs(plan: Plan, estimate: Estimate, price: float | None) -> dict[str, Any]:
+    by_part = estimate.cycles_by(lambda operation: operation.part)
+    clock = estimate.rates.cycles_per_second
+    costs = {
         "collective_bytes": estimate.collective_bytes,
         "collective_bytes_by_kind": estimate.collective_bytes_by_kind,
-        "background_copy_bytes": estimate.background_bytes,
         "compute_seconds": estimate.compute_seconds,
+        "compute_seconds_by_part": {part: cycles / clock for part, cycles in by_part.items()},
         "collective_seconds": estimate.collective_seconds,
-        "collectives_hidden": _speeds(plan, estimate.seconds_hidden),
-        "collectives_exposed": _speeds(plan, estimate.seconds_exposed),
+        "collectives_hidden": _speeds(plan, estimate.seconds_hidden, price),
+        "collectives_exposed": _speeds(plan, estimate.seconds_exposed, price),
     }
+    if plan.counts:
+        return costs | {"counts": counts_summary(plan.counts), "compute_seconds_error": TIME_ERROR}
+    return costs | {
+        "cycles": estimate.cycles,
+        "cycles_by_part": by_part,
+        "kernels": [kernel_summary(*pair) for pair in estimate.kernel_runs],
+        "background_copy_bytes": estimate.background_bytes,
+    }
+
+
+def counts_summary(counts: Counts) -> dict[str, Any]:
+    return {
+        "flops": counts.flops,
+        "collectives": counts.collectives_by_kind,
+        "gathers": counts.gathers,
+        "scatters": counts.scatters,
+        "sorts": counts.sorts,
+        "cumulative_scans": counts.cumulative_scans,
+        "largest_arrays": {str(array): array.bytes for array in counts.largest_arrays()},
+    }
+
+
+def cost(seconds: float | None, chips: float, price: float | None) -> dict[str, float | None]:
+    """What it takes to hold `chips` for so long, at `price` for a chip-hour."""
+    if seconds is None:
+        return {"chip_hours": None, "cost": None}
+    hours = chips * seconds / 3600
+    return {"chip_hours": hours, "cost": None if price is None else hours * price}
 
 
 def kernel_summary(kernel: KernelCost, runs: int) -> dict[str, Any]:
@@ -104,12 +141,14 @@ def kernel_summary(kernel: KernelCost, runs: int) -> dict[str, Any]:
     }
 
 
-def _speeds(plan: Plan, seconds: float) -> dict[str, float | None]:
+def _speeds(plan: Plan, seconds: float, price: float | None) -> dict[str, float | None]:
     step = plan.step
+    to_finish = step.config.train.steps and step.config.train.steps * seconds
     peak_flops = step.mesh.size * plan.chip.flops_per_device
     return {
         "step_seconds": seconds,
         "tokens_per_second": step.tokens_per_step and step.tokens_per_step / seconds,
         "mfu": step.flops_per_step and step.flops_per_step / (peak_flops * seconds),
-        "seconds_to_finish": (step.config.train.steps or 0) * seconds,
+        "seconds_to_finish": to_finish,
+        **cost(to_finish, step.mesh.size / plan.chip.devices, price),
     }

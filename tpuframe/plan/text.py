@@ -3,6 +3,8 @@
 import textwrap
 from typing import Any
 
+import numpy as np
+
 from tpuframe.parallel.chips import GIB
 from tpuframe.plan.arithmetic import ROUGH_ERROR
 from tpuframe.plan.planner import Plan
@@ -16,18 +18,11 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
     sections = [_verdict(report), _setup(plan, report)]
     if "tried" in report and not report["fits"]:
         sections.insert(0, "No setting that was tried fits. This is the one that comes nearest.")
-    if plan.is_rough:
-        error = (
-            f" For T5 1.1, the only family checked, it is within {ROUGH_ERROR:.0%} of the "
-            "compiler's."
-        )
-        sections.append(
-            "The TPU compiler is not installed, so this rough figure comes from arithmetic."
-            f"{'' if plan.memory.is_lower_bound else error}\n"
-            "For the compiled peak and a step time, on Linux x86-64: pip install 'jax[tpu]'"
-        )
     if plan.estimate:
-        sections += [_speed_table(report), parts_table(plan.estimate)]
+        parts = _seconds_by_part(report) if plan.is_rough else parts_table(plan.estimate)
+        sections += [_speed_table(report), parts]
+    if plan.is_rough:
+        sections.append(_rough_note(report))
     sections += [f"Warning: {warning}." for warning in report["warnings"]]
     if report["advice"]:
         sections.append("\n- ".join(["What to change:", *report["advice"]]))
@@ -40,6 +35,25 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
     if "tried" in report:
         sections += _search_text(report)
     return "\n\n".join(sections)
+
+
+def _rough_note(report: dict[str, Any]) -> str:
+    lines = ["The TPU compiler is not installed, so the HBM comes from arithmetic."]
+    if not report["peak_is_lower_bound"]:
+        lines.append(f"For T5 1.1, the only family checked, it is within {ROUGH_ERROR:.0%} of the compiler's.")
+    if error := report["compute_seconds_error"]:
+        lines.append(
+            f"The times come from counting the step's operations. Allow {error:.0%} either way "
+            "against the compiler's estimate;\nonly T5 1.1 was checked."
+        )
+    lines.append("For the compiler's own figures, on Linux x86-64: pip install 'jax[tpu]'")
+    return "\n".join(lines)
+
+
+def _seconds_by_part(report: dict[str, Any]) -> str:
+    parts, total = report["compute_seconds_by_part"].items(), report["compute_seconds"]
+    rows = [(part, _duration(seconds), f"{seconds / total:.0%}") for part, seconds in parts]
+    return table(["Compute", "a step", "share"], rows)
 
 
 def _verdict(report: dict[str, Any]) -> str:
@@ -71,6 +85,9 @@ def _setup(plan: Plan, report: dict[str, Any]) -> str:
         "HBM": ", ".join(f"{key} {size}" for key, size in sizes.items()),
         "Mesh": settings(report["mesh"]),
         "Batch": f"{report['global_batch_size']:,} rows{pieces}",
+        "Repacked": ", ".join(
+            f"{each['shape']} in {each['share']:.0%} of steps" for each in report["step_shapes"]
+        ),
         "Memory": settings(report["memory"]),
         "Attention": report["attention"],
     }
@@ -84,6 +101,9 @@ def _setup(plan: Plan, report: dict[str, Any]) -> str:
             f"compute {_duration(report['compute_seconds'])}, "
             f"collectives {_duration(report['collective_seconds'])}"
         )
+    if counts := report["counts"]:
+        kinds = ("gathers", "scatters", "sorts", "cumulative_scans")
+        lines["Counted"] = ", ".join(f"{key.replace('_', ' ')} {counts[key]:,}" for key in kinds)
     return "\n".join(f"{label:<12} {text}" for label, text in lines.items() if text)
 
 
@@ -92,7 +112,9 @@ def _speed_table(report: dict[str, Any]) -> str:
         ("Step time", "step_seconds", _duration),
         ("Tokens a second", "tokens_per_second", "{:,.0f}".format),
         ("MFU", "mfu", "{:.1%}".format),
-        (f"Time for {report['steps']:,} steps", "seconds_to_finish", _duration),
+        (f"Time for {report['steps'] or 0:,} steps", "seconds_to_finish", _duration),
+        ("Chip-hours", "chip_hours", amount),
+        (f"Cost at ${report['price'] or 0:g} a chip-hour", "cost", lambda x: f"${amount(x)}"),
     )
     hidden, exposed = report["collectives_hidden"], report["collectives_exposed"]
     return table(
@@ -100,7 +122,7 @@ def _speed_table(report: dict[str, Any]) -> str:
         [
             (label, show(hidden[key]), show(exposed[key]))
             for label, key, show in rows
-            if hidden[key]
+            if hidden[key] is not None
         ],
     )
 
@@ -121,6 +143,13 @@ def _search_text(report: dict[str, Any]) -> list[str]:
         best = "The best by arithmetic" if report["rough"] else "The fastest that fits"
         sections.append(f"{best}; add these overrides:\n" + " ".join(words))
     return sections
+
+
+def amount(value: float) -> str:
+    """Two decimals, or two significant digits of a smaller value."""
+    if value >= 0.1:
+        return f"{value:,.2f}"
+    return np.format_float_positional(value, 2, fractional=False, trim="-")
 
 
 def hbm_size(size: int) -> str:

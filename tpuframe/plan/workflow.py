@@ -16,6 +16,7 @@ from tpuframe.plan.measure import measure
 from tpuframe.plan.planner import Plan, make_plan
 from tpuframe.plan.rough import rough_plan
 from tpuframe.plan.search import search
+from tpuframe.plan.timing import with_time
 from tpuframe.run import RunConfig, load_config, lower_train_step
 
 _COORDINATION = "tpu.enable_pod_coordination"
@@ -32,9 +33,9 @@ def load_for_planning(name: str, overrides: Sequence[str], measured: bool = Fals
 
 
 def plan_run(
-    config: RunConfig, *, fit: bool = False, measured: bool = False
+    config: RunConfig, *, fit: bool = False, measured: bool = False, price: float | None = None
 ) -> tuple[Plan, dict[str, Any]]:
-    """The plan, or the best of a search, and its report."""
+    """The plan, or the best of a search, and its report. `price` is that of a chip-hour."""
     if not config.tpu.enable_xla:
         message = "is false, so the run has no compiled step to plan; set it to true."
         raise ConfigError([("tpu.enable_xla", message)])
@@ -62,8 +63,10 @@ def plan_run(
         plans = search(config.with_sources_read().placed(count, chip), chip, plan_of)
     else:
         plans = [plan_of(config)]
-    plan = plans[0]
-    summary = report.summary(plan, config) | (report.search_summary(plans, config) if fit else {})
+    plan = with_time(plans[0]) if plans[0].fits else plans[0]
+    summary = report.summary(plan, config, price)
+    if fit:
+        summary |= report.search_summary(plans, config)
     if attached and plan.fits:
         step = plan.compiled if is_attached else None
         step = step or lower_train_step(plan.step.config, attached).lowered.compile()

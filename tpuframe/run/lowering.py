@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from tpuframe.parallel.sharding import batch_sharding
-from tpuframe.tasks.config import RunConfig
+from tpuframe.tasks.config import RunConfig, StepInputs
 from tpuframe.training.optimizer import make_optimizer
 from tpuframe.training.program import State, TrainProgram
 
@@ -52,13 +52,20 @@ class LoweredStep(Step, _Lowered):
 
 def lower_train_step(config: RunConfig, devices: Sequence[jax.Device]) -> LoweredStep:
     config, mesh, _ = config.placed_on(devices)
-    step, program, batch = describe_step(config, mesh)
+    return lower_step(config, mesh)
+
+
+def lower_step(config: RunConfig, mesh: Mesh, inputs: StepInputs | None = None) -> LoweredStep:
+    """The step of a placed config, for `inputs` or else for its largest batch."""
+    step, program, batch = describe_step(config, mesh, inputs)
     return LoweredStep(program.lower(batch), **vars(step))
 
 
-def describe_step(config: RunConfig, mesh: Mesh) -> tuple[Step, TrainProgram, Any]:
+def describe_step(
+    config: RunConfig, mesh: Mesh, inputs: StepInputs | None = None
+) -> tuple[Step, TrainProgram, Any]:
     """The step of a placed config, its program and the shapes of its batch, without lowering."""
-    inputs = config.step_inputs(config.context(mesh, config.train.global_batch_size or 0))
+    inputs = inputs or config.step_inputs(config.context(mesh, config.train.global_batch_size or 0))
     decay_steps = config.optimizer.decay_steps or config.train.steps
     program = TrainProgram(
         inputs.task,

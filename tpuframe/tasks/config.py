@@ -38,6 +38,15 @@ class StepInputs(NamedTuple):
     flops_per_step: float | None = None
 
 
+class StepShape(NamedTuple):
+    """One of several shapes that the batches of a run take."""
+
+    inputs: StepInputs
+    share: float
+    """The share of the steps that are expected to take it."""
+    description: str
+
+
 class NamedPath(NamedTuple):
     """A key whose value may name files of this machine: a path, or a list of them."""
 
@@ -156,6 +165,10 @@ class RunConfig(Section, abc.ABC):
     def decode_inputs(self, devices: Sequence[jax.Device]) -> DecodeInputs:
         """What `tpuframe generate` would decode with on `devices`, which need not be there."""
         raise ConfigError([("task", f"{self.task} generates no text; drop --generate.")])
+
+    def step_shapes(self, context: JobContext) -> Sequence[StepShape]:
+        """Empty if all steps have the shape of `step_inputs`, the largest. It may read the data."""
+        return ()
 
     def context(self, mesh: Mesh, global_batch_size: int) -> JobContext:
         process = jax.process_index(), jax.process_count()

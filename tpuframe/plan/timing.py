@@ -1,0 +1,102 @@
+"""Gives a plan the time of the step that `train` will mostly run, and the length of the run."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from jax.sharding import Mesh
+
+from tpuframe.errors import UserError
+from tpuframe.plan.cost import Estimate, estimate
+from tpuframe.plan.counts import count
+from tpuframe.plan.planner import Plan
+from tpuframe.plan.roofline import roofline
+from tpuframe.run import RunConfig
+from tpuframe.run.length import with_length
+from tpuframe.run.lowering import LoweredStep, lower_step
+from tpuframe.tasks.config import StepShape
+
+logger = logging.getLogger(__name__)
+
+
+def with_program(plan: Plan) -> Plan:
+    """With the lowered step, in its commonest shape if the run has several.
+
+    The plan's memory stays that of the largest shape. Data that cannot be read here is no error,
+    as a run is often planned before its data exists.
+    """
+    config, mesh = plan.step.config, plan.step.mesh
+    shapes: Sequence[StepShape] = ()
+    warnings = []
+    try:
+        config = _with_steps(config, mesh)
+        context = config.context(mesh, config.train.global_batch_size or 0)
+        hosts = config.tpu.hosts_per_slice * config.tpu.num_slices
+        context = dataclasses.replace(context, process_index=0, process_count=hosts)
+        shapes = config.step_shapes(context)
+    except UserError as error:
+        cause = " ".join(str(error).split()).removesuffix(".")
+        unknown = "the number of steps is unknown and " if config.train.steps is None else ""
+        warnings.append(
+            f"the data was not read, so {unknown}the time is that of a step at the configured "
+            f"lengths, which is the longest ({cause})"
+        )
+    step = dataclasses.replace(plan.step, config=config)
+    if shapes:
+        step = lower_step(config, mesh, _commonest(shapes).inputs)
+        step = dataclasses.replace(
+            step,
+            tokens_per_step=round(sum(s.share * (s.inputs.tokens_per_step or 0) for s in shapes)),
+            flops_per_step=sum(s.share * (s.inputs.flops_per_step or 0) for s in shapes),
+        )
+    elif not isinstance(step, LoweredStep):
+        step = lower_step(config, mesh)
+    return dataclasses.replace(plan, step=step, shapes=tuple(shapes), warnings=tuple(warnings))
+
+
+def with_time(plan: Plan) -> Plan:
+    """With the estimate of a mean step: the compiler's if there is one, or else the roofline's."""
+    plan = with_program(plan)
+    step = plan.step
+    assert isinstance(step, LoweredStep)
+    if plan.is_rough:
+        logger.info("partitioning the step for %d x %s", step.mesh.size, plan.chip.name)
+        counts = count(step.lowered)
+        per_slice = step.mesh.size // step.config.tpu.num_slices
+        found = roofline(counts, plan.chip, devices_per_slice=per_slice)
+        plan = dataclasses.replace(plan, counts=counts)
+    elif plan.shapes:
+        logger.info("compiling the step in its commonest shape")
+        compiled = step.lowered.compile()
+        found = estimate(compiled, plan.chip, step.compiler_options)
+        plan = dataclasses.replace(plan, compiled=compiled)
+    else:
+        return plan
+    if plan.shapes and step.flops_per_step:
+        found = _scaled(
+            found, step.flops_per_step / (_commonest(plan.shapes).inputs.flops_per_step or 1)
+        )
+    return dataclasses.replace(plan, estimate=found)
+
+
+def _with_steps(config: RunConfig, mesh: Mesh) -> RunConfig:
+    """Turns `train.epochs` into steps, as `train` does."""
+    context = config.context(mesh, config.train.global_batch_size or 0)
+    return with_length(
+        config.for_training(),
+        None,
+        lambda: config.steps_per_epoch(context) or config.job(context).steps_per_epoch,
+    )
+
+
+def _commonest(shapes: Sequence[StepShape]) -> StepShape:
+    return max(shapes, key=lambda shape: shape.share)
+
+
+def _scaled(found: Estimate, factor: float) -> Estimate:
+    """The estimate for `factor` times as many FLOPs, which the optimizer's work does not follow."""
+    operations = (
+        op if op.part == "optimizer" else dataclasses.replace(op, cycles=round(op.cycles * factor))
+        for op in found.operations
+    )
+    return dataclasses.replace(found, operations=tuple(operations))
