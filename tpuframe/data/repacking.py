@@ -89,8 +89,15 @@ class RepackedBatches:
     def close(self) -> None:
         self._batches.close()
 
+    def global_shapes(self) -> list[tuple[Shape, int]]:
+        """Each bucket's shape for a global batch, and the width of its `example_ids`."""
+        return [
+            (shape._replace(rows=self._groups * shape.rows), slots(self._size, shape.rows))
+            for shape in self.buckets.shapes
+        ]
+
     def describe(self) -> str:
-        shapes = [f"{self._groups * rows} x {a}/{b}" for rows, a, b in self.buckets.shapes]
+        shapes = [f"{rows} x {a}/{b}" for (rows, a, b), _ in self.global_shapes()]
         fill = self._tokens / self.buckets.mean(lambda inputs, targets: inputs + targets)
         return (
             f"each step's {self._groups * self._size} examples are packed into the first that "

@@ -17,6 +17,7 @@ from tpuframe.plan import collectives, hlo
 from tpuframe.plan.collectives import Collective
 from tpuframe.plan.loops import trip_count
 from tpuframe.plan.partition import partition
+from tpuframe.plan.parts import OTHER, innermost_scope
 
 Key = TypeVar("Key")
 
@@ -33,6 +34,8 @@ class CountedOperation:
     computation: hlo.Computation
     instruction: hlo.Instruction
     runs: int
+    part: str
+    """The part of the model, from the innermost scope around it or around its caller."""
     open_loops: tuple[str, ...] = ()
     """The loops around it whose trip count depends on data, outermost first. Each counts once."""
 
@@ -147,27 +150,34 @@ class Counts:
 def count(program: jax.stages.Lowered | str) -> Counts:
     """Counts a program that was lowered for a TPU, or the text that `partition` gave for one."""
     module = hlo.parse(program if isinstance(program, str) else partition(program))
-    return Counts(tuple(_operations(module, module.entry, 1, ())))
+    return Counts(tuple(_operations(module, module.entry, OTHER, 1, ())))
 
 
 def _operations(
-    module: hlo.Module, computation: hlo.Computation, runs: int, open_loops: tuple[str, ...]
+    module: hlo.Module,
+    computation: hlo.Computation,
+    callers_part: str,
+    runs: int,
+    open_loops: tuple[str, ...],
 ) -> Iterator[CountedOperation]:
     for instruction in computation.instructions.values():
-        operation = CountedOperation(computation, instruction, runs, open_loops)
+        part = innermost_scope(instruction) or callers_part
+        operation = CountedOperation(computation, instruction, runs, part, open_loops)
         if operation.kind == "while":
             trips = trip_count(module, computation, instruction)
             name = instruction.op_name or instruction.name
             inside = (runs, (*open_loops, name)) if trips is None else (runs * trips, open_loops)
             for callee in module.called(instruction, "condition", "body"):
-                yield from _operations(module, callee, *inside)
+                yield from _operations(module, callee, part, *inside)
         elif operation.kind == "conditional":
             branches = module.called(instruction, *_BRANCH_KEYS)
-            counted = (list(_operations(module, branch, runs, open_loops)) for branch in branches)
+            counted = (
+                list(_operations(module, branch, part, runs, open_loops)) for branch in branches
+            )
             yield from max(counted, key=_bytes_written)
         elif operation.kind == "call":
             (callee,) = module.called(instruction, "to_apply")
-            yield from _operations(module, callee, runs, open_loops)
+            yield from _operations(module, callee, part, runs, open_loops)
         elif operation.kind not in _BOOKKEEPING and not operation.kind.startswith(_SHARDING_MARKS):
             yield operation
 

@@ -30,22 +30,17 @@ def part_of(module: Module, computation: Computation, instruction: Instruction) 
     return OTHER
 
 
-def scope_of(instruction: Instruction) -> str:
-    """The part of an instruction that the compiler has not yet fused or added."""
-    return _innermost_scope(instruction) or OTHER
-
-
 def _own_part(module: Module, instruction: Instruction) -> str | None:
     """A fusion's cost follows its matmul, if it has one, whatever else is fused to it."""
     fused = [inner for _, inner in module.fused(instruction)]
     matmuls = [inner for inner in fused if inner.opcode == "convolution"]
     for candidates in (matmuls, [instruction], fused):
-        scopes = collections.Counter(filter(None, map(_innermost_scope, candidates)))
+        scopes = collections.Counter(filter(None, map(innermost_scope, candidates)))
         if scopes:
             return scopes.most_common(1)[0][0]
     return None
 
 
-def _innermost_scope(instruction: Instruction) -> str | None:
+def innermost_scope(instruction: Instruction) -> str | None:
     words = re.split(r"[/();]", instruction.op_name)
     return next((word for word in reversed(words) if word in PARTS), None)

@@ -13,13 +13,18 @@ from tpuframe.parallel.chips import Chip
 from tpuframe.plan import collectives, fusion, mosaic
 from tpuframe.plan.cost import Estimate, Operation
 from tpuframe.plan.counts import CountedOperation, Counts
-from tpuframe.plan.parts import scope_of
 from tpuframe.plan.rates import Rates
 
 Kind = Literal["matmul", "kernel", "beside_matmul", "memory"]
 
-#: The compiler's cycles over the roofline's. `benchmarks/step_time.py` fits them.
-FACTORS: Mapping[Kind, float] = {"matmul": 1.0, "kernel": 1.0, "beside_matmul": 1.0, "memory": 1.0}
+#: The compiler's cycles over the roofline's, as `benchmarks/step_time.py` fits them. Most of the
+#: elementwise work beside a matmul is fused into it. Other passes through HBM are not fitted.
+FACTORS: Mapping[Kind, float] = {
+    "matmul": 1.2,
+    "kernel": 1.43,
+    "beside_matmul": 0.25,
+    "memory": 1.0,
+}
 #: The share by which a compute time may differ from the compiler's estimate.
 TIME_ERROR = 0.25
 # The compiler estimates about this many cycles for even the smallest operation on arrays.
@@ -37,7 +42,7 @@ def roofline(counts: Counts, chip: Chip, devices_per_slice: int | None = None) -
     operations = [
         Operation(
             op.instruction,
-            scope_of(op.instruction),
+            op.part,
             op.runs,
             collectives=collectives.stages(op.instruction, op.collective, devices_per_slice),
         )
@@ -48,9 +53,9 @@ def roofline(counts: Counts, chip: Chip, devices_per_slice: int | None = None) -
         operations.append(
             Operation(
                 op.instruction,
-                scope_of(op.instruction),
+                op.part,
                 op.runs,
-                "kernels" if mosaic.is_kernel_call(op.instruction) else "xla",
+                "kernels" if kind == "kernel" else "xla",
                 math.ceil(cycles * FACTORS[kind]),
                 hbm_bytes,
             )
@@ -90,8 +95,6 @@ def _plain_costs(
             kind, hbm_bytes = "kernel", call.hbm_bytes
             flops = step_flops * call.steps(rates.cores) * rates.cores
         compute, transfer = flops / rates.flops_per_cycle, hbm_bytes / rates.hbm_bytes_per_cycle
-        if flops and compute < transfer:
-            kind = "memory"
         yield op, kind, max(compute, transfer, _LEAST_CYCLES), hbm_bytes
 
 

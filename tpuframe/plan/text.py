@@ -40,7 +40,9 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
 def _rough_note(report: dict[str, Any]) -> str:
     lines = ["The TPU compiler is not installed, so the HBM comes from arithmetic."]
     if not report["peak_is_lower_bound"]:
-        lines.append(f"For T5 1.1, the only family checked, it is within {ROUGH_ERROR:.0%} of the compiler's.")
+        lines.append(
+            f"For T5 1.1, the only family checked, it is within {ROUGH_ERROR:.0%} of the compiler's."
+        )
     if error := report["compute_seconds_error"]:
         lines.append(
             f"The times come from counting the step's operations. Allow {error:.0%} either way "

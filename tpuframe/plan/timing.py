@@ -29,6 +29,7 @@ def with_program(plan: Plan) -> Plan:
     shapes: Sequence[StepShape] = ()
     warnings = []
     try:
+        config = config.for_training()
         config = _with_steps(config, mesh)
         context = config.context(mesh, config.train.global_batch_size or 0)
         hosts = config.tpu.hosts_per_slice * config.tpu.num_slices
@@ -83,7 +84,7 @@ def _with_steps(config: RunConfig, mesh: Mesh) -> RunConfig:
     """Turns `train.epochs` into steps, as `train` does."""
     context = config.context(mesh, config.train.global_batch_size or 0)
     return with_length(
-        config.for_training(),
+        config,
         None,
         lambda: config.steps_per_epoch(context) or config.job(context).steps_per_epoch,
     )

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,6 +16,8 @@ from tpuframe.checkpoint.run_directory import is_run_directory
 from tpuframe.config import Problem
 from tpuframe.data import DataConfig, EvalBatches, Tokenizer, TrainingBatches
 from tpuframe.data.corpus.prepared import prepare
+from tpuframe.data.repacking import RepackedBatches
+from tpuframe.data.shapes import Shape
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.layers import Execution
@@ -32,7 +34,7 @@ from tpuframe.parallel.memory import MemoryConfig, Work
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.pretrained.saved_run import SavedRun
 from tpuframe.storage import to_path
-from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
+from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs, StepShape
 from tpuframe.tasks.reader_version import saved_reader_version
 from tpuframe.tasks.text.batches import compile_cost, repacked, tiling_on
 from tpuframe.tasks.text.inheritance import with_inherited
@@ -153,12 +155,36 @@ class TextRunConfig(RunConfig):
         return read_fitted(self, source._replace(read=read), targets)
 
     def step_inputs(self, context: JobContext) -> StepInputs:
-        task, rows = self.text_task(context.mesh), context.global_batch_size
-        inputs, targets = self.data.lengths()
-        lengths = dict.fromkeys(INPUT_KEYS, inputs) | dict.fromkeys(TARGET_KEYS, targets)
-        batch = {key: jax.ShapeDtypeStruct((rows, n), jnp.int32) for key, n in lengths.items()}
-        flops = rows * task.config.training_flops(inputs, targets)
-        return StepInputs(task, batch, task.spec, rows * (inputs + targets), flops)
+        padded = Shape(context.global_batch_size, *self.data.lengths())
+        return _step_inputs(self.text_task(context.mesh), padded, int(self._may_repack))
+
+    def step_shapes(self, context: JobContext) -> Sequence[StepShape]:
+        if not self._may_repack:
+            return ()
+        task = self.text_task(context.mesh)
+        with contextlib.closing(self._training_batches(self.open_tokenizer(), context)) as batches:
+            packed = self._repacked(batches, context.mesh, task.spec)
+        if packed is None:
+            return ()
+        return [
+            StepShape(_step_inputs(task, shape, slots), share, "{} x {}/{}".format(*shape))
+            for (shape, slots), share in zip(
+                packed.global_shapes(), packed.buckets.shares, strict=True
+            )
+        ]
+
+    @property
+    def _may_repack(self) -> bool:
+        return self.data.repack and not self.data.pack
+
+    def _repacked(
+        self, batches: TrainingBatches, mesh: Mesh, attention: str | None
+    ) -> RepackedBatches | None:
+        compiles = compile_cost(mesh, self.train.steps, self.optimizer.decay_steps)
+        flops = self.model.architecture().training_flops
+        return repacked(
+            batches, tiling_on(mesh, attention), flops, self.train.microbatches, compiles
+        )
 
     def text_task(self, mesh: Mesh) -> TextTask:
         memory, has_source = self.memory_settings, self.model.pretrained is not None
@@ -204,9 +230,8 @@ class TextRunConfig(RunConfig):
         rows, microbatches = context.global_batch_size, self.train.microbatches
         tiling = tiling_on(context.mesh, inputs.attention) if self.data.repack else None
         batches, packed, held_out = self._training_batches(tokenizer, context), None, None
-        if tiling and not self.data.pack:
-            compiles = compile_cost(context.mesh, self.train.steps, self.optimizer.decay_steps)
-            packed = repacked(batches, tiling, architecture.training_flops, microbatches, compiles)
+        if self._may_repack:
+            packed = self._repacked(batches, context.mesh, inputs.attention)
         if self.data.has_eval:
             held_out = EvalBatches(
                 self.data,
@@ -250,3 +275,13 @@ class TextRunConfig(RunConfig):
         facts.pop("model.attention_dropout_rate", None)
         facts |= {"model.pretrained": self.model.pretrained, "lora.rank": self.lora.rank}
         return facts | ({"lora.alpha": self.lora.alpha} if self.lora.rank else {})
+
+
+def _step_inputs(task: TextTask, shape: Shape, slots: int) -> StepInputs:
+    """`slots` is the most examples in a repacked row, or 0 for a batch that is not repacked."""
+    rows, inputs, targets = shape
+    widths = dict.fromkeys(INPUT_KEYS, inputs) | dict.fromkeys(TARGET_KEYS, targets)
+    widths |= {"example_ids": slots} if slots else {}
+    batch = {key: jax.ShapeDtypeStruct((rows, n), jnp.int32) for key, n in widths.items()}
+    flops = rows * task.config.training_flops(inputs, targets)
+    return StepInputs(task, batch, task.spec, rows * (inputs + targets), flops)
