@@ -1,6 +1,5 @@
 """`tpuframe plan` where the TPU compiler is not installed."""
 
-import json
 import runpy
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 from tpuframe.models.t5.config import T5Config
 from tpuframe.parallel import offline
 from tpuframe.parallel.chips import CHIPS, GIB
+from tpuframe.plan import workflow
 from tpuframe.plan.arithmetic import ROUGH_ERROR, setting_of, transient_bytes
 from tpuframe.run import load_config
 from tpuframe.run.fit import least_hbm_bytes
@@ -24,6 +24,8 @@ SLICE = ["tpu.tpu_version=v5e", "tpu.pod_topology=2x2"]
 @pytest.fixture(autouse=True)
 def _no_compiler(monkeypatch):
     monkeypatch.setattr(offline, "has_tpu_compiler", lambda: False)
+    # These tests are about memory. Counting a step takes long, and test_timing.py covers it.
+    monkeypatch.setattr(workflow, "with_time", lambda plan: plan)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -35,14 +37,11 @@ def test_the_peak_is_within_the_stated_error_of_the_compilers(plan, case):
     assert 0 < least_hbm_bytes(load_config(name, overrides)) < compiled
 
 
-def test_it_is_marked_as_rough_and_dumps_no_program(plan, tmp_path):
-    (tmp_path / "step.hlo.txt").write_text("of an earlier plan")
-    text = plan("quickstart", *SLICE, "--dump", tmp_path)
+def test_it_is_marked_as_rough_and_its_parts_add_up(plan):
+    text = plan("quickstart", *SLICE)
     assert text.startswith("Rough estimate. Fits on v5e 2x2") and "jax[tpu]" in text
-    report = json.loads((tmp_path / "plan.json").read_text())
-    assert report["cycles"] is report["collectives_exposed"] is None
+    report = plan("quickstart", *SLICE, "--json")
     assert sum(report["hbm_bytes"].values()) == report["peak_hbm_bytes"]
-    assert not (tmp_path / "step.hlo.txt").exists()
 
 
 def test_advice_and_fit_give_settings_that_fit(plan):

@@ -11,6 +11,7 @@ from tpuframe.plan.planner import Plan
 from tpuframe.plan.profile import parts_table, table
 
 _OVERRIDES_WIDTH = 72
+_NOTE_WIDTH = 100
 
 
 def as_text(plan: Plan, report: dict[str, Any]) -> str:
@@ -38,18 +39,19 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
 
 
 def _rough_note(report: dict[str, Any]) -> str:
-    lines = ["The TPU compiler is not installed, so the HBM comes from arithmetic."]
+    sentences = ["The TPU compiler is not installed, so the HBM comes from arithmetic."]
     if not report["peak_is_lower_bound"]:
-        lines.append(
-            f"For T5 1.1, the only family checked, it is within {ROUGH_ERROR:.0%} of the compiler's."
+        sentences.append(
+            f"For T5 1.1, the only family checked, it is within {ROUGH_ERROR:.0%} of the "
+            "compiler's."
         )
     if error := report["compute_seconds_error"]:
-        lines.append(
-            f"The times come from counting the step's operations. Allow {error:.0%} either way "
-            "against the compiler's estimate;\nonly T5 1.1 was checked."
+        sentences.append(
+            "The times come from counting the step's operations. For T5 1.1 the compute time is "
+            f"within {error:.0%} of the compiler's estimate; other models may be further off."
         )
-    lines.append("For the compiler's own figures, on Linux x86-64: pip install 'jax[tpu]'")
-    return "\n".join(lines)
+    remedy = "For the compiler's own figures, on Linux x86-64: pip install 'jax[tpu]'"
+    return f"{textwrap.fill(' '.join(sentences), _NOTE_WIDTH)}\n{remedy}"
 
 
 def _seconds_by_part(report: dict[str, Any]) -> str:

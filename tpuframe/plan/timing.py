@@ -29,7 +29,6 @@ def with_program(plan: Plan) -> Plan:
     shapes: Sequence[StepShape] = ()
     warnings = []
     try:
-        config = config.for_training()
         config = _with_steps(config, mesh)
         context = config.context(mesh, config.train.global_batch_size or 0)
         hosts = config.tpu.hosts_per_slice * config.tpu.num_slices
@@ -83,11 +82,12 @@ def with_time(plan: Plan) -> Plan:
 def _with_steps(config: RunConfig, mesh: Mesh) -> RunConfig:
     """Turns `train.epochs` into steps, as `train` does."""
     context = config.context(mesh, config.train.global_batch_size or 0)
-    return with_length(
-        config,
-        None,
-        lambda: config.steps_per_epoch(context) or config.job(context).steps_per_epoch,
-    )
+
+    def steps_per_epoch() -> float | None:
+        trained = config.for_training()
+        return trained.steps_per_epoch(context) or trained.job(context).steps_per_epoch
+
+    return with_length(config, None, steps_per_epoch)
 
 
 def _commonest(shapes: Sequence[StepShape]) -> StepShape:

@@ -161,9 +161,10 @@ class TextRunConfig(RunConfig):
     def step_shapes(self, context: JobContext) -> Sequence[StepShape]:
         if not self._may_repack:
             return ()
-        task = self.text_task(context.mesh)
-        with contextlib.closing(self._training_batches(self.open_tokenizer(), context)) as batches:
-            packed = self._repacked(batches, context.mesh, task.spec)
+        config = self.for_training()
+        task, tokenizer = config.text_task(context.mesh), config.open_tokenizer()
+        with contextlib.closing(config._training_batches(tokenizer, context)) as batches:
+            packed = config._repacked(batches, context.mesh, task.spec)
         if packed is None:
             return ()
         return [
