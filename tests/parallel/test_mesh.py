@@ -12,6 +12,8 @@ from tpuframe.parallel.offline import offline_devices
 from tpuframe.parallel.sharding import logical_axis_rules, partition_spec, spread
 from tpuframe.run import load_config
 
+XXL = "model.preset=t5-1.1-xxl tpu.memory_optimization=memory"
+
 
 @pytest.mark.parametrize(
     ("axes", "shape"),
@@ -26,9 +28,16 @@ def test_spare_devices_go_to_data_then_fsdp(axes, shape):
     ("overrides", "shape", "batch"),
     [
         ("v5e 8 model.preset=t5-1.1-base", (8, 1, 1), 128),
-        ("v5e 8 model.preset=t5-1.1-large", (4, 2, 1), 128),
-        ("v5e 8 model.preset=t5-1.1-large optimizer.name=adamw", (2, 4, 1), 128),
-        ("v5p 16 model.preset=t5-1.1-large", (8, 1, 1), 256),
+        ("v5e 8 model.preset=t5-1.1-large", (8, 1, 1), 128),
+        ("v5e 8 model.preset=t5-1.1-base tpu.memory_optimization=speed", (8, 1, 1), 128),
+        ("v5e 8 model.preset=t5-1.1-large mesh.fsdp=2", (4, 2, 1), 128),
+        # A v5p chip holds XXL's bfloat16 weights whole, which saves gathering them for each pass.
+        (f"v5p 2048 {XXL} tpu.batch_size_per_core=8", (1024, 1, 1), 16384),
+        # With two rows a chip, activations are cheaper to send than weights.
+        (f"v5p 2048 {XXL} train.global_batch_size=2048", (512, 1, 2), 2048),
+        # No side of a weight divides by 192, so the data axis alone would not split the state.
+        (f"v5p 384 {XXL} tpu.batch_size_per_core=8", (12, 16, 1), 3072),
+        # Where no mesh fits, the state takes at most a quarter of HBM if it can.
         ("v5e 256 model.preset=t5-1.1-xxl", (8, 32, 1), 4096),
         ("v5e 16 model.preset=t5-1.1-xxl tpu.num_slices=2", (2, 16, 1), 512),
         ("v5e 8 model.preset=t5-1.1-base train.global_batch_size=2", (2, 1, 4), 2),

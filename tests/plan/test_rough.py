@@ -9,9 +9,9 @@ from tpuframe.models.t5.config import T5Config
 from tpuframe.parallel import offline
 from tpuframe.parallel.chips import CHIPS, GIB
 from tpuframe.plan import workflow
-from tpuframe.plan.arithmetic import ROUGH_ERROR, setting_of, transient_bytes
 from tpuframe.run import load_config
 from tpuframe.run.fit import least_hbm_bytes
+from tpuframe.tasks.arithmetic import ROUGH_ERROR, setting_of, transient_bytes
 from tpuframe.tasks.text.config import TextRunConfig
 
 CASES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/train_step.py"))["CASES"]

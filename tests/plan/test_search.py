@@ -6,9 +6,9 @@ import pytest
 
 from tpuframe.parallel.chips import CHIPS, GIB
 from tpuframe.plan import search
-from tpuframe.plan.arithmetic import ROUGH_ERROR, guess
 from tpuframe.plan.planner import Memory, Plan
 from tpuframe.run import load_config
+from tpuframe.tasks.arithmetic import ROUGH_ERROR, guess
 
 V5E = CHIPS["v5e"]
 SLICE = ["tpu.tpu_version=v5e", "tpu.pod_topology=2x4"]

@@ -13,7 +13,6 @@ from tpuframe.data.pairs import fields_of
 from tpuframe.data.records.reader import read_fields
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.parallel.chips import Chip
-from tpuframe.plan.arithmetic import ROUGH_ERROR
 from tpuframe.plan.rough import rough_plan
 from tpuframe.plan.text import hbm_size
 from tpuframe.pretrained.saved_run import find_run
@@ -23,6 +22,7 @@ from tpuframe.run import RunConfig
 from tpuframe.run.fit import least_hbm_bytes
 from tpuframe.run.length import with_length
 from tpuframe.storage import to_path
+from tpuframe.tasks.arithmetic import ROUGH_ERROR
 
 logger = logging.getLogger(__name__)
 

@@ -67,8 +67,20 @@ def encoder_decoder_work(
 
     passes = 1 + _RECOMPUTED[memory.remat]
     streams = encoders * inputs * sizes[0].d_model, decoders * targets * sizes[1].d_model
-    # Every sublayer all-reduces its output going forward and its input going backward.
-    all_reduced = 2 * (2 * streams[0] + 3 * streams[1])
+
+    def all_reduces(size: LayerConfig, attentions: int) -> int:
+        """How often the tensor axis adds up an array as large as a layer's input."""
+        sublayers = attentions + 1
+        # Remat runs a sublayer again unless nothing in the layer's backward pass reads its output.
+        again = (sublayers - (norms_a_part == 1)) * (memory.remat in ("attention", "full"))
+        # Going backward, each projection of the input adds its own gradient: q, k, v, the cross
+        # attention's q, and the MLP's one or two.
+        projections = 3 + (attentions - 1) + 1 + size.feed_forward.startswith("gated-")
+        return sublayers + again + projections
+
+    all_reduced = all_reduces(sizes[0], 1) * streams[0] + all_reduces(sizes[1], 2) * streams[1]
+    # Every decoder layer also projects the encoder's output to keys and values.
+    all_reduced += 2 * decoders * inputs * sizes[0].d_model
     return Work(
         activation_bytes=peak,
         layer_input_bytes=element * sum(streams),

@@ -70,22 +70,40 @@ def uneven_splits(axes: MeshConfig, workload: Workload) -> list[tuple[str, str]]
     return problems
 
 
+def even_meshes(
+    axes: MeshConfig, devices: int, slices: int, workload: Workload
+) -> list[MeshConfig]:
+    """Every way to fill in the `auto` sizes that divides the model, the least split first."""
+    return [mesh for mesh in _meshes(axes, devices, slices) if not uneven_splits(mesh, workload)]
+
+
+def _meshes(axes: MeshConfig, devices: int, slices: int) -> Iterator[MeshConfig]:
+    for tensor in divisors(devices // slices):
+        for fsdp in divisors(devices // slices // tensor):
+            sizes: dict[str, Any] = {
+                "data": devices // (fsdp * tensor),
+                "fsdp": fsdp,
+                "tensor": tensor,
+            }
+            if all(getattr(axes, axis) in ("auto", size) for axis, size in sizes.items()):
+                yield dataclasses.replace(axes, **sizes)
+
+
 def choose_shape(
     axes: MeshConfig, devices: int, slices: int, hbm_bytes: int | None, workload: Workload
 ) -> tuple[int, int, int]:
-    """The (data, fsdp, tensor) sizes: the least splitting of weights that leaves room in HBM."""
+    """The (data, fsdp, tensor) sizes: the least splitting of weights that leaves room in HBM.
+
+    This is the choice where a step's time cannot be estimated.
+    """
     if problems := uneven_splits(axes, workload):
         raise ConfigError(problems)
-    shapes = [
-        (devices // (fsdp * tensor), fsdp, tensor)
-        for tensor in divisors(devices // slices)
-        for fsdp in divisors(devices // slices // tensor)
+    shapes: list[Any] = [
+        tuple(getattr(m, axis) for axis in AXES) for m in _meshes(axes, devices, slices)
     ]
-    wanted = (axes.data, axes.fsdp, axes.tensor)
-    shapes = [s for s in shapes if all(w in ("auto", n) for w, n in zip(wanted, s, strict=True))]
     if not shapes:
         across = f", and only data may cross the {slices} slices" if slices > 1 else ""
-        asked = " x ".join(f"{axis}={size}" for axis, size in zip(AXES, wanted, strict=True))
+        asked = " x ".join(f"{axis}={getattr(axes, axis)}" for axis in AXES)
         message = f"{asked} must multiply to the {devices} device(s) in use{across}."
         hint = " To simulate more, set tpu.simulate=true and tpu.num_cores." if devices == 1 else ""
         raise ConfigError([("mesh", f"{message} Change a size or leave it at auto.{hint}")])

@@ -9,13 +9,13 @@ from typing import Any, Literal
 import jax
 
 from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.rates import Rates
 from tpuframe.plan import collectives, hlo, mosaic
 from tpuframe.plan.collectives import Collective
 from tpuframe.plan.counts import totals
 from tpuframe.plan.loops import trip_count
 from tpuframe.plan.mosaic import KernelCall
 from tpuframe.plan.parts import part_of
-from tpuframe.plan.rates import Rates
 from tpuframe.plan.schedules import Schedule, read_schedules
 
 Category = Literal["xla", "kernels", "unestimated"]

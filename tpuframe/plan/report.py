@@ -6,13 +6,13 @@ from typing import Any
 
 from tpuframe.parallel.chips import format_topology
 from tpuframe.plan.advice import advice
-from tpuframe.plan.arithmetic import ROUGH_ERROR, setting_of
 from tpuframe.plan.cost import Estimate, KernelCost
 from tpuframe.plan.counts import Counts
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.roofline import TIME_ERROR
 from tpuframe.plan.search import overrides
 from tpuframe.run import RunConfig
+from tpuframe.tasks.arithmetic import ROUGH_ERROR, setting_of
 
 FORMAT_VERSION = 1
 _COST_KEYS = (

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.rates import Rates
 from tpuframe.plan import collectives, fusion, mosaic
 from tpuframe.plan.cost import Estimate, Operation
 from tpuframe.plan.counts import CountedOperation, Counts
-from tpuframe.plan.rates import Rates
 
 Kind = Literal["matmul", "kernel", "beside_matmul", "memory"]
 

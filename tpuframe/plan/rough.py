@@ -6,10 +6,10 @@ import jax
 
 from tpuframe.parallel.chips import Chip
 from tpuframe.plan.absent import absent_mesh
-from tpuframe.plan.arithmetic import setting_of, transient_bytes
 from tpuframe.plan.planner import Plan, bytes_per_device, state_memory
 from tpuframe.run import RunConfig
 from tpuframe.run.lowering import describe_step
+from tpuframe.tasks.arithmetic import setting_of, transient_bytes
 
 
 def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:

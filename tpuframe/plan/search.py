@@ -9,10 +9,10 @@ from typing import get_args
 from tpuframe.errors import ConfigError
 from tpuframe.parallel.chips import GIB, Chip
 from tpuframe.parallel.memory import PRESETS, Remat
-from tpuframe.parallel.mesh_config import AXES, MeshConfig, divisors, uneven_splits
-from tpuframe.plan.arithmetic import ROUGH_ERROR, Setting, guess, setting_of
+from tpuframe.parallel.mesh_config import AXES, MeshConfig, divisors, even_meshes
 from tpuframe.plan.planner import Plan
 from tpuframe.run import RunConfig
+from tpuframe.tasks.arithmetic import ROUGH_ERROR, Setting, guess, setting_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Candidates:
         self.config, self.chip = config, chip
         self.guesses = {s: guess(config, s, chip) for s in _settings(config, chip)}
         self.remaining = sorted(self.guesses, key=lambda setting: self.guesses[setting].seconds)
-        self.smallest = min(self.remaining, key=lambda setting: sum(self.guesses[setting][:2]))
+        self.smallest = min(self.remaining, key=lambda setting: self.guesses[setting].peak_bytes)
         self._prune(1 - ROUGH_ERROR, chip.hbm_bytes_per_device)
 
     def learn(self, plan: Plan) -> None:
@@ -88,10 +88,10 @@ def search(config: RunConfig, chip: Chip, plan_of: Callable[[RunConfig], Plan]) 
 def _outcome(plan: Plan) -> str:
     if not plan.fits:
         return f"it does not fit, by {plan.memory.shortfall / GIB:,.2f} GiB"
+    fits = f"it fits in {'roughly ' if plan.is_rough else ''}{plan.memory.peak / GIB:.2f} GiB"
     if plan.estimate is None:
-        return f"it fits in roughly {plan.memory.peak / GIB:.2f} GiB"
-    milliseconds = plan.estimate.seconds_exposed * 1e3
-    return f"it fits in {plan.memory.peak / GIB:.2f} GiB; estimated step {milliseconds:,.2f} ms"
+        return fits
+    return f"{fits}; estimated step {plan.estimate.seconds_exposed * 1e3:,.2f} ms"
 
 
 def _rank(plan: Plan) -> tuple[int, float]:
@@ -153,14 +153,12 @@ def _settings(config: RunConfig, chip: Chip) -> Iterator[Setting]:
             for remat, count in itertools.product(_REMATS, chunks)
         ]
     devices, batch = own.data * own.fsdp * own.tensor, config.train.global_batch_size or 1
-    per_slice = devices // config.tpu.num_slices
-    for tensor in divisors(per_slice):
-        for fsdp in divisors(per_slice // tensor):
-            data = devices // (fsdp * tensor)
-            if batch % (data * fsdp) or uneven_splits(MeshConfig(data, fsdp, tensor), workload):
-                continue
-            for count, memory in itertools.product(divisors(batch // (data * fsdp)), memories):
-                yield Setting(data, fsdp, tensor, count, memory)
+    for mesh in even_meshes(MeshConfig(), devices, config.tpu.num_slices, workload):
+        setting = setting_of(config, mesh)
+        if batch % setting.batch_shards:
+            continue
+        for count, memory in itertools.product(divisors(batch // setting.batch_shards), memories):
+            yield dataclasses.replace(setting, microbatches=count, memory=memory)
 
 
 def _splits_further(setting: Setting, other: Setting) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tpuframe.parallel.chips import GIB
-from tpuframe.plan.arithmetic import ROUGH_ERROR
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.profile import parts_table, table
+from tpuframe.tasks.arithmetic import ROUGH_ERROR
 
 _OVERRIDES_WIDTH = 72
 _NOTE_WIDTH = 100

@@ -19,6 +19,7 @@ from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
 from tpuframe.parallel.mesh import arrange_mesh, device_memory
 from tpuframe.parallel.mesh_config import MeshConfig, Workload, choose_shape, uneven_splits
 from tpuframe.parallel.tpu_config import TPUConfig
+from tpuframe.tasks.auto_mesh import fastest_mesh
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.optimizer import OptimizerConfig
@@ -178,7 +179,9 @@ class RunConfig(Section, abc.ABC):
         """With the mesh sizes and the global batch size on `devices` devices written out."""
         mesh, batch = self._mesh_and_batch(devices, chip, hbm_bytes)
         train = dataclasses.replace(self.train, global_batch_size=batch)
-        return dataclasses.replace(self, mesh=mesh, train=train)
+        config = dataclasses.replace(self, train=train)
+        fastest = fastest_mesh(config, devices, chip) if chip else None
+        return dataclasses.replace(config, mesh=fastest or mesh)
 
     def placed_on(self, devices: Sequence[jax.Device]) -> tuple[Self, Mesh, int]:
         """The fully resolved config, its mesh over `devices`, and its global batch size."""
@@ -190,6 +193,7 @@ class RunConfig(Section, abc.ABC):
     def _mesh_and_batch(
         self, devices: int, chip: Chip | None, hbm_bytes: int | None = None
     ) -> tuple[MeshConfig, int]:
+        """The least split mesh that leaves room in HBM, and the global batch."""
         tpu, microbatches = self.tpu, self.train.microbatches
         cores = devices * chip.cores // chip.devices if chip else devices
         batch = self.train.global_batch_size or tpu.batch_size_per_core * cores
