@@ -6,6 +6,7 @@ import json
 import math
 
 from tpuframe.cli import train
+from tpuframe.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_price,
         metavar="USD",
         help="the price of one chip for an hour, to give the cost in money",
+    )
+    parser.add_argument(
+        "--generate", action="store_true", help="plan decoding, as `generate` runs it, not training"
     )
     parser.add_argument(
         "--fit",
@@ -39,12 +43,21 @@ def _price(text: str) -> float:
 
 def run(args: argparse.Namespace) -> None:
     from tpuframe.parallel import pod
+    from tpuframe.plan import generation
     from tpuframe.plan.dump import prepare_folder, write_dump
     from tpuframe.plan.text import as_text
     from tpuframe.plan.workflow import load_for_planning, plan_run
 
+    if args.generate and (args.fit or args.measure):
+        raise UserError("--fit and --measure are for the train step; drop them or --generate.")
     config = load_for_planning(args.config, args.overrides, args.measure)
     folder = prepare_folder(args.dump) if args.dump is not None else None
+    if args.generate:
+        decoding = generation.plan_generation(config, args.price)
+        print(json.dumps(decoding.summary) if args.json else generation.as_text(decoding.summary))
+        if folder:
+            generation.write_dump(folder, decoding)
+        return
     plan, summary = plan_run(config, fit=args.fit, measured=args.measure, price=args.price)
     if pod.is_leader():
         print(json.dumps(summary) if args.json else as_text(plan, summary), flush=True)

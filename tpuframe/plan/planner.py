@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import jax
 
 from tpuframe.errors import RunError
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
+from tpuframe.parallel.sharding import bytes_per_device
 from tpuframe.plan.cost import Estimate, estimate
 from tpuframe.plan.counts import Counts
 from tpuframe.run import RunConfig, lower_train_step
@@ -107,10 +107,6 @@ def state_memory(step: Step, chip: Chip) -> Memory:
     whole = sum(x.size * x.dtype.itemsize for x in step.weights + step.optimizer_state)
     capacity = chip.hbm_bytes_per_device
     return Memory(weights + optimizer, capacity, weights, optimizer, True, whole // step.mesh.size)
-
-
-def bytes_per_device(arrays: Sequence[Any]) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 def _memory_from_refusal(message: str, state: Memory) -> Memory:

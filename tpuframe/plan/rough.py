@@ -5,8 +5,9 @@ import dataclasses
 import jax
 
 from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.sharding import bytes_per_device
 from tpuframe.plan.absent import absent_mesh
-from tpuframe.plan.planner import Plan, bytes_per_device, state_memory
+from tpuframe.plan.planner import Plan, state_memory
 from tpuframe.run import RunConfig
 from tpuframe.run.lowering import describe_step
 from tpuframe.tasks.arithmetic import setting_of, transient_bytes

@@ -1,6 +1,7 @@
 """A plan's report as text."""
 
 import textwrap
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ _NOTE_WIDTH = 100
 
 def as_text(plan: Plan, report: dict[str, Any]) -> str:
     """`report` is the plan's `summary`, with whatever `--fit` and `--measure` have added."""
-    sections = [_verdict(report), _setup(plan, report)]
+    sections = [verdict(report), _setup(plan, report)]
     if "tried" in report and not report["fits"]:
         sections.insert(0, "No setting that was tried fits. This is the one that comes nearest.")
     if plan.estimate:
@@ -30,7 +31,7 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
     if measured := report.get("measured"):
         note = "" if "TPU" in measured["device_kind"] else " This says nothing about a TPU."
         sections.append(
-            f"Measured on {measured['device_kind']}: {_duration(measured['step_seconds'])} a step, "
+            f"Measured on {measured['device_kind']}: {duration(measured['step_seconds'])} a step, "
             f"over {measured['steps']} steps.{note}"
         )
     if "tried" in report:
@@ -56,11 +57,11 @@ def _rough_note(report: dict[str, Any]) -> str:
 
 def _seconds_by_part(report: dict[str, Any]) -> str:
     parts, total = report["compute_seconds_by_part"].items(), report["compute_seconds"]
-    rows = [(part, _duration(seconds), f"{seconds / total:.0%}") for part, seconds in parts]
+    rows = [(part, duration(seconds), f"{seconds / total:.0%}") for part, seconds in parts]
     return table(["Compute", "a step", "share"], rows)
 
 
-def _verdict(report: dict[str, Any]) -> str:
+def verdict(report: dict[str, Any]) -> str:
     target = " ".join(filter(None, [report["chip"], report["topology"]]))
     about = "at least " if report["peak_is_lower_bound"] else "about " * report["rough"]
     peak, capacity = hbm_size(report["peak_hbm_bytes"]), hbm_size(report["hbm_capacity_bytes"])
@@ -95,31 +96,46 @@ def _setup(plan: Plan, report: dict[str, Any]) -> str:
         "Memory": settings(report["memory"]),
         "Attention": report["attention"],
     }
-    if plan.estimate:
-        kinds = report["collective_bytes_by_kind"].items()
-        lines["Collectives"] = "; ".join(
-            [f"{_megabytes(report['collective_bytes'])} a step"]
+    return labelled(lines | (cost_lines(report, "step") if plan.estimate else {}))
+
+
+def cost_lines(report: dict[str, Any], unit: str) -> dict[str, str]:
+    """What one `unit`, a step or a token, exchanges and takes."""
+    kinds = report["collective_bytes_by_kind"].items()
+    lines = {
+        "Collectives": "; ".join(
+            [f"{_megabytes(report['collective_bytes'])} a {unit}"]
             + [f"{kind} {_megabytes(size)}" for kind, size in kinds]
-        )
-        lines["Estimated"] = (
-            f"compute {_duration(report['compute_seconds'])}, "
-            f"collectives {_duration(report['collective_seconds'])}"
-        )
+        ),
+        "Estimated": (
+            f"compute {duration(report['compute_seconds'])}, "
+            f"collectives {duration(report['collective_seconds'])}"
+        ),
+    }
     if counts := report["counts"]:
         kinds = ("gathers", "scatters", "sorts", "cumulative_scans")
         lines["Counted"] = ", ".join(f"{key.replace('_', ' ')} {counts[key]:,}" for key in kinds)
+    return lines
+
+
+def labelled(lines: dict[str, str]) -> str:
     return "\n".join(f"{label:<12} {text}" for label, text in lines.items() if text)
 
 
 def _speed_table(report: dict[str, Any]) -> str:
     rows = (
-        ("Step time", "step_seconds", _duration),
+        ("Step time", "step_seconds", duration),
         ("Tokens a second", "tokens_per_second", "{:,.0f}".format),
         ("MFU", "mfu", "{:.1%}".format),
-        (f"Time for {report['steps'] or 0:,} steps", "seconds_to_finish", _duration),
+        (f"Time for {report['steps'] or 0:,} steps", "seconds_to_finish", duration),
         ("Chip-hours", "chip_hours", amount),
         (f"Cost at ${report['price'] or 0:g} a chip-hour", "cost", lambda x: f"${amount(x)}"),
     )
+    return speed_table(report, rows)
+
+
+def speed_table(report: dict[str, Any], rows: Iterable[tuple[str, str, Callable[..., str]]]) -> str:
+    """Each row has a label, a key of the report's speeds, and the way to show its value."""
     hidden, exposed = report["collectives_hidden"], report["collectives_exposed"]
     return table(
         ["Estimates, not timings", "collectives hidden", "collectives exposed"],
@@ -138,8 +154,8 @@ def _search_text(report: dict[str, Any]) -> list[str]:
     for tried in report["tried"]:
         own = " ".join(word for word in tried["overrides"] if word not in shared)
         first, *rest = textwrap.wrap(own, _OVERRIDES_WIDTH, subsequent_indent="  ") or [""]
-        verdict = "fits" if tried["fits"] else "does not fit"
-        step = _duration(tried["step_seconds"]) if tried["step_seconds"] else verdict
+        fits = "fits" if tried["fits"] else "does not fit"
+        step = duration(tried["step_seconds"]) if tried["step_seconds"] else fits
         rows += [(first, hbm_size(tried["peak_hbm_bytes"]), step), *((x, "", "") for x in rest)]
     last = "Rough verdict" if report["rough"] else "Estimated step"
     sections = [table(["Tried", "HBM", last], rows)] if len(rows) > 1 else []
@@ -164,7 +180,7 @@ def _megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"

@@ -20,6 +20,7 @@ from tpuframe.data.repacking import RepackedBatches
 from tpuframe.data.shapes import Shape
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.decoding import GenerationConfig
+from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.layers import Execution
 from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.config import ModelConfig
@@ -37,6 +38,7 @@ from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs, StepShape
 from tpuframe.tasks.reader_version import saved_reader_version
 from tpuframe.tasks.text.batches import compile_cost, repacked, tiling_on
+from tpuframe.tasks.text.generation import decode_inputs
 from tpuframe.tasks.text.inheritance import with_inherited
 from tpuframe.tasks.text.outputs import TextGenerator, TrainingEvaluation
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
@@ -187,6 +189,9 @@ class TextRunConfig(RunConfig):
             batches, tiling_on(mesh, attention), flops, self.train.microbatches, compiles
         )
 
+    def decode_inputs(self, devices: Sequence[jax.Device]) -> DecodeInputs:
+        return decode_inputs(self, devices)
+
     def text_task(self, mesh: Mesh) -> TextTask:
         memory, has_source = self.memory_settings, self.model.pretrained is not None
         fastest = fastest_spec(chip_for_device_kind(mesh.devices.flat[0].device_kind))
@@ -268,7 +273,9 @@ class TextRunConfig(RunConfig):
 
     def text_generator(self, tokenizer: Tokenizer, mesh: Mesh, batch_size: int) -> TextGenerator:
         options = compiler_options(self.tpu.xla_optimization_level, mesh.devices.flat[0].platform)
-        return TextGenerator(tokenizer, self.generate, batch_size, self.seed, options)
+        return TextGenerator(
+            tokenizer, self.generate, batch_size, self.seed, options, self.tpu.chip
+        )
 
     def _identity(self) -> dict[str, Any]:
         facts = {f"model.{key}": x for key, x in self.model.architecture().to_mapping().items()}
