@@ -1,5 +1,6 @@
 """The search, against a stand-in for the compiler."""
 
+import dataclasses
 import types
 
 import pytest
@@ -19,7 +20,7 @@ def placed(*overrides):
     return config.placed(8, V5E)
 
 
-def searched(config, activation_scale=1 - ROUGH_ERROR):
+def searched(config, activation_scale=1 - ROUGH_ERROR, with_time=lambda plan: plan):
     """Searches a chip on which activations are this multiple of what arithmetic says."""
 
     def plan_of(config):
@@ -30,7 +31,7 @@ def searched(config, activation_scale=1 - ROUGH_ERROR):
             return Plan(step, V5E, memory)
         return Plan(step, V5E, memory, "program", types.SimpleNamespace(seconds_exposed=seconds))
 
-    return search.search(config, V5E, plan_of)
+    return search.search(config, V5E, plan_of, with_time)
 
 
 def test_with_room_to_spare_nothing_is_recomputed_or_split():
@@ -38,6 +39,18 @@ def test_with_room_to_spare_nothing_is_recomputed_or_split():
     best, *others = (search.setting_of(plan.step.config) for plan in searched(config))
     assert (best.data, best.microbatches, best.memory.remat) == (8, 1, "none")
     assert search.setting_of(config) in others
+
+
+def test_the_estimate_of_the_finalists_overrules_arithmetic():
+    def backwards(plan):
+        estimate = types.SimpleNamespace(seconds_exposed=1 / plan.estimate.seconds_exposed)
+        return dataclasses.replace(plan, estimate=estimate)
+
+    by_arithmetic, by_estimate = (
+        [search.setting_of(plan.step.config) for plan in plans]
+        for plans in (searched(placed()), searched(placed(), with_time=backwards))
+    )
+    assert len(by_arithmetic) > 1 and by_estimate[-1] == by_arithmetic[0]
 
 
 def test_arithmetic_prunes_before_anything_is_compiled():

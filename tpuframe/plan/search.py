@@ -61,18 +61,29 @@ class Candidates:
         self.remaining = list(filter(may_fit, self.remaining))
 
 
-def search(config: RunConfig, chip: Chip, plan_of: Callable[[RunConfig], Plan]) -> list[Plan]:
+def search(
+    config: RunConfig,
+    chip: Chip,
+    plan_of: Callable[[RunConfig], Plan],
+    with_time: Callable[[Plan], Plan] = lambda plan: plan,
+) -> list[Plan]:
     """Every plan that was tried for a placed config, the best first.
 
     The config's own setting is among them unless arithmetic rules it out. The best is the fastest
-    with collectives exposed or, if none fits, the one that comes nearest.
+    with collectives exposed or, if none fits, the one that comes nearest. `with_time` gives a plan
+    that fits its estimate.
     """
+
+    def timed_plan_of(setting: Setting) -> Plan:
+        plan = plan_of(with_setting(config, setting))
+        return with_time(plan) if plan.fits else plan
+
     candidates = Candidates(config, chip)
     plans: list[Plan] = []
     for setting in itertools.islice(_worth_compiling(candidates, plans), MAX_COMPILES):
         logger.info("trying %s", " ".join(overrides(config, setting)))
         try:
-            plans.append(plan_of(with_setting(config, setting)))
+            plans.append(timed_plan_of(setting))
         except ConfigError as error:
             if setting == setting_of(config):
                 raise
@@ -81,7 +92,7 @@ def search(config: RunConfig, chip: Chip, plan_of: Callable[[RunConfig], Plan]) 
         else:
             logger.info(_outcome(plans[-1]))
             candidates.learn(plans[-1])
-    plans = plans or [plan_of(with_setting(config, candidates.smallest))]
+    plans = plans or [timed_plan_of(candidates.smallest)]
     return sorted(plans, key=_rank)
 
 

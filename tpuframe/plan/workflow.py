@@ -60,10 +60,11 @@ def plan_run(
         plan_of = functools.partial(rough_plan, devices=count, chip=chip)
 
     if fit:
-        plans = search(config.with_sources_read().placed(count, chip), chip, plan_of)
+        plans = search(config.with_sources_read().placed(count, chip), chip, plan_of, with_time)
+        plan = plans[0]
     else:
-        plans = [plan_of(config)]
-    plan = with_time(plans[0]) if plans[0].fits else plans[0]
+        plan = plan_of(config)
+        plan = with_time(plan) if plan.fits else plan
     summary = report.summary(plan, config, price)
     if fit:
         summary |= report.search_summary(plans, config)
