@@ -28,20 +28,22 @@ def with_program(plan: Plan) -> Plan:
     config, mesh = plan.step.config, plan.step.mesh
     shapes: Sequence[StepShape] = ()
     warnings = []
+    steps = None if config.train.epochs else config.train.steps
     try:
         config = _with_steps(config, mesh)
+        steps = config.train.steps
         context = config.context(mesh, config.train.global_batch_size or 0)
         hosts = config.tpu.hosts_per_slice * config.tpu.num_slices
         context = dataclasses.replace(context, process_index=0, process_count=hosts)
         shapes = config.step_shapes(context)
     except UserError as error:
         cause = " ".join(str(error).split()).removesuffix(".")
-        unknown = "the number of steps is unknown and " if config.train.steps is None else ""
+        unknown = "the number of steps is unknown and " if steps is None else ""
         warnings.append(
             f"the data was not read, so {unknown}the time is that of a step at the configured "
             f"lengths, which is the longest ({cause})"
         )
-    step = dataclasses.replace(plan.step, config=config)
+    step = plan.step
     if shapes:
         step = lower_step(config, mesh, _commonest(shapes).inputs)
         step = dataclasses.replace(
@@ -51,6 +53,8 @@ def with_program(plan: Plan) -> Plan:
         )
     elif not isinstance(step, LoweredStep):
         step = lower_step(config, mesh)
+    config = dataclasses.replace(config, train=dataclasses.replace(config.train, steps=steps))
+    step = dataclasses.replace(step, config=config)
     return dataclasses.replace(plan, step=step, shapes=tuple(shapes), warnings=tuple(warnings))
 
 
