@@ -29,7 +29,7 @@ class Pass(NamedTuple):
     hbm_bytes: int
     """What one run reads and writes."""
     is_beside_matmul: bool = False
-    """Whether it reads or feeds a matmul, into which the compiler may fuse it."""
+    """Whether it reads or feeds a matmul with weights, into which the compiler may fuse it."""
 
 
 def passes(counts: Counts) -> Iterator[Pass]:
@@ -56,13 +56,18 @@ def _passes(operations: dict[str, CountedOperation]) -> Iterator[Pass]:
         elif opcode not in _VIEWS and not is_collective and _elements(op) > 1:
             fusible[name] = op  # Scalars are left out, as they stay in registers.
         sources = [_stored(op.computation, x)[0] for x in op.computation.inputs(op.instruction)]
-        if opcode == "dot":
+        if _is_plain_matmul(op.instruction):
             beside_matmuls.update(source.name for source in sources)
-        elif any(source.opcode == "dot" for source in sources):
+        elif any(map(_is_plain_matmul, sources)):
             beside_matmuls.add(name)
     for group in _connected(fusible):
         is_beside_matmul = any(op.instruction.name in beside_matmuls for op in group)
         yield Pass(max(group, key=_elements), _group_bytes(group), is_beside_matmul)
+
+
+def _is_plain_matmul(instruction: Instruction) -> bool:
+    """Attention's batched matmuls are left out: the compiler writes their scores to HBM."""
+    return instruction.opcode == "dot" and not instruction.numbers("lhs_batch_dims")
 
 
 def _connected(fusible: dict[str, CountedOperation]) -> list[list[CountedOperation]]:

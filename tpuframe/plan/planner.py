@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -67,6 +67,8 @@ class Plan:
     compiled: jax.stages.Compiled | None = None
     estimate: Estimate | None = None
     is_rough: bool = False
+    lower: Callable[[], jax.stages.Lowered] | None = None
+    """Lowers the step of a rough plan, which does so only if a time or a dump needs it."""
     counts: Counts | None = None
     """What the estimate of a rough plan was made from."""
     shapes: tuple[StepShape, ...] = ()

@@ -17,12 +17,12 @@ from tpuframe.plan.counts import CountedOperation, Counts
 
 Kind = Literal["matmul", "kernel", "beside_matmul", "memory"]
 
-#: The compiler's cycles over the roofline's, as `benchmarks/step_time.py` fits them. Most of the
-#: elementwise work beside a matmul is fused into it. Other passes through HBM are not fitted.
+#: The compiler's cycles over the roofline's, as `benchmarks/step_time.py` fits them. Elementwise
+#: work beside a matmul is fused into it, and shows in the matmul's factor. `memory` is not fitted.
 FACTORS: Mapping[Kind, float] = {
-    "matmul": 1.2,
-    "kernel": 1.43,
-    "beside_matmul": 0.25,
+    "matmul": 1.27,
+    "kernel": 1.46,
+    "beside_matmul": 0.01,
     "memory": 1.0,
 }
 #: The share by which a compute time may differ from the compiler's estimate.
@@ -31,6 +31,7 @@ TIME_ERROR = 0.25
 _LEAST_CYCLES = 1800
 # A float32 matmul is several bfloat16 ones, by the precision that it asks for.
 _PASSES = {"high": 3, "highest": 6}
+_OPEN_LOOP = "a loop whose trip count depends on the data is counted once, as a lower bound"
 
 
 def roofline(counts: Counts, chip: Chip, devices_per_slice: int | None = None) -> Estimate:
@@ -60,12 +61,8 @@ def roofline(counts: Counts, chip: Chip, devices_per_slice: int | None = None) -
                 hbm_bytes,
             )
         )
-    loops = dict.fromkeys(name for op in counts.operations for name in op.open_loops)
-    warnings = (
-        f"the loop {name} has no fixed trip count; it is counted once, as a lower bound"
-        for name in loops
-    )
-    return Estimate(tuple(operations), rates, tuple(warnings))
+    has_open_loop = any(op.open_loops for op in counts.operations)
+    return Estimate(tuple(operations), rates, (_OPEN_LOOP,) if has_open_loop else ())
 
 
 def plain_cycles(counts: Counts, chip: Chip) -> dict[Kind, float]:

@@ -17,7 +17,7 @@ def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:
     """Traces the creation of the model, but not the step."""
     config = config.with_sources_read().placed(devices, chip)
     setting = setting_of(config)
-    step, program, _ = describe_step(config, absent_mesh(config, chip))
+    step, program, batch = describe_step(config, absent_mesh(config, chip))
 
     stored, layout = step.state["model"], program.layout
     copies: list[jax.ShapeDtypeStruct] = [
@@ -30,4 +30,4 @@ def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:
         rest = round(transient_bytes(config, setting, work, gradients, bytes_per_device(copies)))
     memory = state_memory(step, chip)
     memory = dataclasses.replace(memory, peak=memory.peak + rest, is_lower_bound=work is None)
-    return Plan(step, chip, memory, is_rough=True)
+    return Plan(step, chip, memory, is_rough=True, lower=lambda: program.lower(batch))

@@ -51,8 +51,8 @@ def with_program(plan: Plan) -> Plan:
             tokens_per_step=round(sum(s.share * (s.inputs.tokens_per_step or 0) for s in shapes)),
             flops_per_step=sum(s.share * (s.inputs.flops_per_step or 0) for s in shapes),
         )
-    elif not isinstance(step, LoweredStep):
-        step = lower_step(config, mesh)
+    elif plan.lower and not isinstance(step, LoweredStep):
+        step = LoweredStep(plan.lower(), **vars(step))
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, steps=steps))
     step = dataclasses.replace(step, config=config)
     return dataclasses.replace(plan, step=step, shapes=tuple(shapes), warnings=tuple(warnings))
