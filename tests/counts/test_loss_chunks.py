@@ -25,7 +25,7 @@ def assert_chunks_cost_no_traffic(overrides):
         for chunks in (0, 8)
     )
     assert chunked.collective_bytes < 1.02 * whole.collective_bytes
-    # The second figure has the loop: it computes the logits once more.
+    # Chunks compute their logits twice, which shows that the setting took effect.
     assert sum(chunked.flops.values()) > sum(whole.flops.values())
 
 
