@@ -20,8 +20,8 @@ PROGRAMS = {
 }
 
 
-def decode_inputs(overrides):
-    config = load_config("t5_1_1_base", [*SLICE, *overrides])
+def decode_inputs(overrides, name="t5_1_1_base"):
+    config = load_config(name, [*SLICE, *overrides])
     return config.decode_inputs(absent_devices(CHIPS["v5e"], 8))
 
 
@@ -46,7 +46,7 @@ def test_whole_weights_leave_only_the_decision_to_go_on_to_exchange():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "tensor"), [("t5-1.1-xl", 1), ("t5-1.1-xxl", 8)])
-def test_auto_keeps_xl_whole_and_splits_xxl(preset, tensor):
-    table = decode_inputs([f"model.preset={preset}"]).model.embedding.table.get_value()
+@pytest.mark.parametrize(("name", "tensor"), [("t5_1_1_xl", 1), ("t5_1_1_xxl", 8)])
+def test_auto_keeps_xl_whole_and_splits_xxl(name, tensor):
+    table = decode_inputs([], name).model.embedding.table.get_value()
     assert dict(table.sharding.mesh.shape) == {"data": 8 // tensor, "fsdp": 1, "tensor": tensor}

@@ -32,14 +32,20 @@ _PREFERRED_TENSOR_SIZE = 8
 
 
 def place_for_generation(
-    model: Model, *, chip: Chip | None = None, beside: Any = (), keeps_tensor: bool = True
+    model: Model,
+    *,
+    chip: Chip | None = None,
+    beside: Any = (),
+    keeps_tensor: bool = True,
+    frees_original: bool = False,
 ) -> Model:
     """The model with its weights rounded to the compute type and moved, device to device.
 
     A model that is in place already comes back as it is. `chip` is the one that the devices
     simulate. `beside` holds other arrays that stay on the devices, such as an optimizer's state.
-    Without `keeps_tensor`, the mesh's `tensor` axis may shrink as well as grow. A model of
-    `ShapeDtypeStruct`s gives another such model.
+    Without `keeps_tensor`, the mesh's `tensor` axis may shrink as well as grow. With
+    `frees_original`, the caller will drop `model`, which then need not leave room for the cache.
+    A model of `ShapeDtypeStruct`s gives another such model.
     """
     graph, state = nnx.split(model)
     arrays, structure = jax.tree.flatten(state)
@@ -59,10 +65,14 @@ def place_for_generation(
         new_mesh = _without_fsdp(mesh, tensor)
         return [_target(v, x, new_mesh) for v, x in zip(variables, arrays, strict=True)]
 
-    free = _device_bytes(mesh, chip) - bytes_per_device((arrays, beside))
+    free, original = _device_bytes(mesh, chip) - bytes_per_device(beside), bytes_per_device(arrays)
+    if frees_original:  # While they move, the weights are held both as they were and rounded.
+        room = min(free * _SHARE_OF_FREE_HBM, free - 1.5 * original)
+    else:
+        room = (free - original) * _SHARE_OF_FREE_HBM
 
     def excess(tensor: int) -> float:
-        return max(0, bytes_per_device(targets_for(tensor)) - free * _SHARE_OF_FREE_HBM)
+        return max(0, bytes_per_device(targets_for(tensor)) - room)
 
     def cost(tensor: int) -> tuple[float, bool, int, int]:
         repeats_the_cache = heads % tensor != 0

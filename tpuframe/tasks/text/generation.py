@@ -30,7 +30,9 @@ def max_new_tokens(config: TextConfig) -> int:
 def placed_for_commands(config: TextConfig, model: TextModel) -> TextModel:
     """A `tensor` axis that the user set stays. One that `auto` chose for training need not."""
     is_set = (config.mesh.data, config.mesh.tensor) != ("auto", "auto")
-    return place_for_generation(model, chip=config.tpu.chip, keeps_tensor=is_set)
+    return place_for_generation(
+        model, chip=config.tpu.chip, keeps_tensor=is_set, frees_original=True
+    )
 
 
 def decode_inputs(config: TextConfig, devices: Sequence[jax.Device]) -> DecodeInputs:
