@@ -1,15 +1,12 @@
 """The TPU counts of shallow train steps on a v5e-8, held to test_training.json."""
 
-import jax
-import numpy as np
 import pytest
-from flax import nnx
 
 from tests.counts.support import check_counts
 from tests.lowering.support import lower_step
-from tpuframe.embedding import Adam, ShardedEmbedding, TableConfig
+from tests.lowering.test_embedding import sparse_step
 from tpuframe.parallel.chips import CHIPS
-from tpuframe.plan.absent import absent_devices, lower_for_tpu
+from tpuframe.plan.absent import absent_devices
 from tpuframe.plan.counts import count
 from tpuframe.run import load_config
 from tpuframe.run.lowering import describe_step
@@ -51,14 +48,4 @@ def test_repacked_fine_tuning_with_dropout():
 
 @pytest.mark.parametrize(("exchange", "ids_a_bag"), [("routed", 1), ("gathered", 40)])
 def test_the_embedding_exchange(exchange, ids_a_bag):
-    mesh = jax.sharding.Mesh(np.array(DEVICES), ("x",))
-    tables = [TableConfig(name, 10_000, 64, optimizer=Adam(0.1)) for name in "ab"]
-    layer = nnx.eval_shape(lambda: ShardedEmbedding(tables, 1024, mesh, rngs=nnx.Rngs(0)))
-    samples = [np.arange(1024 * ids_a_bag) // ids_a_bag] * 2
-
-    def step(layer, batch):
-        layer.apply_gradients(batch, layer(batch))
-        return nnx.state(layer)
-
-    lowered = lower_for_tpu(mesh, step, layer, layer.enqueue(samples, samples))
-    check_counts(__file__, f"embedding exchange, {exchange}", count(lowered))
+    check_counts(__file__, f"embedding exchange, {exchange}", count(sparse_step(ids_a_bag)))
