@@ -45,7 +45,7 @@ def documents_of(path, **settings):
     (stream,) = open_streams(config, BYTES, seed=0)
     assert not stream.corpus.in_memory
     fields = stream.blocks.read(range(stream.blocks.count)).fields
-    return [[text_of(ids.tolist()) for ids in field if len(ids)] for field in fields]
+    return [[text_of(ids.tolist()) for ids in field if len(ids)] for field in fields.values()]
 
 
 def prepared(tmp_path, train, **settings):
@@ -236,7 +236,7 @@ def test_a_holdout_parts_the_records(tmp_path, monkeypatch, is_large):
         ("tokens.bin", lambda data: data[:-2], "cut short or corrupt"),
         ("tokens.bin", lambda data: b"\x09" + data[1:], "cut short or corrupt"),
         ("tpuframe_corpus.json", lambda data: data[:40], "cut short or corrupt"),
-        ("tpuframe_corpus.json", lambda d: d.replace(b'version": 1', b'version": 2'), "newer"),
+        ("tpuframe_corpus.json", lambda d: d.replace(b'version": 1', b'version": 3'), "newer"),
         ("tpuframe_corpus.json", lambda d: d.replace(b'"bytes"', b'"other"'), "tokenizer other"),
     ],
 )

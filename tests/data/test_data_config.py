@@ -7,15 +7,15 @@ import pytest
 
 from tests.data.support import open_batches
 from tpuframe.data import DataConfig, SourceConfig
-from tpuframe.data.denoisers import Denoiser
 from tpuframe.errors import ConfigError
+from tpuframe.objectives.span_corruption import Noise
 
 
 @pytest.mark.parametrize(
     ("text", "inputs", "targets"), [(141, 128, 29), (568, 512, 114), (1137, 1024, 229)]
 )
 def test_span_corruption_lengths_are_those_of_t5(text, inputs, targets):
-    assert Denoiser("spans", 0.15, 3).text_length(inputs) == text
+    assert Noise(0.15, 3).longest_text(inputs) == text
     assert DataConfig(input_length=inputs).lengths() == (inputs, targets)
 
 

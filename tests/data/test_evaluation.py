@@ -84,7 +84,6 @@ def test_each_entry_is_a_set(tmp_path):
     assert [(s.name, s.num_examples) for s in open_eval([a, b]).sets] == [(None, 2), (None, 3)]
     named, _ = open_eval([{"path": [a, b], "name": "both"}, b]).sets
     assert [e.set_name for e in named.examples()] == ["both"] * 5 == ["both"] * len(pairs_in(named))
-    assert named.num_tokens == sum(len(target) for _, target in segments(named))
 
 
 @pytest.mark.parametrize("count", [1, 70])

@@ -16,7 +16,8 @@ from tpuframe.data.repacking import RepackedBatches
 from tpuframe.data.tokenizers import ByteTokenizer
 
 
-def positions(inputs, targets):
+def positions(lengths):
+    inputs, targets = lengths
     return inputs + targets + (inputs**2 + targets**2) / 4000
 
 

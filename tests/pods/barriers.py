@@ -56,9 +56,7 @@ def main(folder):
     client = runtime.client = CountingClient(runtime.client)
     kinds = {
         "pretraining": text_batches(folder / "text.txt", *place),
-        "repacked": repacked(
-            pairs(folder, *place), tiling_on(mesh, None), lambda a, b: a + b, 1, FREE_COMPILES
-        ),
+        "repacked": repacked(pairs(folder, *place), tiling_on(mesh, None), sum, 1, FREE_COMPILES),
         "own": ({"target_ids": np.full((ROWS // place[1], 1), n)} for n in range(STEPS)),
     }
     config = TrainConfig(steps=STEPS, log_every=1000, checkpoint_seconds=3600)

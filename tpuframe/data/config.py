@@ -4,12 +4,13 @@ import codecs
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tpuframe.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Section
-from tpuframe.data.denoisers import Denoiser, Objective, denoisers_for
+from tpuframe.data.converter import FeatureConverter, find_objective
 from tpuframe.data.templates import Template
+from tpuframe.errors import ConfigError
 
 FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record", "arrow", "tfrecord"]
 
@@ -23,7 +24,7 @@ class SourceConfig(Section):
 
     path: str | tuple[str, ...]
     weight: PositiveFloat = 1.0
-    objective: Objective | None = None
+    objective: str | None = None
     prefix: str | None = None
     text_field: str | None = None
     input_field: str | None = None
@@ -35,6 +36,7 @@ class SourceConfig(Section):
 
     def problems(self) -> Iterator[tuple[str, str]]:
         yield from _template_problems(self)
+        yield from _objective_problems(self.objective)
         if self.name is not None and not re.fullmatch(r"[\w.-]+", self.name):
             yield "name", "becomes part of a metric's name, so use letters, digits, _, - and ."
 
@@ -48,11 +50,11 @@ class Source:
 
     paths: tuple[str, ...]
     weight: float
-    objective: Objective
+    objective: str
     prefix: str
-    #: One for a document, or one each for an input and a target.
-    templates: tuple[Template, ...]
-    denoisers: tuple[Denoiser, ...]
+    #: How the text of each of the objective's fields is made from a record.
+    templates: dict[str, Template]
+    converter: FeatureConverter = field(compare=False)
     #: What to take from a folder that holds several splits.
     split: str = "train"
     set_name: str | None = None
@@ -69,7 +71,7 @@ class DataConfig(Section):
 
     train: DataSpec | None = None
     eval: DataSpec | None = None
-    objective: Objective = "span_corruption"
+    objective: str = "span_corruption"
     tokenizer: str | None = None
     input_length: PositiveInt = 512
     target_length: PositiveInt | None = None
@@ -107,63 +109,84 @@ class DataConfig(Section):
 
     def lengths(self) -> tuple[int, int]:
         """The input and target length of a row. Reads neither the data nor the tokenizer."""
-        derived = (denoiser.target_length(self.input_length) for denoiser in self._denoisers())
+        derived = (converter.default_target_length() for converter in self._converters())
         return self.input_length, self.target_length or max(derived)
 
     def sources(self, spec: DataSpec, split: str = "train") -> list[Source]:
         """The sources that a value of `train` or `eval` stands for."""
         return [self._source(entry, split) for entry in source_entries(spec)]
 
+    def template(self, name: str, entry: SourceConfig | None = None) -> Template:
+        """How the text of an objective's field is made from a record.
+
+        The keys NAME_template and NAME_field decide, an entry's own before this section's. A field
+        for which there are no such keys is read under its own name.
+        """
+        for section in (entry, self):
+            if (text := getattr(section, f"{name}_template", None)) is not None:
+                return Template.parse(text)
+            if (path := getattr(section, f"{name}_field", None)) is not None:
+                return Template.of_field(path)
+        return Template.of_field(name)
+
+    def converter(self) -> FeatureConverter:
+        """The objective of the first source. Any others have its features and its loss."""
+        return self.sources(self.train or "")[0].converter
+
     def problems(self) -> Iterator[tuple[str, str]]:
         yield from self._file_problems()
         problems = [*self._value_problems(), *_template_problems(self)]
+        problems += _objective_problems(self.objective)
         yield from problems
         if not problems:
             yield from self._unused_templates()
-            limits = *self.lengths(), self._most_sentinels()
-            misfits = (denoiser.misfit(*limits) for denoiser in self._denoisers())
-            yield from dict(sorted(filter(None, misfits))).items()
+            yield from self._mixture_problems()
+            limits = self.lengths(), self._most_sentinels()
+            found = (problem for x in self._converters() for problem in x.problems(*limits))
+            yield from dict(sorted(found)).items()
 
     def _source(self, entry: SourceConfig, split: str) -> Source:
         def setting(key: str) -> Any:
             own = getattr(entry, key)
             return getattr(self, key) if own is None else own
 
-        def template(side: str) -> Template:
-            """An entry's own field comes before the section's template."""
-            for section in (entry, self):
-                if (text := getattr(section, f"{side}_template", None)) is not None:
-                    return Template.parse(text)
-                if getattr(section, f"{side}_field") is not None:
-                    break
-            return Template.of_field(setting(f"{side}_field"))
-
         objective = setting("objective")
-        sides = ("input", "target") if objective == "seq2seq" else ("text",)
+        converter = find_objective(objective)(self)
         return Source(
             paths=(entry.path,) if isinstance(entry.path, str) else entry.path,
             weight=entry.weight,
             objective=objective,
             prefix=setting("prefix"),
-            templates=tuple(map(template, sides)),
-            denoisers=denoisers_for(objective, self.noise_density, self.mean_span_length),
+            templates={name: self.template(name, entry) for name, _ in converter.fields},
+            converter=converter,
             split=entry.split or split,
             set_name=entry.name,
         )
 
-    def _denoisers(self) -> list[Denoiser]:
-        sources = self.sources(self.train or "") + (self.sources(self.eval) if self.eval else [])
-        return [denoiser for source in sources for denoiser in source.denoisers]
+    def all_sources(self) -> list[Source]:
+        """Those of `train` and then those of `eval`."""
+        return self.sources(self.train or "") + (self.sources(self.eval) if self.eval else [])
+
+    def _converters(self) -> list[FeatureConverter]:
+        return [part for source in self.all_sources() for part in source.converter.mixture()]
 
     def _most_sentinels(self) -> int:
         """Only the name `bytes` tells; for any other tokenizer, the loader checks the count."""
         return _BYTE_SENTINELS if self.tokenizer == "bytes" else sys.maxsize
 
+    def _mixture_problems(self) -> Iterator[tuple[str, str]]:
+        first, *others = self.all_sources()
+        for source in others:
+            if not first.converter.mixes_with(source.converter):
+                both = f"{first.objective} and {source.objective}"
+                yield "objective", f"{both} have different batches or losses; use one of them"
+
     def _unused_templates(self) -> Iterator[tuple[str, str]]:
-        has_pairs = any(denoiser.kind == "pairs" for denoiser in self._denoisers())
+        used = {f"{name}_template" for source in self.all_sources() for name in source.templates}
         for key in _TEMPLATE_KEYS:
-            if getattr(self, key) is not None and not has_pairs:
-                yield key, "makes pairs; set data.objective=seq2seq"
+            if getattr(self, key) is not None and key not in used:
+                name = key.removesuffix("_template")
+                yield key, f"the objective reads no {name}; for pairs, set data.objective=seq2seq"
 
     def _value_problems(self) -> Iterator[tuple[str, str]]:
         for key, spec in (("train", self.train), ("eval", self.eval)):
@@ -197,6 +220,14 @@ def _template_problems(section: DataConfig | SourceConfig) -> Iterator[tuple[str
                 Template.parse(text)
             except ValueError as error:
                 yield key, str(error)
+
+
+def _objective_problems(name: str | None) -> Iterator[tuple[str, str]]:
+    try:
+        if name is not None:
+            find_objective(name)
+    except ConfigError as error:
+        yield from error.problems
 
 
 def source_entries(spec: DataSpec) -> list[SourceConfig]:

@@ -1,5 +1,6 @@
 """Held-out batches: every example exactly once, and the same ones every time."""
 
+import functools
 import itertools
 import logging
 import math
@@ -11,8 +12,11 @@ import numpy as np
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.opening import find_prepared, find_sources, load_corpus, within_limit
-from tpuframe.data.objectives import Examples
-from tpuframe.data.packing import Batch, BatchBuffer, Rows, Tiling, host_rows, make_rows, round_up
+from tpuframe.data.examples import Conversion
+from tpuframe.data.features import Batch, Examples, FeatureGroup, are_documents, with_lengths
+from tpuframe.data.packing import BatchBuffer, Rows, Tiling, host_rows, make_rows, round_up
+from tpuframe.data.ragged import Ragged
+from tpuframe.data.records import Record
 from tpuframe.data.streams import source_tools
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError
@@ -58,64 +62,81 @@ class _Layout:
     """How examples become this host's rows."""
 
     tokenizer: Tokenizer
-    lengths: tuple[int, int]
+    groups: tuple[FeatureGroup, ...]
     batch_size: int
     process: tuple[int, int]
     pack: bool = False
 
     def rows(self, examples: Examples) -> Rows:
-        return make_rows(examples, self.lengths, pack=self.pack, start_id=self.tokenizer.start_id)
+        return make_rows(examples, self.groups, pack=self.pack)
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         rows, own = self.rows(examples), host_rows(self.batch_size, *self.process)
         for first in range(0, len(rows), self.batch_size):
-            buffer = BatchBuffer(len(own), self.lengths, self.tokenizer.pad_id)
+            buffer = BatchBuffer(len(own), self.groups, self.tokenizer.pad_id)
             for into, row in enumerate(range(first + own.start, min(first + own.stop, len(rows)))):
                 rows.write(row, buffer, into)
             yield buffer.batch()
 
     def packed(self, sets: Sequence[Examples], tiling: Tiling) -> "_Layout":
-        """One shape for all sets, whose inputs and targets fill their rows about equally fast."""
-        every = np.concatenate([examples.lengths for examples in sets])
-        totals = np.maximum(every.sum(0), 1)
-        share = max(*(every.max(0) / totals), min(1, _PACKED_LENGTH / totals.max()))
-        inputs, targets = (
-            min(most, round_up(math.ceil(share * total), tiling.length))
-            for most, total in zip(self.lengths, totals.tolist(), strict=True)
-        )
-        layout = replace(self, lengths=(inputs, targets), pack=True)
+        """The layout that packs all sets into one shape, with as few and as short rows as do.
+
+        Each group's length is the same share of its total, so that all groups fill equally fast.
+        """
+        sizes = np.concatenate([examples.lengths for examples in sets])  # [examples, groups]
+        totals = np.maximum(sizes.sum(0), 1)
+        share = max(*(sizes.max(0) / totals), min(1, _PACKED_LENGTH / totals.max()))
+        lengths = [
+            min(group.length, round_up(math.ceil(share * total), tiling.length))
+            for group, total in zip(self.groups, totals.tolist(), strict=True)
+        ]
+        layout = replace(self, groups=with_lengths(self.groups, lengths), pack=True)
         most_rows = max(len(layout.rows(examples)) for examples in sets)
         rows = math.ceil(most_rows / math.ceil(most_rows / self.batch_size))
         rows = round_up(rows, math.lcm(tiling.rows, self.process[1]))
         return replace(layout, batch_size=min(rows, self.batch_size))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class _Loaded:
+    """One source, whole and in memory."""
+
+    source: Source
+    #: One for each part of the objective's mixture.
+    parts: list[Conversion]
+    #: The records' own texts, if each record is one example.
+    texts: list[_Texts] | None
+
+    @functools.cached_property
+    def examples(self) -> Examples:
+        return Examples.concatenate([part.examples for part in self.parts])
+
+    def sequences(self, name: str) -> Ragged:
+        return Ragged.concatenate([part.sequences[name] for part in self.parts])
+
+
 class EvalSet:
     """One entry of `data.eval`. Iterating gives this host's rows of its batches."""
 
-    name: str | None
-    _examples: Examples
-    _texts: list[_Texts] | None
-    _layout: _Layout
-
-    @property
-    def num_examples(self) -> int:
-        return len(self._examples)
-
-    @property
-    def num_tokens(self) -> int:
-        """Those of the targets, over which the loss is a mean."""
-        return len(self._examples.targets.values)
+    def __init__(self, loaded: _Loaded, layout: _Layout) -> None:
+        self.name = loaded.source.set_name
+        self.num_examples = len(loaded.examples)
+        self._loaded, self._layout = loaded, layout
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._layout.batches(self._examples)
+        return self._layout.batches(self._loaded.examples)
 
     def examples(self) -> list[EvalExample]:
-        """The examples of all hosts, in the order of the files."""
-        decode = self._layout.tokenizer.decode
-        ids = list(zip(self._examples.inputs, self._examples.targets, strict=True))
-        texts = self._texts or [_Texts(decode(x), (decode(y),)) for x, y in ids]
+        """The examples of all hosts, in the order of the files.
+
+        There are none if the objective has no prompt and reference to generate from.
+        """
+        loaded, decode = self._loaded, self._layout.tokenizer.decode
+        prompt, reference = loaded.source.converter.prompt, loaded.source.converter.reference
+        if prompt is None or reference is None:
+            return []
+        ids = list(zip(loaded.sequences(prompt), loaded.sequences(reference), strict=True))
+        texts = loaded.texts or [_Texts(decode(x), (decode(y),)) for x, y in ids]
         return [
             EvalExample(x, y, text, references[0], references, self.name, is_repeat)
             for (x, y), (text, references, is_repeat) in zip(ids, texts, strict=True)
@@ -142,24 +163,19 @@ class EvalBatches:
         host_rows(batch_size, process_index, process_count)
         sources = _eval_sources(config)
         loaded = [_load(source, config, tokenizer) for source in sources]
-        layout = _Layout(tokenizer, config.lengths(), batch_size, (process_index, process_count))
-        self._layout = layout.packed([x for x, _ in loaded], tiling) if tiling else layout
-        self._examples = Examples.concatenate([examples for examples, _ in loaded])
-        self.sets = [
-            EvalSet(source.set_name, *content, self._layout)
-            for source, content in zip(sources, loaded, strict=True)
-        ]
+        groups = tuple(sources[0].converter.feature_groups(*config.lengths()))
+        layout = _Layout(tokenizer, groups, batch_size, (process_index, process_count))
+        self._layout = layout.packed([x.examples for x in loaded], tiling) if tiling else layout
+        self._examples = Examples.concatenate([x.examples for x in loaded])
+        self.sets = [EvalSet(x, self._layout) for x in loaded]
         self.num_examples = len(self._examples)
+        parts = [part for x in loaded for part in x.parts]
         #: How many examples were cut to fit the lengths.
-        self.num_truncated = self._examples.truncated
+        self.num_truncated = sum(part.num_truncated for part in parts)
         if self.num_truncated:
-            logger.warning(
-                "%d of %d eval examples are cut to fit data.input_length=%d and "
-                "data.target_length=%d",
-                self.num_truncated,
-                self.num_examples,
-                *layout.lengths,
-            )
+            settings = " and ".join(sorted({x for part in parts for x in part.too_short}))
+            counts = self.num_truncated, max(self.num_examples, self.num_truncated)
+            logger.warning("%d of %d eval examples are cut to fit %s", *counts, settings)
 
     def __len__(self) -> int:
         return math.ceil(len(self._layout.rows(self._examples)) / self._layout.batch_size)
@@ -179,19 +195,17 @@ def _eval_sources(config: DataConfig) -> list[Source]:
         return find_sources(config.train, config)
     sources = []
     for source in find_sources(config.eval, config, "eval"):
-        # Each path of pairs is a set. Parting documents would change their noise.
-        is_parted = source.objective == "seq2seq" and source.set_name is None
-        parts = [(path,) for path in dict.fromkeys(source.paths)] if is_parted else [source.paths]
+        # Splitting a source of running text by its paths would change its corruption masks.
+        is_whole = are_documents(source.converter.fields) or source.set_name is not None
+        parts = [source.paths] if is_whole else [(path,) for path in dict.fromkeys(source.paths)]
         sources += [replace(source, paths=paths) for paths in parts]
     return sources
 
 
-def _load(
-    source: Source, config: DataConfig, tokenizer: Tokenizer
-) -> tuple[Examples, list[_Texts] | None]:
+def _load(source: Source, config: DataConfig, tokenizer: Tokenizer) -> _Loaded:
     is_holdout = config.eval is None
     makers, encoder = source_tools(source, config, tokenizer, "eval" if is_holdout else None)
-    texts = None
+    records: list[Record] = []
     if (corpus := find_prepared(source, encoder)) is None:
         stream = encoder.read(source, config)
         if is_holdout:
@@ -199,17 +213,27 @@ def _load(
         if not (records := list(stream)):
             raise DataError(f"data.holdout: takes no record of {source.name}; raise it")
         corpus = load_corpus(records, encoder)
-        if encoder.is_pair:
-            inputs, targets = source.templates
-            pairs = [_Texts(inputs.render(x), targets.render_each(x)) for x in records]
-            texts = _with_shared_references(pairs, source.name)
     fields = corpus.everything().fields
     parts = [maker(fields, np.random.default_rng(_NOISE_SEED)) for maker in makers]
-    if not all(map(len, parts)):
+    if not all(len(part.examples) for part in parts):
         raise DataError(f"there is no text in {source.name}")
     if is_holdout:
         logger.info("%s: holding out %s records", source.name, f"{corpus.totals['records']:,}")
-    return Examples.concatenate(parts), texts
+    return _Loaded(source, parts, _own_texts(source, records, parts))
+
+
+def _own_texts(
+    source: Source, records: list[Record], parts: list[Conversion]
+) -> list[_Texts] | None:
+    """Each record's prompt and references as its file has them, if it is one whole example."""
+    prompt, reference = source.converter.prompt or "", source.converter.reference or ""
+    if not {prompt, reference} <= source.templates.keys():
+        return None
+    if len(records) != sum(len(part.sequences[prompt]) for part in parts):
+        return None
+    prompts, references = source.templates[prompt], source.templates[reference]
+    pairs = [_Texts(prompts.render(x), references.render_each(x)) for x in records]
+    return _with_shared_references(pairs, source.name)
 
 
 def _with_shared_references(pairs: list[_Texts], name: str) -> list[_Texts]:

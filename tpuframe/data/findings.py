@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.prepared import is_prepared
+from tpuframe.data.features import are_documents
 from tpuframe.data.pairs import fields_of
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.reader import find_parts, read_fields
@@ -28,7 +29,9 @@ def text_findings(
         return
     records, is_all = _first_records(source, config)
     among = f"{'' if is_all else 'the first '}{len(records):,} records"
-    rows = [[template.render(record) for template in source.templates] for record in records]
+    rows = [
+        [template.render(record) for template in source.templates.values()] for record in records
+    ]
 
     if lost := lost_characters(tokenizer, [text[:_CHARACTERS] for row in rows for text in row]):
         common = lost.most_common(_NAMED_CHARACTERS)
@@ -44,13 +47,12 @@ def text_findings(
     if ends and (typed := sum(any(x.rstrip().endswith(ends) for x in row) for row in rows)):
         remedy = "remove it, since EOS is added for you"
         yield "typed EOS", f"{typed:,} of {among} end in {ends}, which is read as text; {remedy}"
-    if len(source.templates) == 2:
-        if several := sum(len(source.templates[1].render_each(x)) > 1 for x in records):
-            yield (
-                "references",
-                f"{several:,} of {among} list several targets; the first is trained on",
-            )
-    elif config.documents == "line" and _look_wrapped([row[0] for row in rows]):
+    for name, template in source.templates.items():
+        if several := sum(len(template.render_each(record)) > 1 for record in records):
+            found = f"{several:,} of {among} list several {name}s"
+            yield "references", f"{found}; the first is trained on"
+    has_line_documents = are_documents(source.converter.fields) and config.documents == "line"
+    if has_line_documents and _look_wrapped([row[0] for row in rows]):
         first = find_parts(source.paths, config, source.split)[0]
         if isinstance(first, DataFile) and first.format == "text":
             remedy = "set data.documents to paragraph or file"
@@ -59,7 +61,8 @@ def text_findings(
 
 def _first_records(source: Source, config: DataConfig) -> tuple[list[Record], bool]:
     bad, records, size = BadRecords(skip=True, quiet=True), list[Record](), 0
-    for record in read_fields(source.paths, fields_of(source.templates), config, bad, source.split):
+    wanted = fields_of(source.converter.fields, source.templates)
+    for record in read_fields(source.paths, wanted, config, bad, source.split):
         if size > _CHARACTERS:
             return records, False
         records.append(record)

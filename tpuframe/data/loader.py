@@ -1,7 +1,6 @@
 """Endless training batches whose order does not depend on the number of hosts."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from tpuframe.data.config import DataConfig
-from tpuframe.data.packing import Batch, BatchBuffer, Rows, host_rows
+from tpuframe.data.features import Batch
+from tpuframe.data.packing import BatchBuffer, Rows, host_rows
 from tpuframe.data.streams import Window, WindowTask, open_streams
 from tpuframe.data.summary import summarize
 from tpuframe.data.tokenizers import Tokenizer
@@ -84,10 +84,13 @@ class TrainingBatches:
         self._kept = slice(own.start - self._made.start, own.stop - self._made.start)
 
         self._streams = open_streams(config, tokenizer, seed)
+        #: The arrays of a batch. The sources of a mixture all give the same.
+        self.groups = self._streams[0].maker.groups
         weights = np.array([stream.weight for stream in self._streams])
         self._shares = weights / weights.sum()
         self._maker = WindowMaker(self._streams, config.workers)
-        self._tally: Counter[str] = Counter()
+        self._skipped_records = 0
+        self._too_short: set[str] = set()
         self._batches = 0
         self._cursors = [
             [_Cursor(stream, shard) for stream in range(len(self._streams))]
@@ -100,7 +103,7 @@ class TrainingBatches:
     def __next__(self) -> Batch:
         cursors = self._cursors_of_rows()
         self._start_windows(cursors)
-        buffer = BatchBuffer(len(cursors), self.lengths, self.pad_id)
+        buffer = BatchBuffer(len(cursors), self.groups, self.pad_id)
         for row, cursor in enumerate(cursors):
             self._rows_at(cursor).write(cursor.row, buffer, row)
             cursor.row += 1
@@ -157,23 +160,22 @@ class TrainingBatches:
             facts[f"data.objective{of}"] = stream.source.objective
             facts[f"data.prefix{of}"] = stream.source.prefix
             if not stream.corpus.totals:  # Where no hash of all tokens covers these.
-                facts[f"the fields and templates{of}"] = repr(stream.source.templates)
+                facts[f"the fields and templates{of}"] = repr((*stream.source.templates.values(),))
                 facts["data.holdout"] = self._config.holdout
             if of:
                 facts[f"weight{of}"] = round(stream.source.weight / total, 12)
-        if any(stream.maker.denoiser.kind == "spans" for stream in self._streams):
-            facts["data.noise_density"] = self._config.noise_density
-            facts["data.mean_span_length"] = self._config.mean_span_length
+        for stream in self._streams:
+            facts |= stream.maker.converter.identity()
         return facts
 
     def steps_per_epoch(self) -> float:
         """The batches that hold as many rows as all the sources make in one pass."""
-        rows = sum(x.rows_per_epoch() * x.maker.denoiser.share for x in self._streams)
+        rows = sum(x.rows_per_epoch() * x.maker.converter.share for x in self._streams)
         return rows / self._batch_size
 
     def sample_lengths(self) -> np.ndarray:
-        """The [examples, 2] lengths of a sample of all streams, the same on every host."""
-        samples = [stream.sample().examples.lengths for stream in self._streams]
+        """The [examples, groups] lengths of a sample of all streams, the same on every host."""
+        samples = [stream.sample().converted.examples.lengths for stream in self._streams]
         total = max(sum(map(len, samples)), _FEWEST_SAMPLED)
         counts = np.ceil(self._shares * total).astype(int)
         parts = [
@@ -181,7 +183,7 @@ class TrainingBatches:
             for lengths, count in zip(samples, counts, strict=True)
             if len(lengths)
         ]
-        return np.concatenate(parts) if parts else np.array([self.lengths])
+        return np.concatenate(parts) if parts else np.array([[x.length for x in self.groups]])
 
     def summary(self, *, packing: bool = True) -> str:
         """Describes the data for a person about to train on it. The position does not move."""
@@ -190,7 +192,8 @@ class TrainingBatches:
     def close(self) -> None:
         """Stops the workers."""
         self._maker.close()
-        if skipped := self._tally.pop("skipped", 0):
+        skipped, self._skipped_records = self._skipped_records, 0
+        if skipped:
             logger.warning("this host skipped %s bad records while training", f"{skipped:,}")
 
     def _state_header(self) -> State:
@@ -238,23 +241,21 @@ class TrainingBatches:
             wait, cursor.upcoming = cursor.upcoming or self._start(cursor), None
             window = wait()
             cursor.rows = window.rows
-            self._count(window.tally)
+            self._report(window)
             stream = self._streams[cursor.stream]
             epoch = stream.blocks.count // stream.window_blocks
             if cursor.window - first > epoch + _SPARE_EMPTY_WINDOWS:
                 raise DataError(f"there is no usable record in {stream.source.name}")
         return cursor.rows
 
-    def _count(self, tally: Counter[str]) -> None:
-        if tally["truncated"] and not self._tally["truncated"]:
-            logger.warning(
-                "some training examples are cut to fit data.input_length=%d and "
-                "data.target_length=%d",
-                *self.lengths,
-            )
-        if tally["skipped"] and not self._tally["skipped"]:
+    def _report(self, window: Window) -> None:
+        """Warns of each kind of loss the first time that it is met."""
+        for setting in sorted(set(window.too_short) - self._too_short):
+            logger.warning("some training examples are cut to fit %s", setting)
+            self._too_short.add(setting)
+        if window.tally["skipped"] and not self._skipped_records:
             logger.warning("skipping bad records; their number is given when the run ends")
-        self._tally.update(tally)
+        self._skipped_records += window.tally["skipped"]
 
 
 def _count_shards(global_batch_size: int) -> int:

@@ -1,19 +1,15 @@
-"""Lays examples out in the rows of a batch."""
+"""Lays examples out in the rows of a batch, one a row or several end to end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tpuframe.data.objectives import Examples
+from tpuframe.data.features import Batch, Examples, FeatureGroup
 from tpuframe.data.ragged import offsets_of, positions_in
 from tpuframe.errors import ConfigError
 
-Batch = dict[str, np.ndarray]
-
-# The last of each is its segment ids.
-ENCODER_KEYS = ("input_ids", "input_segment_ids")
-DECODER_KEYS = ("decoder_input_ids", "target_ids", "decoder_segment_ids")
 # First fit looks at this many of the newest rows, which keeps its cost linear.
 _OPEN_ROWS = 32
 
@@ -32,73 +28,75 @@ def round_up(count: int, multiple: int) -> int:
 class BatchBuffer:
     """A batch being filled. A row that is never written stays padding."""
 
-    def __init__(self, rows: int, lengths: tuple[int, int], pad_id: int = 0) -> None:
-        self.encoder = np.zeros((len(ENCODER_KEYS), rows, lengths[0]), np.int32)
-        self.decoder = np.zeros((len(DECODER_KEYS), rows, lengths[1]), np.int32)
-        if pad_id:
-            self.encoder[:-1] = self.decoder[:-1] = pad_id
+    def __init__(self, rows: int, groups: Sequence[FeatureGroup], pad_id: int = 0) -> None:
+        self._groups = groups
+        #: For each group, int32 [its features and then its segment ids, rows, length].
+        self.arrays = [np.zeros((len(x.dtypes), rows, x.length), np.int32) for x in groups]
+        for group, array in zip(groups, self.arrays, strict=True):
+            if pad_id:
+                array[: len(group.tokens)] = pad_id
 
     def batch(self, rows: slice = slice(None)) -> Batch:
-        arrays = (*self.encoder[:, rows], *self.decoder[:, rows])
-        return dict(zip(ENCODER_KEYS + DECODER_KEYS, arrays, strict=True))
+        return {
+            name: values[rows].view(dtype)
+            for group, array in zip(self._groups, self.arrays, strict=True)
+            for (name, dtype), values in zip(group.dtypes.items(), array, strict=True)
+        }
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows without their padding, end to end, with one line of each array for each batch key."""
+    """Rows without their padding, laid end to end."""
 
-    encoder: np.ndarray
-    encoder_offsets: list[int]
-    decoder: np.ndarray
-    decoder_offsets: list[int]
+    #: For each group, int32 [its features and then its segment ids, the positions of all rows].
+    arrays: list[np.ndarray]
+    #: For each group, where each row starts, followed by the total.
+    offsets: list[list[int]]
 
     def __len__(self) -> int:
-        return len(self.encoder_offsets) - 1
+        return len(self.offsets[0]) - 1
 
     def write(self, row: int, buffer: BatchBuffer, into: int) -> None:
-        start, stop = self.encoder_offsets[row : row + 2]
-        buffer.encoder[:, into, : stop - start] = self.encoder[:, start:stop]
-        start, stop = self.decoder_offsets[row : row + 2]
-        buffer.decoder[:, into, : stop - start] = self.decoder[:, start:stop]
+        for array, offsets, padded in zip(self.arrays, self.offsets, buffer.arrays, strict=True):
+            start, stop = offsets[row : row + 2]
+            padded[:, into, : stop - start] = array[:, start:stop]
 
 
-def make_rows(
-    examples: Examples, lengths: tuple[int, int], *, pack: bool, start_id: int = 0
-) -> Rows:
+def make_rows(examples: Examples, groups: Sequence[FeatureGroup], *, pack: bool) -> Rows:
     """Gives each example a row of its own or, with `pack`, a segment of the first it fits in."""
-    per_row = np.ones(len(examples), np.int64)
+    examples_per_row = np.ones(len(examples), np.int64)
     if pack:
-        row_of_example = _first_fit(examples, lengths)
+        row_of_example = _first_fit(examples.lengths, [group.length for group in groups])
         examples = examples.take(np.argsort(row_of_example, kind="stable"))
-        per_row = np.bincount(row_of_example)
-    inputs, targets = examples.inputs, examples.targets
-    segments = positions_in(per_row) + 1
-    shifted = np.roll(targets.values, 1)
-    shifted[targets.starts] = start_id
-    row_offsets = offsets_of(per_row)
+        examples_per_row = np.bincount(row_of_example)
+    segments = (positions_in(examples_per_row) + 1).astype(np.int32)
+    first_examples = offsets_of(examples_per_row)
     return Rows(
-        np.array([inputs.values, np.repeat(segments, inputs.lengths)], np.int32),
-        inputs.offsets[row_offsets].tolist(),
-        np.array([shifted, targets.values, np.repeat(segments, targets.lengths)], np.int32),
-        targets.offsets[row_offsets].tolist(),
+        [np.vstack([x.values.T, np.repeat(segments, x.lengths)]) for x in examples.groups],
+        [x.offsets[first_examples].tolist() for x in examples.groups],
     )
 
 
-def _first_fit(examples: Examples, lengths: tuple[int, int]) -> np.ndarray:
-    input_room: list[int] = []
-    target_room: list[int] = []
+def _first_fit(sizes: np.ndarray, row_lengths: Sequence[int]) -> np.ndarray:
+    """The row of each example, given their [examples, groups] sizes. It must fit in every group."""
+
+    # One integer holds a row's free positions, in 32 bits for each group, under a guard bit.
+    # Subtracting an example's sizes clears a guard bit exactly where the example does not fit.
+    def as_integer(counts: Sequence[int]) -> int:
+        return sum(count << (32 * group) for group, count in enumerate(counts))
+
+    guards = as_integer([1 << 31] * len(row_lengths))
+    empty_row = guards + as_integer(row_lengths)
+    free: list[int] = []
     rows = []
-    sizes = zip(examples.inputs.lengths.tolist(), examples.targets.lengths.tolist(), strict=True)
-    for input_size, target_size in sizes:
-        for row in range(max(0, len(input_room) - _OPEN_ROWS), len(input_room)):
-            if input_size <= input_room[row] and target_size <= target_room[row]:
+    for size in map(as_integer, sizes.tolist()):
+        for row in range(max(0, len(free) - _OPEN_ROWS), len(free)):
+            if (free[row] - size) & guards == guards:
                 break
         else:
-            row = len(input_room)
-            input_room.append(lengths[0])
-            target_room.append(lengths[1])
-        input_room[row] -= input_size
-        target_room[row] -= target_size
+            row = len(free)
+            free.append(empty_row)
+        free[row] -= size
         rows.append(row)
     return np.array(rows, np.int64)
 

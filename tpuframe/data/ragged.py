@@ -22,9 +22,11 @@ def positions_in(lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ragged:
-    """Sequence i is `values[offsets[i] : offsets[i + 1]]`."""
+    """Sequences of different lengths. Sequence i is `values[offsets[i] : offsets[i + 1]]`."""
 
+    #: [the total of all lengths, ...]
     values: np.ndarray
+    #: int64 [sequences + 1]
     offsets: np.ndarray
 
     @classmethod
@@ -33,7 +35,8 @@ class Ragged:
 
     @classmethod
     def from_slices(cls, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
-        return cls.from_lengths(values[np.repeat(starts, lengths) + positions_in(lengths)], lengths)
+        indices = np.repeat(starts, lengths) + positions_in(lengths)
+        return cls.from_lengths(values.take(indices, axis=0), lengths)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
@@ -56,6 +59,10 @@ class Ragged:
 
     def take(self, indices: np.ndarray | slice) -> "Ragged":
         return Ragged.from_slices(self.values, self.starts[indices], self.lengths[indices])
+
+    def filled_with(self, values: np.ndarray) -> "Ragged":
+        """Sequences of the same lengths, in which sequence i holds only `values[i]`."""
+        return Ragged(np.repeat(values, self.lengths), self.offsets)
 
     def truncate(self, limit: int) -> "Ragged":
         return Ragged.from_slices(self.values, self.starts, np.minimum(self.lengths, limit))

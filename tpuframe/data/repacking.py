@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from tpuframe.data.features import Batch, with_lengths
 from tpuframe.data.loader import State, TrainingBatches
-from tpuframe.data.packing import DECODER_KEYS, ENCODER_KEYS, Batch, BatchBuffer, Tiling
+from tpuframe.data.packing import BatchBuffer, Tiling
 from tpuframe.data.ragged import offsets_of, positions_in
 from tpuframe.data.shapes import (
     FREE_COMPILES,
@@ -22,8 +23,8 @@ from tpuframe.data.shapes import (
 #: Runs a function on every host, and gives each the results of all.
 OnAllHosts = Callable[[Callable[[], Any]], Sequence[Any]]
 
-# Assigning rows takes time that grows with the square of a group's size.
-_LARGEST_GROUP = 128
+# Assigning rows takes time that grows with the square of a pool's size.
+_LARGEST_POOL = 128
 
 
 class RepackedBatches:
@@ -45,18 +46,18 @@ class RepackedBatches:
         self._batches, self._on_all_hosts = batches, on_all_hosts
         self._microbatches = microbatches
         hosts, count = batches.process_count, len(batches.rows) // microbatches
-        self._size = max(size for size in range(1, _LARGEST_GROUP + 1) if count % size == 0)
-        self._parts = count // self._size
-        self._groups = hosts * self._parts * microbatches
-        multiple = tiling.rows // math.gcd(tiling.rows, hosts * self._parts)
+        self._pool_size = max(size for size in range(1, _LARGEST_POOL + 1) if count % size == 0)
+        self._pools_per_microbatch = count // self._pool_size
+        self._pools = hosts * self._pools_per_microbatch * microbatches
+        multiple = tiling.rows // math.gcd(tiling.rows, hosts * self._pools_per_microbatch)
         sample = batches.sample_lengths()
-        self._tokens = self._size * float(sample.sum(1).mean())
-        padded = Shape(self._size, *batches.lengths)
+        self._tokens = self._pool_size * float(sample.sum(1).mean())
+        padded = Shape(self._pool_size, tuple(group.length for group in batches.groups))
         self.buckets = choose_buckets(
-            sample, padded, self._groups, tiling._replace(rows=multiple), cost, compiles
+            sample, padded, self._pools, tiling._replace(rows=multiple), cost, compiles
         )
         #: The mean `cost` of a global batch.
-        self.cost_per_step = self._groups * self.buckets.mean(cost)
+        self.cost_per_step = self._pools * self.buckets.mean(cost)
         self._batch: Batch = {}
         self._rows_of: dict[int, np.ndarray] = {}
 
@@ -92,56 +93,64 @@ class RepackedBatches:
     def global_shapes(self) -> list[tuple[Shape, int]]:
         """Each bucket's shape for a global batch, and the width of its `example_ids`."""
         return [
-            (shape._replace(rows=self._groups * shape.rows), slots(self._size, shape.rows))
+            (shape._replace(rows=self._pools * shape.rows), slots(self._pool_size, shape.rows))
             for shape in self.buckets.shapes
         ]
 
     def describe(self) -> str:
-        shapes = [f"{rows} x {a}/{b}" for (rows, a, b), _ in self.global_shapes()]
-        fill = self._tokens / self.buckets.mean(lambda inputs, targets: inputs + targets)
+        shapes = [str(shape) for shape, _ in self.global_shapes()]
+        fill = self._tokens / self.buckets.mean(sum)
         return (
-            f"each step's {self._groups * self._size} examples are packed into the first that "
+            f"each step's {self._pools * self._pool_size} examples are packed into the first that "
             f"holds them of {', '.join(shapes)}; about {fill:.0%} of positions filled"
         )
 
     def _read(self) -> list[bool]:
         """Takes the next batch, and says which shapes would hold it."""
         self._batch = next(self._batches)
-        lengths = _lengths(self._batch).reshape(self._parts, self._size, self._microbatches, 2)
-        groups = lengths.swapaxes(1, 2).reshape(-1, self._size, 2)
+        lengths = self._lengths(self._batch)
+        groups = lengths.shape[1]
+        lengths = lengths.reshape(-1, self._pool_size, self._microbatches, groups)
+        pools = lengths.swapaxes(1, 2).reshape(-1, self._pool_size, groups)
         assigned: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         fits = []
         for shape in self.buckets.shapes:
             if shape.rows not in assigned:
-                assigned[shape.rows] = assign_rows(groups, shape.rows)
-            fits.append(bool((assigned[shape.rows][1] <= shape[1:]).all()))
+                assigned[shape.rows] = assign_rows(pools, shape.rows)
+            fits.append(bool((assigned[shape.rows][1] <= shape.lengths).all()))
             if fits[-1] and self._batches.process_count == 1:
                 break
         self._rows_of = {rows: row_of for rows, (row_of, _) in assigned.items()}
         return fits
 
-    def _packed(self, batch: Batch, shape: Shape, row_in_group: np.ndarray) -> Batch:
-        part, _, microbatch = np.indices((self._parts, self._size, self._microbatches))
-        row = row_in_group.reshape(self._parts, self._microbatches, self._size).swapaxes(1, 2)
+    def _packed(self, batch: Batch, shape: Shape, row_in_pool: np.ndarray) -> Batch:
+        """Moves each example to its row. `row_in_pool` is [this host's pools, pool size]."""
+        part, _, microbatch = np.indices(
+            (self._pools_per_microbatch, self._pool_size, self._microbatches)
+        )
+        row = row_in_pool.reshape(
+            self._pools_per_microbatch, self._microbatches, self._pool_size
+        ).swapaxes(1, 2)
         row_of = ((part * shape.rows + row) * self._microbatches + microbatch).ravel()
-        rows = self._parts * shape.rows * self._microbatches
+        rows = self._pools_per_microbatch * shape.rows * self._microbatches
         order = np.argsort(row_of, kind="stable")
         row_of, per_row = row_of[order], np.bincount(row_of, minlength=rows)
         slot = positions_in(per_row)
 
-        packed = BatchBuffer(rows, shape[1:], self._batches.pad_id).batch()
-        for keys, sizes in zip((ENCODER_KEYS, DECODER_KEYS), _lengths(batch)[order].T, strict=True):
+        groups = with_lengths(self._batches.groups, shape.lengths)
+        packed = BatchBuffer(rows, groups, self._batches.pad_id).batch()
+        for group, sizes in zip(groups, self._lengths(batch)[order].T, strict=True):
             in_row = np.diff(offsets_of(sizes)[offsets_of(per_row)])
             to = np.repeat(row_of, sizes), positions_in(in_row)
             source = np.repeat(order, sizes), positions_in(sizes)
-            for key in keys[:-1]:
+            for key in group.features:
                 packed[key][to] = batch[key][source]
-            packed[keys[-1]][to] = np.repeat(slot + 1, sizes)
-        packed["example_ids"] = np.zeros((rows, slots(self._size, shape.rows)), np.int32)
+            packed[group.segment_ids][to] = np.repeat(slot + 1, sizes)
+        packed["example_ids"] = np.zeros((rows, slots(self._pool_size, shape.rows)), np.int32)
         packed["example_ids"][row_of, slot] = self._batches.rows.start + order
         return packed
 
-
-def _lengths(batch: Batch) -> np.ndarray:
-    sides = [np.count_nonzero(batch[keys[-1]], axis=1) for keys in (ENCODER_KEYS, DECODER_KEYS)]
-    return np.stack(sides, axis=1)
+    def _lengths(self, batch: Batch) -> np.ndarray:
+        """The lengths of the examples of an unpacked batch: [rows, feature groups]."""
+        segment_ids = (batch[group.segment_ids] for group in self._batches.groups)
+        return np.stack([np.count_nonzero(ids, axis=1) for ids in segment_ids], axis=1)

@@ -1,4 +1,8 @@
-"""Chooses the shape buckets: the few shapes, each compiled once, that steps are packed into."""
+"""Chooses the shape buckets: the few shapes, each compiled once, that steps are packed into.
+
+A step's examples are divided into pools. The examples of a pool may share rows with each other,
+because they belong to the same host and microbatch.
+"""
 
 import functools
 import itertools
@@ -11,26 +15,30 @@ import numpy as np
 
 from tpuframe.data.packing import Tiling, round_up
 
-#: The work of a row with this many input and target positions.
-RowCost = Callable[[int, int], float]
+#: The work of a row whose feature groups have these lengths.
+RowCost = Callable[[tuple[int, ...]], float]
 
 # The padded shape, which holds any step, comes on top of these.
 _MOST_BUCKETS = 3
 # However long the run, a bucket must save this share of the work: each program also takes memory.
 _LEAST_GAIN = 0.04
-_SIMULATED_GROUPS = 512
-_LENGTHS_TRIED = 12
+_SIMULATED_POOLS = 512
+# For each number of rows, about this many combinations of lengths are tried.
+_COMBINATIONS_TRIED = 144
 # A run will meet steps larger than any that were simulated. These say how many more tokens such
 # an outlier has, how much longer its longest example is, and what share of steps to allow for.
 _OUTLIER_TOKENS, _OUTLIER_LENGTH, _OUTLIER_SHARE = 1.25, 1.5, 0.005
 
 
 class Shape(NamedTuple):
-    """The rows that hold one group of examples."""
+    """The rows that hold one pool of examples."""
 
     rows: int
-    input_length: int
-    target_length: int
+    #: One for each feature group.
+    lengths: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.rows} x {'/'.join(map(str, self.lengths))}"
 
 
 class CompileCost(NamedTuple):
@@ -53,8 +61,8 @@ class ShapeBuckets:
     shares: list[float]
 
     def mean(self, cost: RowCost) -> float:
-        """The expected cost of one group of examples."""
-        each = (rows * cost(inputs, targets) for rows, inputs, targets in self.shapes)
+        """The expected cost of one pool of examples."""
+        each = (rows * cost(lengths) for rows, lengths in self.shapes)
         return sum(x * share for x, share in zip(each, self.shares, strict=True))
 
 
@@ -64,49 +72,48 @@ def slots(examples: int, rows: int) -> int:
 
 
 def assign_rows(lengths: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Packs each group's examples greedily: the longest goes first, into the emptiest row.
+    """Packs each pool's examples greedily: the longest goes first, into the emptiest row.
 
-    `lengths` is [groups, examples, 2]. Returns each example's row, [groups, examples], and the
-    input and target length that each group then needs, [groups, 2].
+    `lengths` is [pools, examples, feature groups]. Returns each example's row, [pools, examples],
+    and the lengths that each pool's rows then need, [pools, feature groups].
     """
-    groups, count, _ = lengths.shape
+    pools, count, groups = lengths.shape
     if rows == count:
-        return np.tile(np.arange(count), (groups, 1)), lengths.max(1)
-    totals = np.maximum(lengths.sum(1), 1)
-    order = np.argsort(-(lengths / totals[:, None]).max(2), axis=1, kind="stable")
-    inputs, targets, members = np.zeros((3, groups, rows), np.int64)
-    row_of, each = np.empty((groups, count), np.int64), np.arange(groups)
-    for example in order.T:
-        size = lengths[each, example]
-        # Each side as a share of its total, in integers so that every machine packs alike.
-        fullness = np.maximum(
-            (inputs + size[:, :1]) * totals[:, 1:], (targets + size[:, 1:]) * totals[:, :1]
-        )
+        return np.tile(np.arange(count), (pools, 1)), lengths.max(1)
+    # Each length as a share of its group's total, in integers so that every machine packs alike.
+    shares = (lengths.astype(np.int64) << 32) // np.maximum(lengths.sum(1, keepdims=True), 1)
+    longest_first = np.argsort(-shares.max(2), axis=1, kind="stable")
+    used, used_shares = np.zeros((2, groups, pools, rows), np.int64)
+    members = np.zeros((pools, rows), np.int64)
+    row_of, each_pool = np.empty((pools, count), np.int64), np.arange(pools)
+    for example in longest_first.T:
+        share = shares[each_pool, example].T  # [feature groups, pools]
+        fullness = (used_shares + share[..., None]).max(0)
         fullness[members == slots(count, rows)] = np.iinfo(np.int64).max
-        row_of[each, example] = row = fullness.argmin(1)
-        inputs[each, row] += size[:, 0]
-        targets[each, row] += size[:, 1]
-        members[each, row] += 1
-    return row_of, np.stack([inputs.max(1), targets.max(1)], axis=1)
+        row_of[each_pool, example] = row = fullness.argmin(1)
+        used[:, each_pool, row] += lengths[each_pool, example].T
+        used_shares[:, each_pool, row] += share
+        members[each_pool, row] += 1
+    return row_of, used.max(2).T
 
 
 def choose_buckets(
     sample: np.ndarray,
     padded: Shape,
-    groups: int,
+    pools: int,
     tiling: Tiling,
     cost: RowCost,
     compiles: CompileCost = FREE_COMPILES,
 ) -> ShapeBuckets:
     """The shapes that make the run cheapest, counting both its steps and its compiles.
 
-    It simulates steps of `groups` groups of `padded.rows` examples, whose lengths it draws from
-    the [examples, 2] `sample`. All groups of a step share a shape, which never exceeds `padded`.
+    It simulates steps of `pools` pools of `padded.rows` examples, whose lengths it draws from
+    `sample`, [examples, feature groups]. A step's pools share a shape, no larger than `padded`.
     """
     rng, cost = np.random.default_rng(0), functools.cache(cost)
-    drawn = sample[rng.integers(len(sample), size=(_SIMULATED_GROUPS, padded.rows))]
-    steps = rng.integers(_SIMULATED_GROUPS, size=(_SIMULATED_GROUPS, groups))
-    limits = np.array(padded[1:])
+    drawn = sample[rng.integers(len(sample), size=(_SIMULATED_POOLS, padded.rows))]
+    steps = rng.integers(_SIMULATED_POOLS, size=(_SIMULATED_POOLS, pools))
+    limits = np.array(padded.lengths)
     longest = np.minimum(limits, sample.max(0) * _OUTLIER_LENGTH)
     shapes, fits = [padded], [np.ones(2 * len(steps), bool)]
     for rows in _row_counts(drawn.sum(1).mean(0) / limits, padded.rows, tiling.rows):
@@ -116,14 +123,13 @@ def choose_buckets(
         if rows < padded.rows:
             outliers = np.maximum(outliers, loads * _OUTLIER_TOKENS)
         needs = np.concatenate([needs, outliers])
-        sides = (_lengths(needs[:, side], padded[1 + side], tiling.length) for side in (0, 1))
-        for lengths in itertools.product(*sides):
-            shapes.append(Shape(rows, *lengths))
+        for lengths in itertools.product(*_lengths_to_try(needs, padded.lengths, tiling.length)):
+            shapes.append(Shape(rows, lengths))
             fits.append((needs <= lengths).all(1))
     weights = np.repeat([1 - _OUTLIER_SHARE, _OUTLIER_SHARE], len(steps)) / len(steps)
-    costs = np.array([rows * cost(inputs, targets) for rows, inputs, targets in shapes])
+    costs = np.array([rows * cost(lengths) for rows, lengths in shapes])
     table = np.where(fits, costs[:, None], costs[0]) / costs[0]
-    compile_in_steps = compiles.work / (groups * costs[0])
+    compile_in_steps = compiles.work / (pools * costs[0])
     cheapest = _cheapest_shapes(table, weights, compile_in_steps, compiles.steps)
     chosen = [*sorted(cheapest, key=costs.__getitem__), 0]
     taken = np.array([fits[index][: len(steps)] for index in chosen]).argmax(0)
@@ -137,9 +143,14 @@ def _row_counts(mean_rows: np.ndarray, most: int, multiple: int) -> list[int]:
     return sorted({min(count, most) for count in counts} | {most})
 
 
-def _lengths(needs: np.ndarray, limit: int, multiple: int) -> list[int]:
-    tried = np.linspace(needs.min(), min(needs.max(), limit), _LENGTHS_TRIED)
-    return sorted({min(limit, round_up(max(1, math.ceil(x)), multiple)) for x in tried})
+def _lengths_to_try(needs: np.ndarray, limits: Sequence[int], multiple: int) -> list[list[int]]:
+    """For each feature group, lengths that span what the [steps, feature groups] `needs` ask."""
+    count = max(2, round(_COMBINATIONS_TRIED ** (1 / max(2, len(limits)))))
+    tried = np.linspace(needs.min(0), np.minimum(needs.max(0), limits), count, axis=1)
+    return [
+        sorted({min(limit, round_up(max(1, math.ceil(x)), multiple)) for x in lengths})
+        for lengths, limit in zip(tried, limits, strict=True)
+    ]
 
 
 def _cheapest_shapes(

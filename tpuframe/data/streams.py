@@ -1,7 +1,8 @@
-"""A stream is one source under one denoiser. It makes rows a window at a time.
+"""A stream turns the records of one source into rows, in one way (UL2 has four streams a source).
 
-A window is a pure function of its virtual shard and its number. So any process can make any
-window, and a position in the data is just a window's number and a row within it.
+It works a window at a time: it reads some shuffled blocks of the corpus, makes their examples,
+shuffles those and packs them. A window depends only on the seed, its virtual shard and its number.
+So any process can make any window, and a position in the data is a window's number and a row in it.
 """
 
 import math
@@ -15,7 +16,7 @@ from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.base import Corpus, Documents
 from tpuframe.data.corpus.encoding import RecordEncoder
 from tpuframe.data.corpus.opening import find_holdout, find_sources, open_corpus
-from tpuframe.data.objectives import ExampleMaker, Examples
+from tpuframe.data.examples import Conversion, ExampleMaker
 from tpuframe.data.order import shuffled_blocks
 from tpuframe.data.packing import Rows, make_rows
 from tpuframe.data.tokenizers import Tokenizer
@@ -31,6 +32,8 @@ _SAMPLE_TOKENS_IN_MEMORY = 1 << 22
 
 @dataclass(frozen=True)
 class WindowTask:
+    """Names a window, so that another process can make it."""
+
     stream: int
     shard: int
     number: int
@@ -40,13 +43,15 @@ class WindowTask:
 @dataclass(frozen=True)
 class Window:
     rows: Rows
-    #: Counts the examples, those truncated and the records skipped.
+    #: Counts the examples and the records skipped.
     tally: Counter[str]
+    #: The settings to which some record was cut, such as "data.input_length=128".
+    too_short: list[str]
 
 
 class Sample(NamedTuple):
     documents: Documents
-    examples: Examples
+    converted: Conversion
     #: How many times larger the corpus is.
     scale: float
 
@@ -58,18 +63,18 @@ class Stream:
         self.source = source
         self.corpus = corpus
         self.maker = maker
-        self.weight = source.weight * maker.denoiser.share
+        self.weight = source.weight * maker.converter.share
         self.blocks = corpus.blocks(maker.text_length)
         self._pack = pack
         self._seed = seed
-        is_pairs = maker.denoiser.kind == "pairs"
-        if not self.blocks.count or (
-            corpus.totals and not is_pairs and not corpus.totals["tokens"]
-        ):
+        has_no_tokens = corpus.totals and not corpus.totals["tokens"]
+        if not self.blocks.count or (maker.reads_documents and has_no_tokens):
             raise DataError(f"there is no text in {source.name}")
-        # Blocks of one pair are shuffled already, and left in order they make exact epochs.
-        self._is_shuffled = is_pairs and corpus.in_memory
-        row_tokens = sum(maker.lengths) if is_pairs else maker.text_length
+        # In memory, a block is a single record. The blocks' order then shuffles the examples, and
+        # keeping that order makes every epoch exact.
+        self._is_shuffled = corpus.in_memory and not maker.reads_documents
+        row_length = sum(group.length for group in maker.groups)
+        row_tokens = maker.text_length if maker.reads_documents else row_length
         tokens = min(_WINDOW_ROWS * row_tokens, max(_MOST_WINDOW_TOKENS, 4 * row_tokens))
         self.window_blocks = max(_FEWEST_WINDOW_BLOCKS, math.ceil(tokens / self.blocks.tokens_each))
         if self._is_shuffled and not pack:
@@ -84,38 +89,37 @@ class Stream:
     def window(self, shard: int, number: int, blocks: list[int], fetched: Any = None) -> Window:
         rng = np.random.default_rng([self._seed, shard, number])
         documents = self.blocks.read(blocks, fetched)
-        examples = self.maker(documents.fields, rng)
+        converted = self.maker(documents.fields, rng)
+        examples = converted.examples
         if not self._is_shuffled:
             examples = examples.take(rng.permutation(len(examples)))
-        tally = Counter(
-            examples=len(examples), truncated=examples.truncated, skipped=documents.tally["skipped"]
-        )
-        return Window(self._rows(examples), tally)
+        rows = make_rows(examples, self.maker.groups, pack=self._pack)
+        tally = Counter(examples=len(examples), skipped=documents.tally["skipped"])
+        return Window(rows, tally, converted.too_short)
 
     def sample(self) -> Sample:
         """The same part of the corpus on every host and for every seed."""
-        # Text is never truncated, so only pairs are worth a full pass.
+        # Running text is never truncated, so only whole records are worth a full pass.
         blocks = self.blocks.sample(
             _SAMPLE_TOKENS_IN_MEMORY if self._is_shuffled else _SAMPLE_TOKENS
         )
         documents = self.blocks.read(blocks)
-        examples = self.maker(documents.fields, np.random.default_rng(0))
-        return Sample(documents, examples, self.blocks.count / len(blocks))
+        converted = self.maker(documents.fields, np.random.default_rng(0))
+        return Sample(documents, converted, self.blocks.count / len(blocks))
 
     def rows_per_epoch(self) -> float:
-        """Exact for loaded pairs that are not packed, and otherwise from a sample."""
+        """Exact for loaded records that are not packed, and otherwise from a sample."""
         if self._is_shuffled and not self._pack:
-            return self.blocks.count
+            documents, converted, _ = self.sample()
+            records = len(next(iter(documents.fields.values())))
+            # An objective may leave records out, or make several examples of one.
+            return self.blocks.count * len(converted.examples) / records
         count = min(
             1024, math.ceil(8 * _SAMPLE_TOKENS / self.blocks.tokens_each / self.window_blocks)
         )
         count = min(count, math.ceil(self.blocks.count / self.window_blocks))
         rows = sum(len(self.window(0, n, self.blocks_of(0, 1, n)).rows) for n in range(count))
         return rows * self.blocks.count / (count * self.window_blocks)
-
-    def _rows(self, examples: Examples) -> Rows:
-        lengths, start_id = self.maker.lengths, self.maker.start_id
-        return make_rows(examples, lengths, pack=self._pack, start_id=start_id)
 
 
 def open_streams(config: DataConfig, tokenizer: Tokenizer, seed: int) -> list[Stream]:
@@ -138,9 +142,12 @@ def source_tools(
 
     `side` is the part of `data.holdout` that is wanted, if it applies to the source.
     """
-    makers = [ExampleMaker(r, source.prefix, tokenizer, config.lengths()) for r in source.denoisers]
-    limits = makers[0].limits if config.overlong == "error" else None
+    parts, lengths = source.converter.mixture(), config.lengths()
+    makers = [ExampleMaker(part, source.prefix, tokenizer, lengths) for part in parts]
+    limits = makers[0].framing.limits if config.overlong == "error" else None
     skipped_lists = side is not None and config.reader_version == 1 and config.skip_bad_records
-    encoder = RecordEncoder(tokenizer, source.templates, limits, takes_lists=not skipped_lists)
+    encoder = RecordEncoder(
+        tokenizer, source.converter.fields, source.templates, limits, takes_lists=not skipped_lists
+    )
     holdout = find_holdout(source, encoder, config, is_eval=side == "eval") if side else None
     return makers, replace(encoder, holdout=holdout)

@@ -1,11 +1,12 @@
 """Describes the training data before a run starts."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig, Source
+from tpuframe.data.features import Sequences
 from tpuframe.data.findings import text_findings
-from tpuframe.data.objectives import Examples
 from tpuframe.data.streams import Stream
 from tpuframe.data.tokenizers import Tokenizer
 
@@ -20,7 +21,7 @@ def summarize(
     lines: list[str] = []
     inspected: list[Source] = []
     for stream in streams:
-        source, (input_length, target_length) = stream.source, stream.maker.lengths
+        source, (input_length, target_length) = stream.source, config.lengths()
         share = f", {stream.weight / total:.0%} of the rows" if len(streams) > 1 else ""
         lines.append(f"{source.name}: {source.objective} at {input_length}/{target_length}{share}")
         facts = list(_facts(stream, tokenizer, packing, config.pack))
@@ -34,7 +35,7 @@ def summarize(
 def _facts(
     stream: Stream, tokenizer: Tokenizer, packing: bool, packs: bool
 ) -> Iterator[tuple[str, str]]:
-    documents, examples, scale = stream.sample()
+    documents, (sequences, examples, truncated, _), scale = stream.sample()
 
     def estimate(count: int) -> str:
         return f"{count:,}" if scale == 1 else f"about {round(count * scale):,}"
@@ -48,11 +49,11 @@ def _facts(
     yield "tokens", show(totals["tokens"])
     yield "unknown", f"{_rate(totals['unknown'], totals['tokens'])} of tokens"
     yield "examples", f"{estimate(len(examples))} an epoch"
-    truncated = _rate(examples.truncated, len(examples))
-    yield "truncated", f"{estimate(examples.truncated) if examples.truncated else 0} ({truncated})"
+    rate = _rate(truncated, len(next(iter(sequences.values()))))
+    yield "truncated", f"{estimate(truncated) if truncated else 0} ({rate})"
     if packing:
         yield _filling(stream, packs)
-    yield from _first_example(examples, tokenizer)
+    yield from _first_example(sequences, tokenizer)
     if scale > 1:
         yield "note", f"estimates are from a sample of {1 / scale:.2%} of the data"
 
@@ -60,20 +61,26 @@ def _facts(
 def _filling(stream: Stream, packs: bool) -> tuple[str, str]:
     windows = [stream.window(0, n, stream.blocks_of(0, 1, n)) for n in range(_SAMPLE_WINDOWS)]
     rows = max(1, sum(len(window.rows) for window in windows))
-    inputs = sum(window.rows.encoder_offsets[-1] for window in windows) / stream.maker.lengths[0]
-    targets = sum(window.rows.decoder_offsets[-1] for window in windows) / stream.maker.lengths[1]
+    shares = [
+        f"{sum(window.rows.offsets[index][-1] for window in windows) / rows / group.length:.0%}"
+        f" of {group.label}"
+        for index, group in enumerate(stream.maker.groups)
+    ]
     examples = sum(window.tally["examples"] for window in windows)
-    filled = f"{inputs / rows:.0%} of input and {targets / rows:.0%} of target positions filled"
+    filled = f"{' and '.join(shares)} positions filled"
     if not packs:
         return "unpacked", filled
     return "packing", f"{filled}, {examples / rows:.1f} examples a row"
 
 
-def _first_example(examples: Examples, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    if len(examples):
-        for name, sequences in (("input", examples.inputs), ("target", examples.targets)):
-            text = tokenizer.decode(next(iter(sequences)))
-            yield name, repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)
+def _first_example(sequences: Sequences, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    for name, values in sequences.items():
+        for first in itertools.islice(values, 1):
+            if first.dtype.kind == "f":
+                yield name, " ".join(f"{number:g}" for number in first)
+            else:
+                text = tokenizer.decode(first)
+                yield name, repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)
 
 
 def _rate(count: int, total: int) -> str:

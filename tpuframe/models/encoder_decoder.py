@@ -118,15 +118,41 @@ class EncoderDecoder(nnx.Module):
         dropout_key: jax.Array | None = None,
         *,
         return_hidden_states: bool = False,
+        example_ids: jax.Array | None = None,
     ) -> Any:
         """The encoder's output, [batch, input length, d_model], and if asked its hidden states."""
         inputs = jnp.asarray(input_ids)
         given = None if input_segment_ids is None else jnp.asarray(input_segment_ids)
         segment_ids = self._input_segments(inputs, given)
         x = inputs if inputs.ndim == 3 else self.embed(inputs)
-        return self.encoder(
-            x, segment_ids, dropout_key=dropout_key, return_hidden_states=return_hidden_states
-        )
+        options: dict[str, Any] = {
+            "example_ids": example_ids,
+            "return_hidden_states": return_hidden_states,
+        }
+        with jax.named_scope("encoder"):
+            return self.encoder(x, segment_ids, dropout_key=dropout_key, **options)
+
+    def decode(
+        self,
+        encoded: jax.Array,
+        input_segment_ids: jax.Array,
+        decoder_input_ids: jax.Array,
+        decoder_segment_ids: jax.Array,
+        dropout_key: jax.Array | None = None,
+        *,
+        example_ids: jax.Array | None = None,
+    ) -> jax.Array:
+        """The decoder's output, [batch, target length, d_model], for what `encode` returned."""
+        x = self.embed_targets(decoder_input_ids)
+        with jax.named_scope("decoder"):
+            return self._decoder(
+                x,
+                decoder_segment_ids,
+                encoded,
+                input_segment_ids,
+                dropout_key,
+                example_ids=example_ids,
+            )
 
     def without_decoder(self) -> Self:
         """A copy that holds only what `encode` reads, under the same names."""

@@ -1,6 +1,6 @@
 """The loss and gradient sums of a global batch, over microbatches and replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +34,17 @@ def checked_loss(loss: Loss) -> Loss:
 
     metrics = {name: scalar(name, value) for name, value in (loss.metrics or {}).items()}
     return Loss(scalar("total", loss.total), scalar("weight", loss.weight), metrics)
+
+
+def added(losses: Sequence[Loss]) -> Loss:
+    """The sum of several batches' losses, in Python floats."""
+    return jax.tree.map(lambda *sums: sum(map(float, sums)), *losses)
+
+
+def means(loss: Any) -> dict[str, float]:
+    """The total and the metrics of an `added` loss, each divided once by its weight."""
+    metrics = {"loss": loss.total, **loss.metrics}
+    return {name: x if name == "tokens" else x / loss.weight for name, x in metrics.items()}
 
 
 def in_microbatches(sums_of: SumFunction, count: int) -> SumFunction:

@@ -26,6 +26,7 @@ from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.parallel.votes import cast_vote
 from tpuframe.storage import to_path
 from tpuframe.training.config import TrainConfig
+from tpuframe.training.gradients import added, means
 from tpuframe.training.monitor import Monitor
 from tpuframe.training.position import DataPosition
 from tpuframe.training.prefetch import Prefetcher
@@ -34,7 +35,7 @@ from tpuframe.training.resume import frozen_names, restore_state
 from tpuframe.training.retention import Retention, watched
 from tpuframe.training.startup import EarlyCompile, Stopwatch
 from tpuframe.training.stop import StopRequest
-from tpuframe.training.task import Task
+from tpuframe.training.task import Loss, Task
 from tpuframe.training.weights import named_leaves
 
 logger = logging.getLogger(__name__)
@@ -171,6 +172,10 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """The loss and metrics over all of `batches`, each divided once by their total weight."""
+        return means(self.loss_sums(batches))
+
+    def loss_sums(self, batches: Iterable[Any]) -> Loss:
+        """The task's `Loss` without dropout, added up over all of `batches`."""
         state, losses = self._current_state(), []
         prefetcher = Prefetcher(batches, self.mesh, self._program.tpu.prefetch_depth, is_eval=True)
         try:
@@ -180,9 +185,7 @@ class Trainer:
             prefetcher.pause()
         if not sum(loss.weight for loss in losses):
             raise UserError("there is nothing to evaluate: the batches are empty or used up.")
-        total, weight, metrics = jax.tree.map(lambda *sums: sum(map(float, sums)), *losses)
-        means = {name: x if name == "tokens" else x / weight for name, x in metrics.items()}
-        return {"loss": total / weight, **means}
+        return added(losses)
 
     def _is_finished(self) -> bool:
         return self._retention.ends_run(self._config, self._step)

@@ -16,7 +16,7 @@ from tpuframe import load_pretrained
 from tpuframe.cli import main
 from tpuframe.models.config import ModelConfig
 from tpuframe.parallel.mesh import one_device_mesh
-from tpuframe.tasks.text.task import INPUT_KEYS, TARGET_KEYS, TextTask
+from tpuframe.tasks.text.task import TextTask
 from tpuframe.training.weights import ModelLayout
 
 PAIRS = {"a": "xy", "b": "z"}
@@ -97,7 +97,8 @@ def test_the_default_loss_never_holds_whole_logits():
     sizes = {"num_encoder_layers": 1, "num_decoder_layers": 1}
     task = TextTask(ModelConfig.from_mapping({"preset": "t5gemma-s-s", **sizes}).architecture())
     layout = ModelLayout(task.build, one_device_mesh(jax.devices()[0]))
-    batch = dict.fromkeys((*INPUT_KEYS, *TARGET_KEYS), jax.ShapeDtypeStruct((2, 72), np.int32))
+    keys = [key for group in task.groups for key in group.dtypes]
+    batch = dict.fromkeys(keys, jax.ShapeDtypeStruct((2, 72), np.int32))
 
     def loss(weights, batch):
         return task.loss(layout.merge(weights), batch, None).total

@@ -7,17 +7,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tpuframe.data.ragged import Ragged
+from tpuframe.data.features import Sequences
 
 
 @dataclass(frozen=True)
 class Documents:
-    """Token ids without EOS: one `Ragged` for text, or two for inputs and targets.
+    """Tokenised records: for each field of the objective, their ids without EOS.
 
     `tally` counts what was met in tokenising them: records, tokens, unknown, empty and skipped.
     """
 
-    fields: tuple[Ragged, ...]
+    fields: Sequences
     tally: Counter[str] = field(default_factory=Counter)
 
 

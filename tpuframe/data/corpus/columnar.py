@@ -40,7 +40,7 @@ class ColumnarCorpus(StreamedCorpus):
         sample: Documents = self._read(self._fetch(sampled))
         self._tokens_each = sample.tally["tokens"] / len(sampled) + 1
         digest = hashlib.sha256(repr([(x.rows_before, x.size) for x in groups]).encode())
-        for field in sample.fields:
+        for field in sample.fields.values():
             digest.update(field.values.astype("<i4").tobytes())
         self._digest = digest.hexdigest()[:16]
 

@@ -2,81 +2,102 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.base import Documents
+from tpuframe.data.features import Field, Sequences
 from tpuframe.data.holdout import Holdout
-from tpuframe.data.objectives import overlong
+from tpuframe.data.number_fields import encode_numbers
 from tpuframe.data.pairs import fields_of
+from tpuframe.data.ragged import Ragged
 from tpuframe.data.records.reader import read_fields
 from tpuframe.data.records.record import BadRecords, Fields, Record
 from tpuframe.data.templates import Template
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import DataError
 
-OVERLONG_REMEDY = "Raise data.input_length or data.target_length, or set data.overlong=truncate"
-
 _CHUNK_CHARACTERS = 1 << 20
 _CHUNK_RECORDS = 1 << 14
 
 
+def overlong_remedy(side: str) -> str:
+    return f"Raise data.{side}_length, or set data.overlong=truncate"
+
+
 @dataclass(frozen=True)
 class RecordEncoder:
-    """`limits`, if given, are the most input and target tokens that a pair may have."""
+    """Reads the fields that an objective declares, and tokenises them."""
 
     tokenizer: Tokenizer
-    templates: tuple[Template, ...]
-    limits: tuple[int, int] | None = None
+    fields: tuple[Field, ...]
+    templates: Mapping[str, Template]
+    #: The most tokens that an input and a target may have, if longer ones are an error.
+    limits: Mapping[str, int] | None = None
     holdout: Holdout | None = None
     #: Whether a list of targets is several references, or else a bad record.
     takes_lists: bool = True
 
     @property
-    def is_pair(self) -> bool:
-        return len(self.templates) == 2
-
-    @property
-    def fields(self) -> Fields:
-        fields = fields_of(self.templates)
-        return fields if self.takes_lists else replace(fields, listed=())
+    def wanted(self) -> Fields:
+        """What the templates need from a file."""
+        wanted = fields_of(self.fields, self.templates)
+        return wanted if self.takes_lists else replace(wanted, listed=())
 
     def read(
         self, source: Source, config: DataConfig, bad: BadRecords | None = None
     ) -> Iterator[Record]:
-        return self.kept(read_fields(source.paths, self.fields, config, bad, source.split))
+        return self.kept(read_fields(source.paths, self.wanted, config, bad, source.split))
+
+    def holdout_key(self, record: Record) -> str:
+        """Records with the same key fall on the same side of `data.holdout`."""
+        return self.templates[self.fields[0].name].render(record)
 
     def kept(self, records: Iterable[Record]) -> Iterator[Record]:
         """Those on this side of the holdout."""
-        side, first = self.holdout, self.templates[0]
-        return (record for record in records if side is None or side.keeps(first.render(record)))
+        side = self.holdout
+        return (x for x in records if side is None or side.keeps(self.holdout_key(x)))
 
     def encode(self, records: Sequence[Record], threads: int = 1) -> Documents:
-        # A pair may spell out sentinels; pretraining text must not be able to.
-        is_pair = self.is_pair
-        fields = tuple(
-            self.tokenizer.encode_many(
-                list(map(template.render, records)), sentinels=is_pair, threads=threads
-            )
-            for template in self.templates
-        )
-        if is_pair and self.limits and (too_long := overlong(fields, self.limits)).any():
-            index = int(too_long.argmax())
-            raise DataError(
-                f"{records[index].where}: the input has {fields[0].lengths[index]} tokens and the "
-                f"target {fields[1].lengths[index]}, but there is room for {self.limits[0]} and "
-                f"{self.limits[1]}. {OVERLONG_REMEDY}"
-            )
+        fields = {field.name: self._encode_field(field, records, threads) for field in self.fields}
+        if self.limits:
+            self._refuse_overlong(fields, records, self.limits)
+        texts = [fields[name] for name, role in self.fields if role != "number"]
         tally = Counter(
             records=len(records),
-            tokens=sum(len(field.values) for field in fields),
-            unknown=sum(int((field.values == self.tokenizer.unk_id).sum()) for field in fields),
-            empty=int(np.any([field.lengths == 0 for field in fields], axis=0).sum()),
+            tokens=sum(len(text.values) for text in texts),
+            unknown=sum(int((text.values == self.tokenizer.unk_id).sum()) for text in texts),
+            empty=int(np.any([text.lengths == 0 for text in texts], axis=0).sum()),
         )
         return Documents(fields, tally)
+
+    def _encode_field(self, field: Field, records: Sequence[Record], threads: int) -> Ragged:
+        template = self.templates[field.name]
+        if field.role == "number":
+            return encode_numbers(records, template, self.tokenizer.eos_id)
+        # An input or a target may spell out sentinels; pretraining text must not be able to.
+        return self.tokenizer.encode_many(
+            list(map(template.render, records)), sentinels=field.role != "document", threads=threads
+        )
+
+    def _refuse_overlong(
+        self, fields: Sequences, records: Sequence[Record], limits: Mapping[str, int]
+    ) -> None:
+        overlong = [
+            (int(index), name, role)
+            for name, role in self.fields
+            if role in limits
+            for index in np.flatnonzero(fields[name].lengths > limits[role])[:1]
+        ]
+        if overlong:
+            index, name, role = min(overlong, key=lambda found: found[0])
+            raise DataError(
+                f"{records[index].where}: the {name} has {fields[name].lengths[index]} tokens, "
+                f"but there is room for {limits[role]}. {overlong_remedy(role)}"
+            )
 
     def encode_chunks(self, records: Iterable[Record]) -> Iterator[Documents]:
         """Tokenises any number of records in bounded memory, on every core."""

@@ -8,10 +8,11 @@ import numpy as np
 
 from tpuframe.data.config import DataConfig, DataSpec, Source
 from tpuframe.data.corpus.base import Corpus
-from tpuframe.data.corpus.encoding import OVERLONG_REMEDY, RecordEncoder
+from tpuframe.data.corpus.encoding import RecordEncoder, overlong_remedy
 from tpuframe.data.corpus.prepared import NO_HOLDOUT, expand_mixture, is_prepared, open_prepared
 from tpuframe.data.corpus.streamed import IndexedCorpus, LineCorpus
 from tpuframe.data.corpus.tokens import OFFSET_TYPE, TokenCorpus, write_tokens
+from tpuframe.data.features import are_documents
 from tpuframe.data.holdout import Holdout
 from tpuframe.data.records import BadRecords, Record
 from tpuframe.data.records.files import DataFile
@@ -46,9 +47,7 @@ def find_holdout(
     if size > SMALL_BYTES or any(path.startswith(GRAIN) for path in source.paths):
         return Holdout.by_chance(config.holdout, is_eval=is_eval)
     records = encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True))
-    return Holdout.exactly(
-        config.holdout, map(source.templates[0].render, records), is_eval=is_eval
-    )
+    return Holdout.exactly(config.holdout, map(encoder.holdout_key, records), is_eval=is_eval)
 
 
 def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> Corpus:
@@ -61,7 +60,7 @@ def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> C
     size = sum(file.size for file in files)
     if len(files) == len(parts):
         if all(file.format == "array_record" for file in files):
-            names = class_names_of(files[0], encoder.fields, config)
+            names = class_names_of(files[0], encoder.wanted, config)
             indexed = IndexedRecords(tuple(file.path for file in files), names)
             return IndexedCorpus(indexed, encoder, config, files)
         if size > SMALL_BYTES and LineCorpus.can_read(files, config):
@@ -90,23 +89,24 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
             f"{source.name}: a prepared corpus is a source of its own. List each as "
             "{path: FOLDER, weight: W}"
         )
-    corpus = open_prepared(source.paths[0], encoder.tokenizer, len(source.templates))
-    longest, limits = corpus.facts.longest, encoder.limits
-    if len(longest) == 2 and limits and (longest[0] > limits[0] or longest[1] > limits[1]):
-        raise DataError(
-            f"{source.name} has inputs of up to {longest[0]} tokens and targets of up to "
-            f"{longest[1]}, but there is room for {limits[0]} and {limits[1]}. {OVERLONG_REMEDY}"
-        )
+    corpus = open_prepared(source.paths[0], encoder.tokenizer, encoder.fields)
+    for (name, role), longest in zip(encoder.fields, corpus.facts.longest, strict=True):
+        if encoder.limits and longest > encoder.limits.get(role, longest):
+            raise DataError(
+                f"{source.name} has {name}s of up to {longest} tokens, but there is room for "
+                f"{encoder.limits[role]}. {overlong_remedy(role)}"
+            )
     return corpus
 
 
 def load_corpus(records: Iterable[Record], encoder: RecordEncoder) -> TokenCorpus:
     tokens, offsets = io.BytesIO(), io.BytesIO()
-    facts = write_tokens(encoder.encode_chunks(records), encoder.tokenizer, tokens, offsets)
-    index = np.frombuffer(offsets.getvalue(), OFFSET_TYPE) if encoder.is_pair else None
-    return TokenCorpus(
-        np.frombuffer(tokens.getvalue(), facts.dtype), index, facts, encoder.tokenizer.eos_id
-    )
+    facts = write_tokens(encoder.encode_chunks(records), encoder, tokens, offsets)
+    ids = np.frombuffer(tokens.getvalue(), facts.dtype)
+    index = np.frombuffer(offsets.getvalue(), OFFSET_TYPE)
+    has_index = not are_documents(encoder.fields)
+    eos_id = encoder.tokenizer.eos_id
+    return TokenCorpus(encoder.fields, ids, index if has_index else None, facts, eos_id)
 
 
 def within_limit(records: Iterable[Record], name: str, remedy: str) -> Iterator[Record]:

@@ -22,6 +22,7 @@ from tpuframe.data.corpus.tokens import (
     TokenFacts,
     write_tokens,
 )
+from tpuframe.data.features import DOCUMENT_FIELDS, PAIR_FIELDS, Field, are_documents
 from tpuframe.data.records import BadRecords
 from tpuframe.data.records.builtin import BUILTIN
 from tpuframe.data.records.files import HUB, stat_file
@@ -29,7 +30,9 @@ from tpuframe.data.records.indexed import GRAIN
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 2 lists a corpus's fields. One that holds these alone is still written as version 1.
+_VERSION_1_FIELDS = {1: DOCUMENT_FIELDS, 2: PAIR_FIELDS}
 NO_HOLDOUT = "A prepared corpus is trained on whole; set data.holdout=null, and give data.eval"
 
 _MANIFEST = "tpuframe_corpus.json"
@@ -62,7 +65,7 @@ def prepare(
     if prepared := next((path for s in sources for path in s.paths if is_prepared(path)), None):
         raise DataError(f"data.train: {prepared} is already prepared")
     entries = source_entries(config.train)
-    encoders = [RecordEncoder(tokenizer, source.templates) for source in sources]
+    encoders = [RecordEncoder(tokenizer, x.converter.fields, x.templates) for x in sources]
     for source, encoder in zip(sources, encoders, strict=True):
         # A mistyped path should fail here, before anything is written.
         next(encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True)))
@@ -103,7 +106,7 @@ def expand_mixture(spec: DataSpec) -> DataSpec:
     return tuple(SourceConfig.from_mapping(p | {"path": str(root / p["path"])}) for p in parts)
 
 
-def open_prepared(path: str, tokenizer: Tokenizer, num_fields: int) -> TokenCorpus:
+def open_prepared(path: str, tokenizer: Tokenizer, fields: tuple[Field, ...]) -> TokenCorpus:
     root = storage.to_path(path)
     manifest = _read_manifest(root)
     if "sources" in manifest:
@@ -115,6 +118,8 @@ def open_prepared(path: str, tokenizer: Tokenizer, num_fields: int) -> TokenCorp
         facts = TokenFacts(
             **stored | {"totals": Counter(stored["totals"]), "longest": tuple(stored["longest"])}
         )
+        listed = manifest.get("fields") or _VERSION_1_FIELDS[len(facts.longest)]
+        held = tuple(Field(*field) for field in listed)
     except (KeyError, TypeError) as error:
         raise _corrupt(root / _MANIFEST) from error
     if prepared_with != tokenizer.fingerprint:
@@ -122,18 +127,26 @@ def open_prepared(path: str, tokenizer: Tokenizer, num_fields: int) -> TokenCorp
             f"{path} was prepared with the tokenizer {prepared_with}, but this run uses "
             f"{tokenizer.fingerprint}. Set data.tokenizer to the first, or prepare the corpus again"
         )
-    if len(facts.longest) != num_fields:
-        held = "pairs, for seq2seq" if num_fields == 1 else "plain text, not pairs for seq2seq"
-        raise DataError(f"{path} holds {held}. Change data.objective, or prepare it again")
+    if held != tuple(fields):
+        raise DataError(
+            f"{path} holds {_describe(held)}, but the objective reads {_describe(fields)}. "
+            "Change data.objective, or prepare it again"
+        )
 
     is_small = facts.num_tokens <= _MOST_TOKENS_LOADED
     tokens = _array(root / _TOKENS, facts.dtype, facts.num_tokens, load=is_small)
     if isinstance(tokens, np.ndarray) and hashlib.sha256(tokens.data).hexdigest() != facts.digest:
         raise _corrupt(root / _TOKENS)
-    if num_fields == 1:
-        return TokenCorpus(tokens, None, facts, tokenizer.eos_id)
+    if are_documents(fields):
+        return TokenCorpus(fields, tokens, None, facts, tokenizer.eos_id)
     offsets = _array(root / _OFFSETS, OFFSET_TYPE, facts.totals["records"] + 1, load=is_small)
-    return TokenCorpus(tokens, offsets, facts, tokenizer.eos_id)
+    return TokenCorpus(fields, tokens, offsets, facts, tokenizer.eos_id)
+
+
+def _describe(fields: tuple[Field, ...]) -> str:
+    if are_documents(fields):
+        return "plain text"
+    return "pairs, for seq2seq" if fields == PAIR_FIELDS else ", ".join(x.name for x in fields)
 
 
 def _prepare_source(
@@ -153,13 +166,16 @@ def _prepare_source(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MANIFEST).unlink(missing_ok=True)
     with (folder / _TOKENS).open("wb") as tokens, (folder / _OFFSETS).open("wb") as offsets:
-        facts = write_tokens(reported(chunks), tokenizer, tokens, offsets)
+        facts = write_tokens(reported(chunks), encoder, tokens, offsets)
         if not storage.is_remote(folder):
             for file in (tokens, offsets):
                 file.flush()
                 os.fsync(file.fileno())
     facts.totals.update(skipped=bad.count)
-    _write_manifest(folder, {"tokenizer": tokenizer.fingerprint, "tokens": vars(facts)})
+    content: dict[str, Any] = {"tokenizer": tokenizer.fingerprint, "tokens": vars(facts)}
+    if encoder.fields not in _VERSION_1_FIELDS.values():
+        content |= {"format_version": FORMAT_VERSION, "fields": encoder.fields}
+    _write_manifest(folder, content)
     return facts.totals
 
 
@@ -177,7 +193,7 @@ def _check_unused(root: epath.Path) -> None:
 
 
 def _write_manifest(folder: epath.Path, content: dict[str, Any]) -> None:
-    manifest = {"format_version": FORMAT_VERSION} | content
+    manifest = {"format_version": 1} | content
     storage.write_atomically(folder / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
 

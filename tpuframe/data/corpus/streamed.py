@@ -42,7 +42,7 @@ class StreamedCorpus(abc.ABC):
     def __init__(self, encoder: RecordEncoder, config: DataConfig) -> None:
         self._encoder = encoder
         self._config = config
-        self._fields = encoder.fields
+        self._fields = encoder.wanted
 
     def _read(self, blocks: Any) -> Documents:
         bad = BadRecords(self._config.skip_bad_records, quiet=True)
@@ -71,7 +71,7 @@ class IndexedCorpus(StreamedCorpus):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for field in self._sample().fields:
+        for field in self._sample().fields.values():
             digest.update(field.values.astype("<i4").tobytes())
         return f"{len(self._indexed)} records, sampled sha256 {digest.hexdigest()[:16]}"
 

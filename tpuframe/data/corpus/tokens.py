@@ -12,9 +12,10 @@ import numpy as np
 
 from tpuframe import storage
 from tpuframe.data.corpus.base import Blocks, Documents
+from tpuframe.data.corpus.encoding import RecordEncoder
+from tpuframe.data.features import Field, Sequences, are_documents
 from tpuframe.data.ragged import Ragged, offsets_of
 from tpuframe.data.records.files import DataFile, read_ranges
-from tpuframe.data.tokenizers import Tokenizer
 
 OFFSET_TYPE = "<i8"
 
@@ -38,7 +39,7 @@ class FileArray:
 
 @dataclass(frozen=True)
 class TokenFacts:
-    """What `write_tokens` learnt."""
+    """What is known of a corpus once all of it is written."""
 
     dtype: str
     num_tokens: int
@@ -50,9 +51,13 @@ class TokenFacts:
 
 @dataclass(frozen=True)
 class TokenCorpus:
-    """Every field of every record, each followed by EOS. For pairs, `offsets` says where each
-    record starts and where the last one ends; text needs no index."""
+    """Every field of every record, each followed by EOS.
 
+    `offsets` says where each record starts and where the last one ends. Running text has none,
+    since it is read in pieces of equal size.
+    """
+
+    fields: tuple[Field, ...]
     tokens: np.ndarray | FileArray
     offsets: np.ndarray | FileArray | None
     facts: TokenFacts
@@ -82,20 +87,24 @@ class TokenCorpus:
             return Blocks(-(-self.tokens.size // size), size, read)
         records = self.offsets.size - 1
         size = max(1, wanted * records // self.tokens.size)
-        read = partial(self._read_pairs, size=size)
+        read = partial(self._read_records, size=size)
         return Blocks(-(-records // size), size * self.tokens.size / records, read)
 
     def everything(self) -> Documents:
         tokens = _read(self.tokens, [(0, self.tokens.size)])[0]
         return Documents(self._split(tokens), self.totals)
 
-    def _split(self, tokens: np.ndarray) -> tuple[Ragged, ...]:
+    def _split(self, tokens: np.ndarray) -> Sequences:
+        """Takes the fields of some whole records apart."""
         is_end = tokens == self.eos_id
         lengths = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
         every = Ragged.from_lengths(tokens[~is_end], lengths)
         if self.offsets is None:
-            return (every,)
-        return tuple(every.take(slice(side, None, 2)) for side in (0, 1))
+            return {self.fields[0].name: every}
+        return {
+            field.name: every.take(slice(place, None, len(self.fields)))
+            for place, field in enumerate(self.fields)
+        }
 
     def _read_text(self, blocks: Sequence[int], size: int, reach: int) -> Documents:
         """Each edge of a block moves back to the start of a document, if one is within `reach`,
@@ -112,7 +121,7 @@ class TokenCorpus:
             pieces += [tokens[start:stop], end]
         return Documents(self._split(np.concatenate(pieces)))
 
-    def _read_pairs(self, blocks: Sequence[int], size: int) -> Documents:
+    def _read_records(self, blocks: Sequence[int], size: int) -> Documents:
         assert self.offsets is not None
         indexes = _read(self.offsets, [(block * size, (block + 1) * size + 1) for block in blocks])
         pieces = _read(self.tokens, [(index.item(0), index.item(-1)) for index in indexes])
@@ -120,19 +129,21 @@ class TokenCorpus:
 
 
 def write_tokens(
-    chunks: Iterable[Documents], tokenizer: Tokenizer, tokens: IO[bytes], offsets: IO[bytes]
+    chunks: Iterable[Documents], encoder: RecordEncoder, tokens: IO[bytes], offsets: IO[bytes]
 ) -> TokenFacts:
-    """Writes the arrays of a `TokenCorpus`. For text, `offsets` stays empty."""
+    """Writes the arrays of a `TokenCorpus`. For running text, `offsets` stays empty."""
+    tokenizer = encoder.tokenizer
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
     digest, totals, written = hashlib.sha256(), Counter[str](), 0
     longest: tuple[int, ...] = ()
     for documents in chunks:
-        lengths = np.stack([field.lengths for field in documents.fields], axis=1)
-        content = _interleave(documents.fields, lengths, tokenizer.eos_id).astype(dtype)
+        fields = list(documents.fields.values())
+        lengths = np.stack([field.lengths for field in fields], axis=1)  # [records, fields]
+        content = _interleave(fields, lengths, tokenizer.eos_id).astype(dtype)
         tokens.write(content.tobytes())
         digest.update(content.data)
-        if len(documents.fields) == 2:
-            edges = written + offsets_of(lengths.sum(axis=1) + 2)
+        if not are_documents(encoder.fields):
+            edges = written + offsets_of((lengths + 1).sum(axis=1))
             offsets.write(edges[1 if written else 0 :].astype(OFFSET_TYPE).tobytes())
         written += len(content)
         totals.update(documents.tally)
@@ -142,10 +153,11 @@ def write_tokens(
     return TokenFacts(dtype, written, digest.hexdigest(), totals, longest)
 
 
-def _interleave(fields: tuple[Ragged, ...], lengths: np.ndarray, eos_id: int) -> np.ndarray:
+def _interleave(fields: list[Ragged], lengths: np.ndarray, eos_id: int) -> np.ndarray:
+    """The first record's fields, then the second's and so on, with EOS after each."""
     values = fields[0].values
-    if len(fields) == 2:
-        order = np.arange(lengths.size).reshape(2, -1).T.ravel()
+    if len(fields) > 1:
+        order = np.arange(lengths.size).reshape(len(fields), -1).T.ravel()
         values = Ragged.concatenate(fields).take(order).values
     return np.insert(values, np.cumsum(lengths), eos_id)
 

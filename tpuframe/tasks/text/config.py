@@ -1,35 +1,30 @@
-"""`task: t5`: the sections of its config, and the job that they describe."""
+"""`task: t5`: the sections of its config. job.py builds what they describe."""
 
 import contextlib
 import dataclasses
-import functools
-import logging
+import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tpuframe.checkpoint.reader import Arrays, Targets, saved_steps
+from tpuframe.checkpoint.reader import saved_steps
 from tpuframe.checkpoint.run_directory import is_run_directory
 from tpuframe.config import Problem
-from tpuframe.data import DataConfig, EvalBatches, Tokenizer, TrainingBatches
+from tpuframe.config.imports import is_import_path
+from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.data.corpus.prepared import prepare
-from tpuframe.data.repacking import RepackedBatches
-from tpuframe.data.shapes import Shape
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.lowering import DecodeInputs
-from tpuframe.layers import Execution
 from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import Pretrained, fastest_spec
 from tpuframe.models.loading import from_run, open_pretrained
 from tpuframe.models.registry import family_of
-from tpuframe.models.warm_start import read_matching
-from tpuframe.parallel import pod
-from tpuframe.parallel.chips import Chip, chip_for_device_kind
+from tpuframe.objectives import Objective
+from tpuframe.parallel.chips import Chip
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.memory import MemoryConfig, Work
 from tpuframe.parallel.mesh_config import Workload
@@ -37,16 +32,14 @@ from tpuframe.pretrained.saved_run import SavedRun
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs, StepShape
 from tpuframe.tasks.reader_version import saved_reader_version
-from tpuframe.tasks.text.batches import compile_cost, repacked, tiling_on
+from tpuframe.tasks.text import job
 from tpuframe.tasks.text.generation import decode_inputs
 from tpuframe.tasks.text.inheritance import with_inherited
-from tpuframe.tasks.text.outputs import TextGenerator, TrainingEvaluation
+from tpuframe.tasks.text.outputs import TextGenerator
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
-from tpuframe.tasks.text.task import INPUT_KEYS, TARGET_KEYS, TextTask
-from tpuframe.tasks.text.vocabulary import added_ids, check_vocabulary, read_fitted, run_tokenizer
+from tpuframe.tasks.text.task import TextTask
+from tpuframe.tasks.text.vocabulary import run_tokenizer
 from tpuframe.training.job import Job, JobContext
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +62,13 @@ class TextRunConfig(RunConfig):
             yield key, "needs evaluation; set data.eval or data.holdout."
         if self.data.holdout is not None and self.data.eval is not None:
             yield "data.holdout", "takes the place of data.eval; set one of them to null."
+        objective = self.objective
+        if self.eval.metric_names and not (objective.prompt and objective.reference):
+            yield "eval.metrics", "scores generated text, and this objective has none; remove it."
         pooled = ["loss", *self.eval.metric_names]
         metrics = pooled + [f"{name}_{x}" for name in self.data.eval_names for x in pooled]
-        if (watched or "loss").removeprefix("eval_") not in metrics:
+        # An objective's own metrics are known only once its loss is traced.
+        if (watched or "loss").removeprefix("eval_") not in metrics and not objective.has_own_loss:
             known = f"evaluation gives {', '.join(metrics)}; choose one, or add to eval.metrics."
             yield key, f"is {watched}, but {known}"
         if self.lora.rank and self.model.pretrained is None:
@@ -86,6 +83,9 @@ class TextRunConfig(RunConfig):
     def named_modules(self) -> Iterator[tuple[str, str]]:
         yield from super().named_modules()
         yield from self.model.named_modules()
+        for objective in dict.fromkeys(source.objective for source in self.data.all_sources()):
+            if is_import_path(objective):
+                yield "data.objective", objective.partition(":")[0]
 
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
         totals = prepare(self.data, self.open_tokenizer(), out_dir, on_progress)
@@ -108,7 +108,10 @@ class TextRunConfig(RunConfig):
             return None
         element = 2 if self.tpu.mixed_precision else 4
         attention = fastest_spec(chip) if self.model.spec == "auto" else self.model.spec
-        work = count(shape, self.data.lengths(), memory, tensor, element, attention)
+        lengths = [group.length for group in self.objective.feature_groups(*self.data.lengths())]
+        work = count(
+            shape, self.objective.stack_lengths(lengths), memory, tensor, element, attention
+        )
         return work._replace(is_frozen=bool(self.lora.rank))
 
     def resolved(self) -> Self:
@@ -151,145 +154,31 @@ class TextRunConfig(RunConfig):
     def open_tokenizer(self) -> Tokenizer:
         return run_tokenizer(self)
 
-    def read_pretrained(self, targets: Targets) -> Arrays:
-        source, shape = self.open_pretrained(), self.model.architecture()
-        read = functools.partial(read_matching, source, shape, trains_the_rest=not self.lora.rank)
-        return read_fitted(self, source._replace(read=read), targets)
+    @property
+    def objective(self) -> Objective:
+        return typing.cast(Objective, self.data.converter())
+
+    def job(self, context: JobContext) -> Job:
+        return job.text_job(self, context)
+
+    def text_task(self, mesh: Mesh) -> TextTask:
+        return job.text_task(self, mesh)
 
     def step_inputs(self, context: JobContext) -> StepInputs:
-        padded = Shape(context.global_batch_size, *self.data.lengths())
-        return _step_inputs(self.text_task(context.mesh), padded, int(self._may_repack))
+        return job.largest_step(self, context)
 
     def step_shapes(self, context: JobContext) -> Sequence[StepShape]:
-        if not self._may_repack:
-            return ()
-        config = self.for_training()
-        task, tokenizer = config.text_task(context.mesh), config.open_tokenizer()
-        with contextlib.closing(config._training_batches(tokenizer, context)) as batches:
-            packed = config._repacked(batches, context.mesh, task.spec)
-        if packed is None:
-            return ()
-        return [
-            StepShape(_step_inputs(task, shape, slots), share, "{} x {}/{}".format(*shape))
-            for (shape, slots), share in zip(
-                packed.global_shapes(), packed.buckets.shares, strict=True
-            )
-        ]
-
-    @property
-    def _may_repack(self) -> bool:
-        return self.data.repack and not self.data.pack
-
-    def _repacked(
-        self, batches: TrainingBatches, mesh: Mesh, attention: str | None
-    ) -> RepackedBatches | None:
-        compiles = compile_cost(mesh, self.train.steps, self.optimizer.decay_steps)
-        flops = self.model.architecture().training_flops
-        return repacked(
-            batches, tiling_on(mesh, attention), flops, self.train.microbatches, compiles
-        )
+        return job.repacked_steps(self, context)
 
     def decode_inputs(self, devices: Sequence[jax.Device]) -> DecodeInputs:
         return decode_inputs(self, devices)
 
-    def text_task(self, mesh: Mesh) -> TextTask:
-        memory, has_source = self.memory_settings, self.model.pretrained is not None
-        fastest = fastest_spec(chip_for_device_kind(mesh.devices.flat[0].device_kind))
-        execution = Execution(
-            dtype=jnp.bfloat16 if self.tpu.mixed_precision else jnp.float32,
-            gradient_dtype=jnp.bfloat16 if self.tpu.gradient_compression else jnp.float32,
-            remat=memory.remat,
-            scan_layers=memory.scan_layers,
-        )
-        return TextTask(
-            self.model.architecture(),
-            fastest if self.model.spec == "auto" else self.model.spec,
-            execution,
-            self.loss.z_loss,
-            self.loss.label_smoothing,
-            memory.loss_chunks,
-            self.lora,
-            self.read_pretrained if has_source else None,
-            added_ids=added_ids(self) if self.lora.rank else (),
-        )
-
     def steps_per_epoch(self, context: JobContext) -> float:
-        with contextlib.closing(self._training_batches(self.open_tokenizer(), context)) as batches:
-            return batches.steps_per_epoch()
-
-    def _training_batches(self, tokenizer: Tokenizer, context: JobContext) -> TrainingBatches:
-        if self.data.train is None:
-            raise ConfigError([("data.train", "is not set; give a file, a folder or a glob.")])
-        return TrainingBatches(
-            self.data,
-            tokenizer,
-            seed=self.seed,
-            global_batch_size=context.global_batch_size,
-            process_index=context.process_index,
-            process_count=context.process_count,
-        )
-
-    def job(self, context: JobContext) -> Job:
-        tokenizer = self.open_tokenizer()
-        inputs, architecture = self.step_inputs(context), self.model.architecture()
-        check_vocabulary(tokenizer, self.model)
-        rows, microbatches = context.global_batch_size, self.train.microbatches
-        tiling = tiling_on(context.mesh, inputs.attention) if self.data.repack else None
-        batches, packed, held_out = self._training_batches(tokenizer, context), None, None
-        if self._may_repack:
-            packed = self._repacked(batches, context.mesh, inputs.attention)
-        if self.data.has_eval:
-            held_out = EvalBatches(
-                self.data,
-                tokenizer,
-                batch_size=rows // microbatches,
-                process_index=context.process_index,
-                process_count=context.process_count,
-                tiling=tiling,
-            )
-        if pod.is_leader():
-            logger.info("%s", batches.summary(packing=packed is None))
-        if packed:
-            logger.info("%s", packed.describe())
-        parameters = f"{architecture.num_parameters:,} parameters"
-        logger.info(
-            "model: %s with %s, %s attention", self.model.family, parameters, inputs.attention
-        )
-        evaluation = None
-        if held_out is not None:
-            text = self.text_generator(tokenizer, context.mesh, rows // microbatches)
-            evaluation = TrainingEvaluation(
-                text, held_out, self.eval, to_path(self.run_dir), self.train.steps
-            )
-        return Job(
-            task=inputs.task,
-            batches=packed or batches,
-            evaluate=evaluation.evaluate if evaluation else None,
-            identity=self._identity() | batches.fingerprint(),
-            flops_per_step=packed.cost_per_step if packed else inputs.flops_per_step,
-            save_assets=lambda run_dir: tokenizer.save(run_dir / "tokenizer"),
-            finish=evaluation.show_samples if evaluation else None,
-        )
+        with contextlib.closing(job.training_batches(self, self.open_tokenizer(), context)) as rows:
+            return rows.steps_per_epoch()
 
     def text_generator(self, tokenizer: Tokenizer, mesh: Mesh, batch_size: int) -> TextGenerator:
         options = compiler_options(self.tpu.xla_optimization_level, mesh.devices.flat[0].platform)
         return TextGenerator(
             tokenizer, self.generate, batch_size, self.seed, options, self.tpu.chip
         )
-
-    def _identity(self) -> dict[str, Any]:
-        facts = {f"model.{key}": x for key, x in self.model.architecture().to_mapping().items()}
-        facts.pop("model.dropout_rate", None)
-        facts.pop("model.attention_dropout_rate", None)
-        facts |= {"model.pretrained": self.model.pretrained, "lora.rank": self.lora.rank}
-        return facts | ({"lora.alpha": self.lora.alpha} if self.lora.rank else {})
-
-
-def _step_inputs(task: TextTask, shape: Shape, slots: int) -> StepInputs:
-    """`slots` is the most examples in a repacked row, or 0 for a batch that is not repacked."""
-    rows, inputs, targets = shape
-    widths = dict.fromkeys(INPUT_KEYS, inputs) | dict.fromkeys(TARGET_KEYS, targets)
-    widths |= {"example_ids": slots} if slots else {}
-    batch = {key: jax.ShapeDtypeStruct((rows, n), jnp.int32) for key, n in widths.items()}
-    flops = rows * task.config.training_flops(inputs, targets)
-    return StepInputs(task, batch, task.spec, rows * (inputs + targets), flops)

@@ -1,8 +1,10 @@
 """How the commands generate with a text config. `plan --generate` asks the same functions."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -18,16 +20,16 @@ from tpuframe.training.config import TrainConfig
 from tpuframe.training.optimizer import OptimizerConfig
 from tpuframe.training.weights import ModelLayout
 
-TextConfig = Any
-"""A `TextRunConfig`, whose module imports this one."""
+if TYPE_CHECKING:
+    from tpuframe.tasks.text.config import TextRunConfig
 
 
-def max_new_tokens(config: TextConfig) -> int:
+def max_new_tokens(config: TextRunConfig) -> int:
     default = max(DEFAULT_NEW_TOKENS, config.data.target_length or 0)
     return config.generate.max_new_tokens or default
 
 
-def placed_for_commands(config: TextConfig, model: TextModel) -> TextModel:
+def placed_for_commands(config: TextRunConfig, model: TextModel) -> TextModel:
     """A `tensor` axis that the user set stays. One that `auto` chose for training need not."""
     is_set = (config.mesh.data, config.mesh.tensor) != ("auto", "auto")
     return place_for_generation(
@@ -35,7 +37,7 @@ def placed_for_commands(config: TextConfig, model: TextModel) -> TextModel:
     )
 
 
-def decode_inputs(config: TextConfig, devices: Sequence[jax.Device]) -> DecodeInputs:
+def decode_inputs(config: TextRunConfig, devices: Sequence[jax.Device]) -> DecodeInputs:
     """What `generate` would decode with on `devices`, for a model trained by this config."""
     batch_size = config.train.global_batch_size
     read = config.with_sources_read()

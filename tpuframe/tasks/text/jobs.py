@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tpuframe.data import DataConfig, Tokenizer
-from tpuframe.data.pairs import Pair, input_head, input_of, read_pairs
+from tpuframe.data.framing import input_head
+from tpuframe.data.pairs import Pair, input_of, read_pairs
 from tpuframe.errors import DataError, UserError
 from tpuframe.generation import scoring
 from tpuframe.generation.decoding import stop_ids

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import logging
-import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from tpuframe.parallel.chips import Chip
 from tpuframe.storage import write_atomically
 from tpuframe.tasks.text.metrics import METRICS
 from tpuframe.tasks.text.sections import EvalConfig
+from tpuframe.training.gradients import added, means
 from tpuframe.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -143,10 +143,10 @@ class TrainingEvaluation:
         sets = self._held_out.sets
         if not any(part.name for part in sets):
             return trainer.evaluate(self._held_out)
-        each, tokens = [trainer.evaluate(part) for part in sets], [x.num_tokens for x in sets]
-        losses = {key: statistics.fmean([x[key] for x in each], tokens) for key in each[0]}
-        for part, own in zip(sets, each, strict=True):
-            losses |= {f"{part.name}_{key}": x for key, x in own.items() if part.name}
+        sums = [trainer.loss_sums(part) for part in sets]
+        losses = means(added(sums))
+        for part, own in zip(sets, sums, strict=True):
+            losses |= {f"{part.name}_{key}": x for key, x in means(own).items() if part.name}
         return losses
 
     def show_samples(self, trainer: Trainer) -> None:

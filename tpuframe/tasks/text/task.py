@@ -1,7 +1,7 @@
 """A text model as the trainer sees it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,22 +9,20 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpuframe.checkpoint.reader import Arrays
+from tpuframe.data import DataConfig
 from tpuframe.layers import AuxiliaryLoss, Execution, take_auxiliary_loss
 from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter
-from tpuframe.layers.loss import TokenLosses, token_losses
-from tpuframe.layers.loss_chunks import chunks_for, map_tokens
 from tpuframe.models.added_rows import with_trainable_rows
 from tpuframe.models.family import Architecture, SpecName
 from tpuframe.models.registry import family_of
+from tpuframe.objectives import FeatureGroup, LossContext, Objective
+from tpuframe.training.gradients import checked_loss
 from tpuframe.training.task import Loss
-
-INPUT_KEYS = ("input_ids", "input_segment_ids")
-TARGET_KEYS = ("decoder_input_ids", "decoder_segment_ids", "target_ids")
 
 
 @dataclasses.dataclass(frozen=True)
 class TextTask:
-    """Teacher-forced training on batches with the arrays in `INPUT_KEYS` and `TARGET_KEYS`."""
+    """Builds a model of any family, and leaves its loss to the objective."""
 
     config: Architecture
     spec: SpecName = "auto"
@@ -37,6 +35,7 @@ class TextTask:
     """Gives the weights to start from, each placed as its `ShapeDtypeStruct` is."""
     added_ids: tuple[int, ...] = ()
     """Tokens whose rows of the embedding and the head are trained beside LoRA's adapters."""
+    objective: Objective = dataclasses.field(default_factory=lambda: Objective(DataConfig()))
 
     # `Execution.gradient_dtype` does this inside the layers.
     compresses_gradients = True
@@ -56,36 +55,34 @@ class TextTask:
             return {}
         return self.read_pretrained({n: x for n, x in targets.items() if not n.endswith(FACTORS)})
 
+    @property
+    def groups(self) -> tuple[FeatureGroup, ...]:
+        """The arrays of a batch, at the configured lengths."""
+        return self.objective.feature_groups(*self.objective.data.lengths())
+
+    def row_flops(self, lengths: Sequence[int]) -> float:
+        """The matmul FLOPs of training on one row whose feature groups have these lengths."""
+        return self.config.training_flops(*self.objective.stack_lengths(lengths))
+
     def loss(self, model: Any, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
-        hidden = model.hidden_states(
-            batch["input_ids"],
-            batch["decoder_input_ids"],
-            batch["input_segment_ids"],
-            batch["decoder_segment_ids"],
+        segment_ids = [batch[group.segment_ids] for group in self.groups]
+        example_ids = batch.get("example_ids")
+        # Only repacked batches state a limit. Elsewhere, an example may be a single position.
+        bounds = segment_ids if example_ids is None else [example_ids]
+        context = LossContext(
             dropout_key=key,
-            **({"example_ids": batch["example_ids"]} if "example_ids" in batch else {}),
+            example_ids=example_ids,
+            examples_per_row=min(x.shape[1] for x in bounds),
+            z_loss=self.z_loss,
+            label_smoothing=self.label_smoothing,
+            loss_chunks=self.loss_chunks,
+            gradient_dtype=self.execution.gradient_dtype,
         )
-        weights = (batch["decoder_segment_ids"] != 0).astype(jnp.float32)
-
-        def losses_of(hidden: jax.Array, targets: jax.Array) -> TokenLosses:
-            return token_losses(model.logits(hidden), targets, self.z_loss, self.label_smoothing)
-
-        targets = batch["target_ids"]
-        chunks = chunks_for(self.loss_chunks, (*targets.shape, self.config.vocab_size))
-        with jax.named_scope("logits_and_loss"):
-            losses = map_tokens(
-                losses_of,
-                chunks,
-                hidden,
-                targets,
-                models=[model],
-                gradient_dtype=self.execution.gradient_dtype,
-            )
-            total, cross_entropy = (jnp.sum(each * weights) for each in losses)
-        metrics = {"loss": cross_entropy}
+        total, weight, metrics = checked_loss(self.objective.loss(model, batch, context))
+        metrics = {"loss": total, **metrics}
         if nnx.state(model, AuxiliaryLoss):
-            metrics["auxiliary_loss"] = take_auxiliary_loss(model) * weights.sum()
+            metrics["auxiliary_loss"] = take_auxiliary_loss(model) * weight
             total += metrics["auxiliary_loss"]
-        if key is not None:
-            metrics["tokens"] = weights.sum() + jnp.count_nonzero(batch["input_segment_ids"])
-        return Loss(total, weights.sum(), metrics)
+        if key is not None and "tokens" not in metrics:
+            metrics["tokens"] = sum(map(jnp.count_nonzero, segment_ids))
+        return Loss(total, weight, metrics)

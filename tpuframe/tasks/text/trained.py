@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import optax
 from jax.sharding import Mesh
 
 from tpuframe.config import Section
+from tpuframe.config.imports import is_import_path
 from tpuframe.config.sources import merge, parse_overrides
-from tpuframe.data import DataConfig, EvalBatches
+from tpuframe.data import DataConfig, EvalBatches, EvalExample
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.batching import fingerprint
 from tpuframe.generation.inference import check_beams
@@ -29,10 +31,12 @@ from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
 from tpuframe.tasks.text.generation import max_new_tokens, placed_for_commands
 from tpuframe.tasks.text.inheritance import with_inherited
+from tpuframe.tasks.text.job import held_out_batches
 from tpuframe.tasks.text.jobs import TextJobs
 from tpuframe.tasks.text.outputs import TextGenerator, describe, scored_examples
 from tpuframe.tasks.text.vocabulary import read_fitted, run_tokenizer
 from tpuframe.training.config import TrainConfig
+from tpuframe.training.trainer import Trainer
 from tpuframe.training.weights import ModelLayout
 
 # A pair is cut here, with a warning, when nothing else sets its length.
@@ -68,6 +72,10 @@ class TrainedTextModel(TrainedModel):
         # Checked apart from the mesh, since any batch size will do where rows can be padded.
         self._train = _TrainSection.from_mapping({"train": given.pop("train", None)}).train
         values = merge(merge(_inherited(name), given), {"model": {"pretrained": name}})
+        # Only `evaluate` needs a user's own objective, whose module may not be at hand.
+        self._objective = str(values["data"].get("objective", DataConfig.objective))
+        if is_import_path(self._objective):
+            values["data"]["objective"] = "seq2seq"
         # LoRA's adapters are merged as the weights are read.
         config = dataclasses.replace(_ModelRunConfig.from_mapping(values), lora=LoraConfig())
         self._source = open_pretrained(name, config.model.checkpoint)
@@ -80,15 +88,18 @@ class TrainedTextModel(TrainedModel):
     def evaluate(self, file: str) -> tuple[dict[str, float], str]:
         """The loss and `eval.metrics` on a data file, and `eval.samples` outputs."""
         self._check_has_decoder()
-        is_pairs = self.config.data.objective == "seq2seq"
-        settings = dataclasses.replace(self._pair_data if is_pairs else self.config.data, eval=file)
-        examples = EvalBatches(settings, self.tokenizer, batch_size=1).examples()
+        data = self._eval_data(file)
+        held_out = EvalBatches(data, self.tokenizer, batch_size=1)
+        examples = held_out.examples()
+        if dataclasses.replace(self.config, data=data).objective.has_own_loss:
+            metrics = self._objectives_loss(data) | {"examples": held_out.num_examples}
+        else:
+            metrics = self._cross_entropy(examples)
+        if not examples:
+            return metrics, ""
         model, text = self._loaded
-        pairs = [(example.input_ids, example.target_ids) for example in examples]
-        total = -float(target_log_probs(model, pairs, text.batch_size, text.compiler_options).sum())
-        tokens = sum(len(example.target_ids) for example in examples)
         scores, samples = text.score(model, [examples], self.config.eval)
-        metrics = {"loss": total / tokens, "examples": len(examples), "tokens": tokens, **scores}
+        metrics |= scores
         if 0 < (scored := len(scored_examples(examples, self.config.eval))) < len(examples):
             metrics["scored_examples"] = scored
         return metrics, describe(samples)
@@ -114,6 +125,37 @@ class TrainedTextModel(TrainedModel):
 
     def export(self, out_dir: str, *, dtype: str = "float32", adapter: bool = False) -> None:
         export(self.config, self._source, self.tokenizer, out_dir, dtype=dtype, adapter=adapter)
+
+    def _eval_data(self, file: str) -> DataConfig:
+        """Pairs are evaluated whole. Any other objective keeps the lengths of its training."""
+        if self._objective == "seq2seq":
+            return dataclasses.replace(self._pair_data, eval=file)
+        try:
+            return dataclasses.replace(self.config.data, objective=self._objective, eval=file)
+        except ConfigError as error:
+            raise ConfigError([(f"data.{key}", why) for key, why in error.problems]) from None
+
+    def _cross_entropy(self, examples: Sequence[EvalExample]) -> dict[str, float]:
+        model, text = self._loaded
+        pairs = [(example.input_ids, example.target_ids) for example in examples]
+        total = -float(target_log_probs(model, pairs, text.batch_size, text.compiler_options).sum())
+        tokens = sum(len(example.target_ids) for example in examples)
+        return {"loss": total / tokens, "examples": len(examples), "tokens": tokens}
+
+    def _objectives_loss(self, data: DataConfig) -> dict[str, float]:
+        """The loss and its metrics, found by a trainer just as in a run's evaluation."""
+        config = dataclasses.replace(self.config, data=data)
+        mesh, batch_size = self._mesh_and_batch_size
+        task, context = config.text_task(mesh), config.context(mesh, batch_size)
+        trainer = Trainer(
+            task,
+            optax.identity(),
+            config.tpu,
+            mesh=mesh,
+            memory=config.memory,
+            axis_rules=config.mesh.rules,
+        )
+        return trainer.evaluate(held_out_batches(config, task, self.tokenizer, context))
 
     def _check_has_decoder(self) -> None:
         if getattr(self._source.config, "num_decoder_layers", 1) == 0:

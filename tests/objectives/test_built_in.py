@@ -7,23 +7,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.support import BYTES, EOS, FIRST_SENTINEL, rebuild, segments, text_of
-from tpuframe.data.denoisers import Denoiser
-from tpuframe.data.objectives import ExampleMaker
+from tpuframe.data import DataConfig
+from tpuframe.data.examples import ExampleMaker
 from tpuframe.data.packing import BatchBuffer, make_rows
 from tpuframe.errors import ConfigError
+from tpuframe.objectives import Objective
+from tpuframe.objectives.prefix_lm import PrefixLM
+from tpuframe.objectives.span_corruption import Noise, SpanCorruption
 
 PROPERTY = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+PAIRS, PREFIXES = Objective(DataConfig()), PrefixLM(DataConfig())
 
 
-def make(denoiser, *fields, lengths, prefix=""):
-    maker = ExampleMaker(denoiser, prefix, BYTES, lengths)
-    return maker(tuple(map(BYTES.encode_many, fields)), np.random.default_rng(0))
+def spans(density, mean_span_length):
+    return SpanCorruption(DataConfig(), Noise(density, mean_span_length))
 
 
-def listed(examples):
-    return [
-        (a.tolist(), b.tolist()) for a, b in zip(examples.inputs, examples.targets, strict=True)
-    ]
+def make(objective, *texts, lengths, prefix=""):
+    maker = ExampleMaker(objective, prefix, BYTES, lengths)
+    fields = {x.name: BYTES.encode_many(y) for x, y in zip(objective.fields, texts, strict=True)}
+    return maker(fields, np.random.default_rng(0))
+
+
+def listed(converted):
+    inputs, targets = converted.sequences["input"], converted.sequences["target"]
+    return [(a.tolist(), b.tolist()) for a, b in zip(inputs, targets, strict=True)]
 
 
 def some_text(length):
@@ -38,9 +46,9 @@ def some_text(length):
     st.sampled_from([1, 3, 32]),
 )
 def test_spans_of_any_text_fit_and_rebuild_it(sizes, input_length, density, mean_span):
-    denoiser, texts = Denoiser("spans", density, mean_span), [some_text(size) for size in sizes]
-    lengths = input_length, denoiser.target_length(input_length)
-    examples = listed(make(denoiser, texts, lengths=lengths))
+    objective, texts = spans(density, mean_span), [some_text(size) for size in sizes]
+    lengths = input_length, objective.noise.target_length(input_length)
+    examples = listed(make(objective, texts, lengths=lengths))
     assert all(len(a) <= lengths[0] and len(b) <= lengths[1] for a, b in examples)
     assert "".join(text_of(rebuild(*example)) for example in examples) == "".join(texts)
     neighbours = (pair for inputs, _ in examples for pair in itertools.pairwise(inputs))
@@ -48,12 +56,12 @@ def test_spans_of_any_text_fit_and_rebuild_it(sizes, input_length, density, mean
 
 
 def test_a_full_piece_fills_input_and_target_exactly():
-    examples = make(Denoiser("spans", 0.15, 3), [some_text(568 * 3)], lengths=(512, 114))
+    examples = make(spans(0.15, 3), [some_text(568 * 3)], lengths=(512, 114))
     assert [(len(a), len(b)) for a, b in listed(examples)] == [(512, 114)] * 3
 
 
 def test_a_short_document_loses_any_of_its_tokens_equally():
-    examples = make(Denoiser("spans", 0.15, 3), ["abcde"] * 2000, lengths=(32, 8))
+    examples = make(spans(0.15, 3), ["abcde"] * 2000, lengths=(32, 8))
     lost = Counter(text_of(targets[1:]) for _, targets in listed(examples))
     assert sorted(lost) == list("abcde")
     assert all(340 < count < 460 for count in lost.values())
@@ -63,32 +71,34 @@ def test_a_short_document_loses_any_of_its_tokens_equally():
 @given(st.lists(st.integers(0, 90), max_size=6), st.integers(2, 40), st.integers(2, 40))
 def test_prefix_lm_continues_the_text(sizes, input_length, target_length):
     texts = [some_text(size) for size in sizes]
-    examples = listed(make(Denoiser("prefix"), texts, lengths=(input_length, target_length)))
+    examples = listed(make(PREFIXES, texts, lengths=(input_length, target_length)))
     assert all(len(a) <= input_length and 2 <= len(b) <= target_length for a, b in examples)
     assert "".join(text_of(a + b) for a, b in examples) == "".join(texts)
 
 
 def test_overlong_pairs_keep_their_prefix_and_eos_and_are_counted():
     inputs, targets = ["abcd", "abcde", "a"], ["xyz", "x", "wxyz"]
-    examples = make(Denoiser("pairs"), inputs, targets, lengths=(8, 4), prefix="p: ")
+    examples = make(PAIRS, inputs, targets, lengths=(8, 4), prefix="p: ")
     texts = [(text_of(a), text_of(b)) for a, b in listed(examples)]
     assert texts == [("p: abcd", "xyz"), ("p: abcd", "x"), ("p: a", "wxy")]
     assert all(a[-1] == b[-1] == EOS for a, b in listed(examples))
-    assert examples.truncated == 2
+    assert examples.num_truncated == 2
+    assert examples.too_short == ["data.input_length=8", "data.target_length=4"]
 
 
 def test_a_prefix_that_leaves_no_room_is_refused():
     with pytest.raises(ConfigError, match="data.prefix"):
-        make(Denoiser("pairs"), [], [], lengths=(4, 4), prefix="long")
+        make(PAIRS, [], [], lengths=(4, 4), prefix="long")
 
 
 @PROPERTY
 @given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 7)), max_size=30), st.booleans())
 def test_rows_hold_every_example_once_and_restart_the_shift(sizes, pack):
     inputs, targets = ([some_text(size[i]) for size in sizes] for i in (0, 1))
-    examples = make(Denoiser("pairs"), inputs, targets, lengths=(12, 8))
-    rows = make_rows(examples, (12, 8), pack=pack)
-    buffer = BatchBuffer(len(rows), (12, 8))
+    examples = make(PAIRS, inputs, targets, lengths=(12, 8))
+    groups = PAIRS.feature_groups(12, 8)
+    rows = make_rows(examples.examples, groups, pack=pack)
+    buffer = BatchBuffer(len(rows), groups)
     for row in range(len(rows)):
         rows.write(row, buffer, row)
     batch = buffer.batch()

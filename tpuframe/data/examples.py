@@ -1,0 +1,85 @@
+"""Runs an objective's conversion on tokenised records, and checks what comes out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tpuframe.data.converter import FeatureConverter
+from tpuframe.data.features import Examples, FeatureGroup, Sequences, are_documents
+from tpuframe.data.framing import Framing
+from tpuframe.data.number_fields import decode_numbers
+from tpuframe.data.ragged import Ragged
+from tpuframe.data.tokenizers import Tokenizer
+from tpuframe.errors import ConfigError, UserError
+
+
+class Conversion(NamedTuple):
+    """What some records have become."""
+
+    #: Each example's named sequences, such as its input and its target.
+    sequences: Sequences
+    examples: Examples
+    #: How many records had a text cut to fit.
+    num_truncated: int
+    #: The settings to which they were cut, such as "data.input_length=128".
+    too_short: list[str]
+
+
+class ExampleMaker:
+    """One converter, bound to a tokenizer, a prefix and the lengths of a row."""
+
+    def __init__(
+        self,
+        converter: FeatureConverter,
+        prefix: str,
+        tokenizer: Tokenizer,
+        lengths: tuple[int, int],
+    ) -> None:
+        self.converter = converter
+        self.reads_documents = are_documents(converter.fields)
+        self.framing = Framing(tokenizer, converter.tag + prefix, lengths)
+        # The prefix takes some of the input's positions, and EOS is counted as the objective's.
+        usable = self.framing.limits["input"] + 1, lengths[1]
+        for key, remedy in converter.problems(usable, tokenizer.num_sentinels):
+            raise ConfigError(f"data.{key}: {remedy}")
+        self.groups = tuple(converter.feature_groups(*lengths))
+        self.text_length = converter.text_length(self.framing)
+
+    def __call__(self, fields: Sequences, rng: np.random.Generator) -> Conversion:
+        prepared, truncated, too_short = dict(fields), set[int](), set[str]()
+        for name, role in self.converter.fields:
+            if role == "number":
+                prepared[name] = decode_numbers(fields[name], self.framing.tokenizer.eos_id)
+            elif role != "document":
+                limit = self.framing.limits[role]
+                if overlong := np.flatnonzero(fields[name].lengths > limit).tolist():
+                    truncated.update(overlong)
+                    too_short.add(f"data.{role}_length={self.framing.lengths[role]}")
+                prepared[name] = self.framing.frame(role, fields[name].truncate(limit))
+        sequences = self.converter.examples(prepared, self.framing, rng)
+        features = self.converter.features(sequences, self.framing)
+        if fault := _fault_in_features(features, self.groups):
+            raise UserError(f"{type(self.converter).__name__}.features: {fault}.")
+        examples = Examples.from_features(features, self.groups)
+        return Conversion(sequences, examples, len(truncated), sorted(too_short))
+
+
+def _fault_in_features(features: Sequences, groups: tuple[FeatureGroup, ...]) -> str | None:
+    declared = [name for group in groups for name in group.features]
+    if sorted(features) != sorted(declared):
+        return f"it gives {sorted(features)}, but feature_groups declares {sorted(declared)}"
+    if wrong := [name for name in declared if not isinstance(features[name], Ragged)]:
+        return f"{wrong[0]} must be a Ragged, with one sequence for each example"
+    if len({len(features[name]) for name in declared}) > 1:
+        counts = ", ".join(f"{name} {len(features[name])}" for name in declared)
+        return f"the features hold different numbers of examples ({counts})"
+    for group in groups:
+        first, *others = group.features
+        lengths = features[first].lengths
+        for name in others:
+            if not np.array_equal(features[name].lengths, lengths):
+                return f"{name} and {first} are in one group, so each example needs equal lengths"
+        if len(lengths) and not 1 <= lengths.min() <= lengths.max() <= group.length:
+            found = f"{lengths.min()} to {lengths.max()}"
+            return f"{first} has sequences of {found} positions, where 1 to {group.length} fit"
+    return None
