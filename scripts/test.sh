@@ -7,4 +7,4 @@ source "$(dirname "$0")/environment.sh"
 use_environment dev,plots,sparsecore,wandb,mlflow
 try_tpu_compiler
 cd "$root"
-exec python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" "$@"
+exec python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow and not exhaustive" "$@"

@@ -132,7 +132,7 @@ def _decode_all(
             encoded = runner(decoder.resized_inputs, shapes, encoded)
         input_indices = np.full(rows, -1, np.int32)
         input_indices[: len(indices)] = np.add(indices, first_index)
-        queue: Any = Queue(encoded, input_indices[dealt], np.zeros(runner.shards, np.int32))
+        queue = Queue(encoded, input_indices[dealt], np.zeros(runner.shards, np.int32))  # type: ignore[arg-type]
         unqueued -= len(indices)
         values: Any = np.uint32(seed), np.int32(limit), np.bool_(not unqueued)
 

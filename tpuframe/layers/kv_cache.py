@@ -143,6 +143,7 @@ def attend(
     if cache is not None:
         assert cursor is not None
         length, position = cache.keys.shape[2], cursor.position[:, None]
+        owners: jax.Array | None
         if cursor.beam_indices is not None:
             owners = jnp.roll(cursor.beam_indices, cursor.step + 1, axis=-1)
         else:

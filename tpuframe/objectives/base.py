@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from tpuframe.data.converter import FeatureConverter
 from tpuframe.data.features import DOCUMENT_FIELDS, PAIR_FIELDS, Sequences
@@ -27,7 +27,7 @@ class Objective(FeatureConverter):
     `data.objective`. docs/architecture.md has a whole example.
     """
 
-    fields = PAIR_FIELDS
+    fields: ClassVar[tuple[Field, ...]] = PAIR_FIELDS
 
     def feature_groups(self, input_length: int, target_length: int) -> tuple[FeatureGroup, ...]:
         return (

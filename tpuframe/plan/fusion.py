@@ -47,7 +47,8 @@ def passes(counts: Counts) -> Iterator[Pass]:
 
 
 def _passes(operations: dict[str, CountedOperation]) -> Iterator[Pass]:
-    fusible, beside_matmuls = {}, set()
+    fusible = {}
+    beside_matmuls: set[str] = set()
     for name, op in operations.items():
         opcode = op.instruction.opcode
         is_collective = op.collective or opcode == "all-gather"
