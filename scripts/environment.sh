@@ -6,6 +6,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 lock=${LOCK:-$root/requirements.lock}
+test_extras=dev,plots,sparsecore,wandb,mlflow
 
 # Creates the environment in the folder $1, with nothing installed, and puts it first on PATH.
 use_venv() {
@@ -23,9 +24,14 @@ use_venv() {
   PATH="$(cd "$1" && pwd)/bin:$PATH"
 }
 
-# Python compiles what it imports, which is a small part of what is installed.
+# uv takes seconds where pip takes minutes. Neither compiles bytecode: Python compiles what it
+# imports, which is a small part of what is installed.
 pip_install() {
-  python -m pip install --quiet --disable-pip-version-check --no-compile "$@" >&2
+  if command -v uv >/dev/null; then
+    uv pip install --quiet --python "$(command -v python)" "$@" >&2
+  else
+    python -m pip install --quiet --disable-pip-version-check --no-compile "$@" >&2
+  fi
 }
 
 use_environment() {

@@ -6,7 +6,7 @@ source "$(dirname "$0")/environment.sh"
 cd "$root"
 
 use_venv "${VENV:-.venv-newest}"
-pip_install --upgrade --upgrade-strategy eager --requirement <(
+python -m pip install --quiet --upgrade --upgrade-strategy eager --requirement <(
   python - <<'PYTHON'
 import re
 import tomllib
@@ -22,4 +22,4 @@ pip_install --no-deps --editable .
 try_tpu_compiler
 python -m pip check || true
 unset PYTHONDONTWRITEBYTECODE
-exec python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" "$@"
+exec python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow and not exhaustive" "$@"

@@ -13,11 +13,10 @@ RECORD = "python -m tests.lowering.digests"
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_kernels_are_as_last_compiled(case):
-    if jax.__version__ not in recorded():
-        pytest.skip(
-            f"no kernel digests for JAX {jax.__version__}; on a commit that passes this test with "
-            f"JAX {' or '.join(recorded())}, record them with: {RECORD}"
-        )
+    assert jax.__version__ in recorded(), (
+        f"There are no kernel digests for JAX {jax.__version__}. On a commit that passes this test "
+        f"with JAX {' or '.join(recorded())}, record them with: {RECORD}"
+    )
     assert digests(train_step(case).lowered) == recorded()[jax.__version__][case], (
         "T5's kernels no longer lower to the Mosaic that was last compiled. Undo the change, or "
         "verify it where libtpu is installed with `pytest -m tpu_compiler`, bring the estimates "
