@@ -44,6 +44,17 @@ def test_batch_and_heads_are_split_as_far_as_they_divide(sizes, shape, shard):
     assert out.shape == shape
 
 
+def test_a_standard_axis_splits_the_batch_only_by_its_rule(monkeypatch):
+    def check_shard(x):
+        assert x.shape == (4, 2)
+        return x
+
+    monkeypatch.setattr("tpuframe.kernels.dispatch.AXES", ("data", "fsdp", "stage", "tensor"))
+    dims = ("batch", "heads")
+    with jax.set_mesh(make_mesh(data=2, stage=4)):
+        jax.eval_shape(lambda x: per_shard(check_shard, [x], [dims], dims), np.ones((8, 2)))
+
+
 def test_an_ambient_mesh_with_an_axis_to_spare():
     case = Case(20, 20, batch=2, causal=True)
     with jax.set_mesh(make_mesh(data=2, fsdp=2, tensor=2)):

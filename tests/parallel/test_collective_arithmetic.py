@@ -21,7 +21,7 @@ MODEL = """
 def test_arithmetic_is_within_a_tenth_of_the_count(mesh):
     step = lower_step("v5e", f"{MODEL} {mesh}")
     setting = setting_of(step.config)
-    work = step.config.row_work(setting.memory, setting.tensor, CHIPS["v5e"])
+    work = step.config.row_work(setting.memory, setting.sizes["tensor"], CHIPS["v5e"])
     in_slice, between_slices = collective_bytes(step.config, setting, work)
     assert in_slice == pytest.approx(count(step.lowered).collective_bytes, rel=0.1)
     assert between_slices == 0

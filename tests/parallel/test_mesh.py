@@ -74,6 +74,15 @@ def test_a_users_explicit_mesh_keeps_its_devices():
     assert (mesh.devices[:, 0, :] == theirs.devices.T).all()
 
 
+def test_one_rule_splits_the_length():
+    mesh, axes, shape = create_mesh(axes={"tensor": 2}), ("batch", "length", None), (8, 6, 4)
+    assert partition_spec(axes, shape, mesh)[1] is None
+    with logical_axis_rules({"length": "tensor"}, mesh):
+        assert partition_spec(axes, shape, mesh)[1] == "tensor"
+    theirs = with_standard_axes(jax.make_mesh((4, 2), ("data", "length")))
+    assert partition_spec(axes, shape, theirs)[1] == "length"
+
+
 def test_logical_axes():
     mesh = create_mesh(axes={"data": 2, "fsdp": 2, "tensor": 2})
     spec = partition_spec(("mlp", "embed"), (128, 64), mesh)

@@ -98,7 +98,7 @@ def test_whole_table_buffers_are_counted():
         config = load_config("quickstart", [*words, "tpu.mixed_precision=true"])
         config = config.placed(4, CHIPS["v5e"])
         setting = setting_of(config)
-        work = config.row_work(setting.memory, setting.tensor, CHIPS["v5e"])
+        work = config.row_work(setting.memory, setting.sizes["tensor"], CHIPS["v5e"])
         return transient_bytes(config, setting, work, 0, 0) / (4 * 2**20 * 64)
 
     assert tables_held("mesh.data=4") == pytest.approx(1, abs=0.05)

@@ -37,7 +37,7 @@ def searched(config, activation_scale=1 - ROUGH_ERROR, with_time=lambda plan: pl
 def test_with_room_to_spare_nothing_is_recomputed_or_split():
     config = placed("tpu.memory_optimization=memory", "train.microbatches=2")
     best, *others = (search.setting_of(plan.step.config) for plan in searched(config))
-    assert (best.data, best.microbatches, best.memory.remat) == (8, 1, "none")
+    assert (best.sizes["data"], best.microbatches, best.memory.remat) == (8, 1, "none")
     assert search.setting_of(config) in others
 
 
@@ -86,7 +86,7 @@ def test_only_splitting_it_further_helps_a_state_that_is_too_large(evenly_split,
     candidates = search.Candidates(config, V5E)
     candidates.learn(Plan(step, V5E, Memory(32 * GIB, 16 * GIB, 32 * GIB, 0, True, evenly_split)))
     assert bool(candidates.remaining) == can_help
-    assert all(setting.data < 8 for setting in candidates.remaining)
+    assert all(setting.sizes["data"] < 8 for setting in candidates.remaining)
 
 
 def test_each_result_is_logged_as_it_arrives(caplog):

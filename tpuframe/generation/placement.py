@@ -20,7 +20,7 @@ from tpuframe.generation.batching import mesh_of
 from tpuframe.layers.attention import Attention
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.mesh import device_memory
-from tpuframe.parallel.mesh_config import divisors
+from tpuframe.parallel.mesh_config import AXES, divisors
 from tpuframe.parallel.sharding import bytes_per_device, partition_spec
 
 Model = TypeVar("Model")
@@ -58,11 +58,11 @@ def place_for_generation(
         x.dtype == _compute_dtype(v, x) for v, x in zip(variables, arrays, strict=True)
     )
     least = mesh.shape["tensor"] if keeps_tensor else 1
-    if is_rounded and (mesh.shape["fsdp"], mesh.shape["tensor"]) == (1, least):
+    if is_rounded and dict(mesh.shape) == _generation_sizes(mesh, least):
         return model
 
     def targets_for(tensor: int) -> list[jax.ShapeDtypeStruct]:
-        new_mesh = _without_fsdp(mesh, tensor)
+        new_mesh = _generation_mesh(mesh, tensor)
         return [_target(v, x, new_mesh) for v, x in zip(variables, arrays, strict=True)]
 
     free, original = _device_bytes(mesh, chip) - bytes_per_device(beside), bytes_per_device(arrays)
@@ -86,13 +86,19 @@ def place_for_generation(
 
 def _devices(mesh: Mesh) -> int:
     """How many devices generation arranges anew. Any other axis of the mesh stays as it is."""
-    return mesh.shape["data"] * mesh.shape["fsdp"] * mesh.shape["tensor"]
+    return math.prod(mesh.shape[axis] for axis in AXES)
 
 
-def _without_fsdp(mesh: Mesh, tensor: int) -> Mesh:
+def _generation_sizes(mesh: Mesh, tensor: int) -> dict[str, int]:
+    """Generation uses two axes: `tensor`, and `data` for all the remaining devices."""
+    used = {"data": _devices(mesh) // tensor, "tensor": tensor}
+    return dict(mesh.shape) | dict.fromkeys(AXES, 1) | used
+
+
+def _generation_mesh(mesh: Mesh, tensor: int) -> Mesh:
     """The same devices in the same order, which lets one compiled program move the weights."""
-    shape = dict(mesh.shape) | {"data": _devices(mesh) // tensor, "fsdp": 1, "tensor": tensor}
-    return Mesh(mesh.devices.reshape(*shape.values()), mesh.axis_names, axis_types=mesh.axis_types)
+    grid = mesh.devices.reshape(*_generation_sizes(mesh, tensor).values())
+    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
 
 
 def _target(variable: nnx.Variable[Any], array: jax.Array, mesh: Mesh) -> jax.ShapeDtypeStruct:

@@ -11,13 +11,12 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
+from tpuframe.parallel.mesh_config import AXES, LOGICAL_AXIS_RULES
 
 Implementation = Literal["auto", "pallas", "xla"]
 
 Dims = Sequence[Literal["batch", "heads"] | None]
 """What an array's leading dimensions mean to `per_shard`; None stays whole, as do the rest."""
-
-_HEAD_AXES = ("tensor", "model")
 
 
 def check_implementation(implementation: str) -> None:
@@ -76,9 +75,9 @@ def per_shard(
     """Run `function(*operands)` on each device's share, since XLA cannot partition a kernel.
 
     The first operand sets the sizes of "batch" and "heads"; another may have size 1 there, or be
-    None. Heads are split over a mesh axis named "tensor" or "model" and the batch over the others,
-    as far as the sizes divide. Explicit axes split what they split in the first operand. The
-    gradient of an operand that devices share is summed over them.
+    None. Each is split over the mesh axes that `_may_split` allows, as far as the sizes divide.
+    Explicit axes split what they split in the first operand. The gradient of an operand that
+    devices share is summed over them.
     """
     arrays = [x for x in operands if x is not None]
     mesh = _mesh_of(arrays)
@@ -146,10 +145,19 @@ def _assign_axes(mesh: AbstractMesh, x: jax.Array, dims: Dims) -> dict[str, tupl
         chosen = _as_tuple(explicit)
         for axis in mesh.auto_axes:
             shards = math.prod(mesh.shape[name] for name in (*chosen, axis))
-            if (axis in _HEAD_AXES) == (dim == "heads") and size % shards == 0:
+            if _may_split(axis, dim) and size % shards == 0:
                 chosen += (axis,)
         axes[dim] = chosen
     return axes
+
+
+def _may_split(mesh_axis: str, dim: str) -> bool:
+    """tpuframe's mesh axes split only what their rules say.
+
+    A user's own mesh may call its data axis anything, so an axis that is unknown splits the batch.
+    """
+    is_known = mesh_axis in AXES or mesh_axis in LOGICAL_AXIS_RULES["heads"]
+    return mesh_axis in LOGICAL_AXIS_RULES[dim] if is_known else dim == "batch"
 
 
 def _without_broadcasts(dims: Dims, x: jax.Array) -> Dims:

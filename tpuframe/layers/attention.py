@@ -243,7 +243,7 @@ class Attention(nnx.Module):
     def _heads(
         self, linear: Dense, x: jax.Array, norm: Any = None, positions: jax.Array | None = None
     ) -> jax.Array:
-        projected = constrain(linear(x), "batch", None, "heads")
+        projected = constrain(linear(x), "batch", "length", "heads")
         heads = projected.reshape(*x.shape[:2], -1, self.config.d_kv)
         heads = heads if norm is None else norm(heads).astype(heads.dtype)
         return heads if self.rope is None or positions is None else self.rope(heads, positions)

@@ -9,8 +9,7 @@ from flax import nnx
 from tpuframe.layers.config import Execution, LayerConfig
 from tpuframe.layers.dense import weight_matrix
 from tpuframe.parallel.memory import table_stays_split
-from tpuframe.parallel.mesh_config import AXES
-from tpuframe.parallel.sharding import batch_shards, constrain, partition_spec
+from tpuframe.parallel.sharding import batch_shards, constrain, is_standard_mesh, partition_spec
 
 
 class Embed(nnx.Module):
@@ -25,13 +24,13 @@ class Embed(nnx.Module):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return constrain(_lookup(self.table[...], ids, self.execution), "batch", None, None)
+        return constrain(_lookup(self.table[...], ids, self.execution), "batch", "length", None)
 
 
 def _stays_split(table: jax.Array, ids: jax.Array) -> bool:
     """Whether each device of the fsdp axis reads its own columns of the table for all of them."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not set(AXES) <= set(mesh.auto_axes) or mesh.shape["fsdp"] == 1:
+    if not is_standard_mesh(mesh) or mesh.shape["fsdp"] == 1:
         return False
     if len(ids) % batch_shards(mesh):
         return False
@@ -47,8 +46,8 @@ def _lookup(table: jax.Array, ids: jax.Array, execution: Execution) -> jax.Array
     rounded = table.astype(execution.dtype)
     if not _stays_split(table, ids):
         return rows_of(constrain(rounded, "vocab", None), ids)
-    rows = rows_of(constrain(rounded, "vocab", "embed"), constrain(ids, "data", None))
-    return constrain(rows, "data", None, "embed")
+    rows = rows_of(constrain(rounded, "vocab", "embed"), constrain(ids, "data", "length"))
+    return constrain(rows, "data", "length", "embed")
 
 
 def _forward(
@@ -67,8 +66,8 @@ def _backward(
     axes: tuple[str | None, ...] = "batch", "vocab", None
     if _stays_split(table, ids):
         shards, axes = shards // mesh.shape["fsdp"], ("data", "vocab", "embed")
-        ids = constrain(ids, "data", None)
-        dy = constrain(constrain(dy, "batch", None, None), "data", None, "embed")
+        ids = constrain(ids, "data", "length")
+        dy = constrain(constrain(dy, "batch", "length", None), "data", "length", "embed")
 
     def add_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
         return jnp.zeros(table.shape, jnp.float32).at[ids].add(rows.astype(jnp.float32))

@@ -123,7 +123,7 @@ class TransformerLayer(nnx.Module):
         context: AttentionContext | None = None,
     ) -> jax.Array:
         update = dropout(update if norm is None else norm(update), self.dropout_rate, key, context)
-        return constrain(x + update.astype(x.dtype), "batch", None, None)
+        return constrain(x + update.astype(x.dtype), "batch", "length", None)
 
 
 def has_stock_decode(layer: Any) -> bool:

@@ -16,8 +16,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from tpuframe.parallel.memory import loss_chunk_count
-from tpuframe.parallel.mesh_config import AXES, BATCH_AXES
-from tpuframe.parallel.sharding import batch_shards, constrain, partition_spec
+from tpuframe.parallel.mesh_config import BATCH_AXES
+from tpuframe.parallel.sharding import batch_shards, constrain, is_standard_mesh, partition_spec
 
 Arrays = list[jax.Array]
 Result = TypeVar("Result")
@@ -95,7 +95,7 @@ def _parameters(model: nnx.Module) -> list[nnx.Param[jax.Array]]:
 
 
 def _is_on_mesh() -> bool:
-    return set(AXES) <= set(jax.sharding.get_abstract_mesh().auto_axes)
+    return is_standard_mesh(jax.sharding.get_abstract_mesh())
 
 
 class _WeightUse(NamedTuple):

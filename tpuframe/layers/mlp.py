@@ -64,4 +64,4 @@ class MLP(nnx.Module):
         if self.linear_up is not None:
             hidden *= self.linear_up(x)
         hidden = dropout(hidden, self.config.dropout_rate, dropout_key, context)
-        return self.linear_fc2(constrain(hidden, "batch", None, "mlp"))
+        return self.linear_fc2(constrain(hidden, "batch", "length", "mlp"))

@@ -77,7 +77,7 @@ class DecoderOnly(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         logits = matmul(hidden, self.lm_head[...], self.decoder.config.execution, jnp.float32)
-        return constrain(logits, "batch", None, "vocab")
+        return constrain(logits, "batch", "length", "vocab")
 
     def encode(self, inputs: jax.Array, segment_ids: jax.Array | None = None) -> jax.Array:
         """The inputs as vectors."""

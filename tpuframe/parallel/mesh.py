@@ -9,7 +9,7 @@ from jax.sharding import AxisType, Mesh
 
 from tpuframe.errors import ConfigError
 from tpuframe.parallel.devices import find_devices
-from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, MeshConfig, Workload, choose_shape
+from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, MeshConfig, Workload, choose_mesh
 from tpuframe.parallel.simulated import simulated_grid
 from tpuframe.parallel.tpu_config import TPUConfig
 
@@ -40,20 +40,18 @@ def create_mesh(
 
 def arrange_mesh(tpu: TPUConfig, axes: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     """A mesh over `devices` that follows their physical links."""
-    data, fsdp, tensor = choose_shape(axes, len(devices), tpu.num_slices, None, Workload())
+    sizes = choose_mesh(axes, len(devices), tpu.num_slices, None, Workload()).sizes()
+    shape = tuple(sizes.values())
     if devices[0].platform != "tpu":
-        grid = simulated_grid(tpu, (data, fsdp, tensor), devices)
+        grid = simulated_grid(tpu, shape, devices)
     elif tpu.num_slices > 1:
+        across_slices = tuple(tpu.num_slices if axis == "data" else 1 for axis in sizes)
+        within_slice = tuple(size // n for size, n in zip(shape, across_slices, strict=True))
         grid = mesh_utils.create_hybrid_device_mesh(
-            (data // tpu.num_slices, fsdp, tensor),
-            (tpu.num_slices, 1, 1),
-            devices,
-            allow_split_physical_axes=True,
+            within_slice, across_slices, devices, allow_split_physical_axes=True
         )
     else:
-        grid = mesh_utils.create_device_mesh(
-            (data, fsdp, tensor), devices, allow_split_physical_axes=True
-        )
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
@@ -67,7 +65,7 @@ def one_device_mesh(device: jax.Device) -> Mesh:
 
 
 def with_standard_axes(mesh: Mesh) -> Mesh:
-    """A user's mesh with Auto axes: the standard three, at size 1 if absent, then its own."""
+    """A user's mesh with Auto axes: the standard ones, at size 1 if absent, then its own."""
     own = [name for name in mesh.axis_names if name not in AXES]
     if (
         unknown := [name for name in own if name != "model"]

@@ -1,17 +1,42 @@
-"""The sizes of the mesh axes, and how `auto` ones are chosen."""
+"""The mesh axes: their names, what each one splits, and how `auto` sizes are chosen.
+
+A mesh axis is a dimension of the grid of devices. A logical axis is a dimension of an array, such
+as `batch` or `heads`. Models name only logical axes, and `LOGICAL_AXIS_RULES` maps those onto the
+mesh. A new mesh axis takes a field of `MeshConfig`, a place in `AXES` and a rule.
+"""
 
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from tpuframe.config import PositiveInt, Problem, Section
 from tpuframe.errors import ConfigError, suggestion
 from tpuframe.parallel.memory import state_bytes
 
 AXES = ("data", "fsdp", "tensor")
-BATCH_AXES = ("data", "fsdp")
+"""From the outermost to the innermost. `data` comes first, since only it may cross slices."""
 
+# `model` is what many users' meshes call the tensor axis. An axis that a mesh lacks is skipped.
+LOGICAL_AXIS_RULES: Mapping[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "length": (),
+    "embed": ("fsdp",),
+    "heads": ("tensor", "model"),
+    "mlp": ("tensor", "model"),
+    "vocab": ("tensor", "model"),
+    "model": ("tensor", "model"),
+    "shards": AXES,
+}
+"""The mesh axes that split each logical axis."""
+
+BATCH_AXES = LOGICAL_AXIS_RULES["batch"]
+
+AxisSizes = Mapping[str, int]
+"""The number of devices along each mesh axis, by name, as in `Mesh.shape`."""
+
+# The axes that stay within a slice. The further in one lies, the more often it communicates.
+_INNERMOST_FIRST = AXES[:0:-1]
 # Weights, gradients and optimizer state may take this share of HBM; the rest is for activations.
 _STATE_SHARE_OF_HBM = 0.25
 
@@ -28,6 +53,25 @@ class MeshConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         return ((f"rules.{name}", message) for name, message in rule_problems(self.rules, AXES))
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each axis, in the order of `AXES`. None of them may still be `auto`."""
+        return {axis: int(getattr(self, axis)) for axis in AXES}
+
+    def with_sizes(self, sizes: AxisSizes) -> Self:
+        changes: dict[str, Any] = dict(sizes)
+        return dataclasses.replace(self, **changes)
+
+
+def shard_count(sizes: AxisSizes, *logical_axes: str) -> int:
+    """Into how many pieces a mesh of these sizes splits an array that has these logical axes."""
+    mesh_axes = {axis for name in logical_axes for axis in LOGICAL_AXIS_RULES[name]}
+    return math.prod(sizes.get(axis, 1) for axis in mesh_axes)
+
+
+def weight_shards(sizes: AxisSizes) -> int:
+    """Into how many pieces such a mesh splits a layer's weight matrices."""
+    return shard_count(sizes, "embed", "mlp")
 
 
 def rule_problems(rules: Mapping[str, Any], mesh_axes: Sequence[str]) -> Iterator[Problem]:
@@ -78,50 +122,49 @@ def even_meshes(
 
 
 def _meshes(axes: MeshConfig, devices: int, slices: int) -> Iterator[MeshConfig]:
-    for tensor in divisors(devices // slices):
-        for fsdp in divisors(devices // slices // tensor):
-            sizes: dict[str, Any] = {
-                "data": devices // (fsdp * tensor),
-                "fsdp": fsdp,
-                "tensor": tensor,
-            }
-            if all(getattr(axes, axis) in ("auto", size) for axis, size in sizes.items()):
-                yield dataclasses.replace(axes, **sizes)
+    """Every way to fill in the `auto` sizes so that all sizes multiply to `devices`."""
+    for within_slice in _factorizations(devices // slices, _INNERMOST_FIRST):
+        sizes = {"data": devices // math.prod(within_slice.values()), **within_slice}
+        if all(getattr(axes, axis) in ("auto", size) for axis, size in sizes.items()):
+            yield axes.with_sizes(sizes)
 
 
-def choose_shape(
+def _factorizations(devices: int, axes: Sequence[str]) -> Iterator[dict[str, int]]:
+    """All sizes for `axes` whose product divides `devices`, in ascending order."""
+    if not axes:
+        yield {}
+        return
+    for size in divisors(devices):
+        for rest in _factorizations(devices // size, axes[1:]):
+            yield {axes[0]: size, **rest}
+
+
+def choose_mesh(
     axes: MeshConfig, devices: int, slices: int, hbm_bytes: int | None, workload: Workload
-) -> tuple[int, int, int]:
-    """The (data, fsdp, tensor) sizes: the least splitting of weights that leaves room in HBM.
+) -> MeshConfig:
+    """Fills in the `auto` sizes with the least splitting of weights that leaves room in HBM.
 
     This is the choice where a step's time cannot be estimated.
     """
     if problems := uneven_splits(axes, workload):
         raise ConfigError(problems)
-    shapes: list[Any] = [
-        tuple(getattr(m, axis) for axis in AXES) for m in _meshes(axes, devices, slices)
-    ]
-    if not shapes:
+    meshes = list(_meshes(axes, devices, slices))
+    if not meshes:
         across = f", and only data may cross the {slices} slices" if slices > 1 else ""
         asked = " x ".join(f"{axis}={getattr(axes, axis)}" for axis in AXES)
         message = f"{asked} must multiply to the {devices} device(s) in use{across}."
         hint = " To simulate more, set tpu.simulate=true and tpu.num_cores." if devices == 1 else ""
         raise ConfigError([("mesh", f"{message} Change a size or leave it at auto.{hint}")])
 
-    def splits_evenly(shape: tuple[int, int, int]) -> bool:
-        return not uneven_splits(MeshConfig(*shape), workload)
-
-    def cost(shape: tuple[int, int, int]) -> tuple[bool, float, int, int]:
-        data, fsdp, tensor = shape
-        idle_replicas = data * fsdp > (workload.microbatch_size or devices)
+    def cost(mesh: MeshConfig) -> tuple[float, ...]:
+        sizes = mesh.sizes()
+        has_idle_replicas = shard_count(sizes, "batch") > (workload.microbatch_size or devices)
         room = hbm_bytes * _STATE_SHARE_OF_HBM if hbm_bytes else math.inf
-        excess = max(
-            0.0, state_bytes(workload.parameters, workload.optimizer) / (fsdp * tensor) - room
-        )
-        # Tensor parallelism communicates in every layer's critical path, so it comes last.
-        return idle_replicas, excess, tensor, fsdp
+        state = state_bytes(workload.parameters, workload.optimizer) / weight_shards(sizes)
+        # Tensor parallelism communicates in every layer's critical path, so it is the last resort.
+        return has_idle_replicas, max(0.0, state - room), *(sizes[x] for x in _INNERMOST_FIRST)
 
-    even = [shape for shape in shapes if splits_evenly(shape)]
+    even = [mesh for mesh in meshes if not uneven_splits(mesh, workload)]
     if not even:
-        raise ConfigError(uneven_splits(MeshConfig(*min(shapes, key=cost)), workload))
+        raise ConfigError(uneven_splits(min(meshes, key=cost), workload))
     return min(even, key=cost)

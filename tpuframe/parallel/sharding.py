@@ -9,22 +9,18 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from tpuframe.errors import ConfigError, UserError, suggestion
-from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, rule_problems
+from tpuframe.parallel.mesh_config import (
+    AXES,
+    BATCH_AXES,
+    LOGICAL_AXIS_RULES,
+    rule_problems,
+    shard_count,
+)
 
 LogicalAxes = Sequence[str | Sequence[str] | None]
 AxisRules = Mapping[str, str | Sequence[str] | None]
 """The mesh axes that split each logical axis."""
 
-# `model` is what many users' meshes call the tensor axis.
-_RULES: AxisRules = {
-    "batch": BATCH_AXES,
-    "embed": "fsdp",
-    "heads": ("tensor", "model"),
-    "mlp": ("tensor", "model"),
-    "vocab": ("tensor", "model"),
-    "model": ("tensor", "model"),
-    "shards": AXES,
-}
 _OWN_RULES: contextvars.ContextVar[AxisRules | None] = contextvars.ContextVar("rules", default=None)
 
 # Below this many elements, splitting an array costs more in collectives than it saves.
@@ -82,10 +78,15 @@ def spread(
     return spec
 
 
+def is_standard_mesh(mesh: AbstractMesh) -> bool:
+    """Whether `mesh` has all of tpuframe's axes, and leaves them to the compiler."""
+    return set(AXES) <= set(mesh.auto_axes)
+
+
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     """Pins an activation to its logical axes. Does nothing unless a tpuframe mesh is set."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not set(AXES) <= set(mesh.auto_axes) or mesh.size == 1:
+    if not is_standard_mesh(mesh) or mesh.size == 1:
         return x
     return jax.lax.with_sharding_constraint(x, partition_spec(axes, x.shape, mesh))
 
@@ -96,7 +97,7 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
 
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:
     """The number of pieces that a batch is split into."""
-    return _count([axis for axis in BATCH_AXES if axis in mesh.axis_names], mesh)
+    return shard_count(mesh.shape, "batch")
 
 
 def bytes_per_device(arrays: object) -> int:
@@ -106,8 +107,12 @@ def bytes_per_device(arrays: object) -> int:
 
 
 def _mesh_axes(logical: str | Sequence[str] | None, mesh: Mesh | AbstractMesh) -> tuple[str, ...]:
+    """The mesh axes that the rules give to one dimension. A mesh axis may also be named itself."""
     own = _OWN_RULES.get()
-    rules = {axis: axis for axis in (*AXES, *mesh.axis_names)} | dict(_RULES) | dict(own or {})
+    rules: dict[str, str | Sequence[str] | None] = {x: x for x in (*AXES, *mesh.axis_names)}
+    # A rule that splits nothing does not hide a user's mesh axis of the same name.
+    rules |= {name: axes or rules.get(name) for name, axes in LOGICAL_AXIS_RULES.items()}
+    rules |= own or {}
     names = _as_tuple(logical)
     if own is not None and (unknown := [name for name in names if name not in rules]):
         raise UserError(

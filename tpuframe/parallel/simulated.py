@@ -29,7 +29,7 @@ class _StandIn:
 
 
 def simulated_grid(
-    tpu: TPUConfig, shape: tuple[int, int, int], devices: Sequence[jax.Device]
+    tpu: TPUConfig, shape: tuple[int, ...], devices: Sequence[jax.Device]
 ) -> np.ndarray:
     """CPU or GPU devices as a grid. Those of a pod that simulates a slice take its order."""
     tpu = tpu.sized()

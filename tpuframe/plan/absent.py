@@ -63,7 +63,7 @@ def slice_mesh(chip: Chip | None, **sizes: int) -> Mesh:
 
 def absent_mesh(config: RunConfig, chip: Chip | None) -> Mesh:
     """The mesh of a placed config, over devices that are not there."""
-    return slice_mesh(chip, **{axis: getattr(config.mesh, axis) for axis in AXES})
+    return slice_mesh(chip, **config.mesh.sizes())
 
 
 def lower_for_tpu(

@@ -26,7 +26,7 @@ def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:
         if setting.memory.scan_layers or used.sharding != stored[name].sharding
     ]
     rest = gradients = bytes_per_device([stored[name] for name in program.trainable])
-    if work := config.row_work(setting.memory, setting.tensor, chip):
+    if work := config.row_work(setting.memory, setting.sizes["tensor"], chip):
         rest = round(transient_bytes(config, setting, work, gradients, bytes_per_device(copies)))
     memory = state_memory(step, chip)
     memory = dataclasses.replace(memory, peak=memory.peak + rest, is_lower_bound=work is None)

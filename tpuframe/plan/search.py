@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import get_args
 
 from tpuframe.errors import ConfigError
 from tpuframe.parallel.chips import GIB, Chip
 from tpuframe.parallel.memory import PRESETS, Remat
-from tpuframe.parallel.mesh_config import AXES, MeshConfig, divisors, even_meshes
+from tpuframe.parallel.mesh_config import MeshConfig, divisors, even_meshes, weight_shards
 from tpuframe.plan.planner import Plan
 from tpuframe.run import RunConfig
 from tpuframe.tasks.arithmetic import ROUGH_ERROR, Setting, guess, setting_of
@@ -134,16 +135,14 @@ def with_setting(config: RunConfig, setting: Setting) -> RunConfig:
         config,
         tpu=dataclasses.replace(config.tpu, memory_optimization="custom"),
         memory=setting.memory,
-        mesh=dataclasses.replace(
-            config.mesh, data=setting.data, fsdp=setting.fsdp, tensor=setting.tensor
-        ),
+        mesh=config.mesh.with_sizes(setting.sizes),
         train=dataclasses.replace(config.train, microbatches=setting.microbatches),
     )
 
 
 def overrides(config: RunConfig, setting: Setting) -> list[str]:
     """The command-line words that give `config` this setting."""
-    words = [f"mesh.{axis}={getattr(setting, axis)}" for axis in AXES]
+    words = [f"mesh.{axis}={size}" for axis, size in setting.sizes.items()]
     words.append(f"train.microbatches={setting.microbatches}")
     preset = next((name for name, memory in PRESETS.items() if memory == setting.memory), None)
     if preset and config.memory is None:
@@ -157,13 +156,13 @@ def _settings(config: RunConfig, chip: Chip) -> Iterator[Setting]:
     own, workload = setting_of(config), config.workload()
     yield own
     memories = [dataclasses.replace(own.memory, shard_optimizer_state=True)]
-    if config.row_work(own.memory, own.tensor, chip):
+    if config.row_work(own.memory, own.sizes["tensor"], chip):
         chunks = sorted({1, own.memory.loss_chunks, PRESETS["memory"].loss_chunks})
         memories = [
             dataclasses.replace(memories[0], remat=remat, loss_chunks=count)
             for remat, count in itertools.product(_REMATS, chunks)
         ]
-    devices, batch = own.data * own.fsdp * own.tensor, config.train.global_batch_size or 1
+    devices, batch = math.prod(own.sizes.values()), config.train.global_batch_size or 1
     for mesh in even_meshes(MeshConfig(), devices, config.tpu.num_slices, workload):
         setting = setting_of(config, mesh)
         if batch % setting.batch_shards:
@@ -174,7 +173,7 @@ def _settings(config: RunConfig, chip: Chip) -> Iterator[Setting]:
 
 def _splits_further(setting: Setting, other: Setting) -> bool:
     """Whether `setting` may leave a device less of the weights and the optimizer state."""
-    over_model_axes = setting.fsdp * setting.tensor > other.fsdp * other.tensor
+    over_model_axes = weight_shards(setting.sizes) > weight_shards(other.sizes)
     over_data = setting.memory.shard_optimizer_state > other.memory.shard_optimizer_state
     return over_model_axes or over_data
 
@@ -187,5 +186,5 @@ def _is_as_frugal(setting: Setting, other: Setting) -> bool:
         remat = _REMATS.index(memory.remat)
         return s.microbatches, remat, memory.loss_chunks, memory.shard_optimizer_state
 
-    same_mesh = all(getattr(setting, axis) == getattr(other, axis) for axis in AXES)
+    same_mesh = setting.sizes == other.sizes
     return same_mesh and all(a >= b for a, b in zip(savings(setting), savings(other), strict=True))

@@ -1,6 +1,6 @@
 """What a run needs of its slice at the very least."""
 
-from tpuframe.parallel.mesh_config import AXES
+from tpuframe.parallel.mesh_config import shard_count, weight_shards
 from tpuframe.tasks.config import RunConfig
 
 
@@ -13,13 +13,14 @@ def least_hbm_bytes(config: RunConfig) -> int:
     if tpu.chip is None or tpu.devices_per_slice is None:
         return 0
     config = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
-    data, fsdp, tensor = (getattr(config.mesh, axis) for axis in AXES)
-    work = config.row_work(config.memory_settings, tensor, tpu.chip)
+    sizes = config.mesh.sizes()
+    work = config.row_work(config.memory_settings, sizes["tensor"], tpu.chip)
     if work is None:
         return 0
     state: float = 4 * config.workload().parameters
     if not work.is_frozen:
         state *= 3 if config.optimizer.name == "adamw" else 1
-        state /= data if config.memory_settings.shard_optimizer_state else 1
-    rows = (config.train.global_batch_size or 0) / (data * fsdp * config.train.microbatches)
-    return int(state / (fsdp * tensor) + rows * work.layer_input_bytes / tensor)
+        state /= sizes["data"] if config.memory_settings.shard_optimizer_state else 1
+    rows = (config.train.global_batch_size or 0) / config.train.microbatches
+    inputs = rows * work.layer_input_bytes / shard_count(sizes, "batch", "length", "model")
+    return int(state / weight_shards(sizes) + inputs)

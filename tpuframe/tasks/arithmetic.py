@@ -4,7 +4,6 @@
 """
 
 import dataclasses
-import math
 from typing import NamedTuple, Protocol
 
 from tpuframe.parallel.chips import Chip
@@ -15,7 +14,13 @@ from tpuframe.parallel.memory import (
     state_bytes,
     table_stays_split,
 )
-from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, MeshConfig, Workload
+from tpuframe.parallel.mesh_config import (
+    AxisSizes,
+    MeshConfig,
+    Workload,
+    shard_count,
+    weight_shards,
+)
 from tpuframe.parallel.rates import Rates
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.training.config import TrainConfig
@@ -47,16 +52,14 @@ class Training(Protocol):
 class Setting:
     """The choices that change a step's memory and speed but not its result."""
 
-    data: int
-    fsdp: int
-    tensor: int
+    sizes: AxisSizes = dataclasses.field(hash=False)
     microbatches: int
     memory: MemoryConfig
 
     @property
     def batch_shards(self) -> int:
         """The number of pieces that a batch is split into."""
-        return math.prod(getattr(self, axis) for axis in BATCH_AXES)
+        return shard_count(self.sizes, "batch")
 
 
 class Guess(NamedTuple):
@@ -74,8 +77,7 @@ class Guess(NamedTuple):
 
 def setting_of(config: Training, mesh: MeshConfig | None = None) -> Setting:
     """The setting of a placed config, or the one that it would have on `mesh`."""
-    sizes = {axis: getattr(mesh or config.mesh, axis) for axis in AXES}
-    return Setting(**sizes, microbatches=config.train.microbatches, memory=config.memory_settings)
+    return Setting((mesh or config.mesh).sizes(), config.train.microbatches, config.memory_settings)
 
 
 def transient_bytes(
@@ -85,7 +87,8 @@ def transient_bytes(
     element = 2 if config.tpu.mixed_precision else 4
     rows = (config.train.global_batch_size or 1) / setting.batch_shards
     rows /= setting.microbatches
-    gathers, has_gradients = setting.fsdp > 1, not work.is_frozen
+    fsdp = setting.sizes["fsdp"]
+    gathers, has_gradients = fsdp > 1, not work.is_frozen
     # The fsdp axis gathers a layer's weights, and their gradient is whole until it is scattered.
     in_layers = rows * work.activation_bytes
     in_layers += gathers * (1 + has_gradients) * element * work.layer_parameters
@@ -96,7 +99,7 @@ def transient_bytes(
     # A table is gathered before there are activations, and gets its gradient when they are gone.
     in_lookup = 0.0
     for tokens, vocab_size, parameters in work.lookups:
-        pieces = setting.fsdp if table_stays_split(rows * setting.fsdp * tokens, vocab_size) else 1
+        pieces = fsdp if table_stays_split(rows * fsdp * tokens, vocab_size) else 1
         in_lookup = max(in_lookup, (4 if has_gradients else element) * parameters / pieces)
     live = max(in_layers, in_loss)
     # Gradients take the room that activations leave, unless a loop holds them from its start.
@@ -107,13 +110,13 @@ def transient_bytes(
 def guess(config: Training, setting: Setting, chip: Chip) -> Guess:
     """`config` is resolved. Nothing is traced, so a search can afford one for every setting."""
     parameters = config.workload().parameters
-    tensor, microbatches = setting.tensor, setting.microbatches
+    tensor, microbatches = setting.sizes["tensor"], setting.microbatches
     element = 2 if config.tpu.mixed_precision else 4
     rows = (config.train.global_batch_size or 1) / setting.batch_shards
     # Of any task this much is known: its activations grow with its rows.
     work = config.row_work(setting.memory, tensor, chip) or Work(activation_bytes=1)
 
-    local = parameters / (setting.fsdp * tensor)
+    local = parameters / weight_shards(setting.sizes)
     owners = _owners(config, setting, work)
     gathered = element * local * (owners > 1)
     stored, gradients = 4 * local, 0.0
@@ -144,19 +147,20 @@ def collective_bytes(config: Training, setting: Setting, work: Work) -> tuple[fl
     element = 2 if config.tpu.mixed_precision else 4
     gradient = 0 if work.is_frozen else 2 if config.tpu.gradient_compression else 4
     rows = (config.train.global_batch_size or 1) / setting.batch_shards
-    computed_on = config.workload().parameters / setting.tensor
-    stored = computed_on / setting.fsdp
+    sizes = setting.sizes
+    computed_on = config.workload().parameters / sizes["tensor"]
+    stored = computed_on / sizes["fsdp"]
 
     over_tensor = rows * work.tensor_axis_bytes
     # Each microbatch gathers the weights for both of its passes, and scatters their gradients.
-    over_fsdp = setting.microbatches * (2 * element + gradient) * computed_on * (setting.fsdp > 1)
+    over_fsdp = setting.microbatches * (2 * element + gradient) * computed_on * (sizes["fsdp"] > 1)
     # Replicas that share out the update scatter gradients and gather weights. Others all-reduce.
-    over_data = setting.microbatches * gradient * stored * (setting.data > 1)
+    over_data = setting.microbatches * gradient * stored * (sizes["data"] > 1)
     over_data += element * stored if _owners(config, setting, work) > 1 else over_data
 
     # The replicas within a slice add up their gradients first, and each passes on only its share.
     slices = config.tpu.num_slices
-    replicas_in_slice = setting.data // slices
+    replicas_in_slice = sizes["data"] // slices
     between_slices = over_data / replicas_in_slice * (slices > 1)
     return over_tensor + over_fsdp + over_data * (replicas_in_slice > 1), between_slices
 
@@ -167,4 +171,4 @@ def _owners(config: Training, setting: Setting, work: Work) -> int:
     sides = config.workload().fsdp_dimensions.values()
     divides = all(side % setting.batch_shards == 0 for side in sides)
     is_split = setting.memory.shard_optimizer_state and not work.is_frozen and divides
-    return setting.data if is_split else 1
+    return setting.sizes["data"] if is_split else 1

@@ -17,7 +17,14 @@ from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
 from tpuframe.parallel.mesh import arrange_mesh, device_memory
-from tpuframe.parallel.mesh_config import MeshConfig, Workload, choose_shape, uneven_splits
+from tpuframe.parallel.mesh_config import (
+    BATCH_AXES,
+    MeshConfig,
+    Workload,
+    choose_mesh,
+    shard_count,
+    uneven_splits,
+)
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.tasks.auto_mesh import fastest_mesh
 from tpuframe.training.config import TrainConfig
@@ -201,16 +208,18 @@ class RunConfig(Section, abc.ABC):
             self.workload(), microbatch_size=batch // microbatches, optimizer=self.optimizer.name
         )
         hbm_bytes = chip.hbm_bytes_per_device if chip else hbm_bytes
-        data, fsdp, tensor = choose_shape(self.mesh, devices, tpu.num_slices, hbm_bytes, workload)
-        if batch % (parts := data * fsdp * microbatches):
+        mesh = choose_mesh(self.mesh, devices, tpu.num_slices, hbm_bytes, workload)
+        sizes = mesh.sizes()
+        if batch % (parts := shard_count(sizes, "batch") * microbatches):
+            factors = " x ".join(f"mesh.{axis}={sizes[axis]}" for axis in BATCH_AXES)
             key = "global_batch_size" if self.train.global_batch_size else "microbatches"
             message = (
-                f"a global batch of {batch} must be a multiple of {parts} (mesh.data={data} x "
-                f"mesh.fsdp={fsdp} x train.microbatches={microbatches}); "
+                f"a global batch of {batch} must be a multiple of {parts} ({factors} x "
+                f"train.microbatches={microbatches}); "
                 f"the next that is would be {batch + -batch % parts}."
             )
             raise ConfigError([(f"train.{key}", message)])
-        return dataclasses.replace(self.mesh, data=data, fsdp=fsdp, tensor=tensor), batch
+        return mesh, batch
 
     @property
     def memory_settings(self) -> MemoryConfig:

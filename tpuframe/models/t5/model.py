@@ -64,4 +64,4 @@ class T5(EncoderDecoder):
         tied = self.config.tie_embeddings
         kernel = self.embedding.table if tied else self.lm_head
         logits = matmul(hidden, kernel[...], self.execution, jnp.float32, transposed=tied)
-        return constrain(logits, "batch", None, "vocab")
+        return constrain(logits, "batch", "length", "vocab")

@@ -76,7 +76,7 @@ class T5Gemma(EncoderDecoder):
         logits = matmul(hidden, kernel[...], self.execution, jnp.float32, transposed=tied)
         if cap := self.config.logit_soft_cap:
             logits = cap * jnp.tanh(logits / cap)
-        return constrain(logits, "batch", None, "vocab")
+        return constrain(logits, "batch", "length", "vocab")
 
     def _table(self, sizes: LayerConfig, rngs: nnx.Rngs) -> Embed:
         return Embed(sizes, self.config.vocab_size, stddev=sizes.d_model**-0.5, rngs=rngs)

@@ -23,6 +23,7 @@ from tpuframe.errors import ConfigError, UserError
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
 from tpuframe.parallel.mesh import one_device_mesh
+from tpuframe.parallel.mesh_config import AXES
 from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, find_run
 from tpuframe.storage import names_in, to_path, write_atomically
 from tpuframe.tasks.config import RunConfig, TrainedModel
@@ -79,7 +80,7 @@ class SavedRecommender(TrainedModel):
 
     def inherited(self, stored: dict[str, Any]) -> dict[str, Any]:
         """The run's model and its way of reading data, but not where it ran."""
-        devices = math.prod(int(stored["mesh"][axis]) for axis in ("data", "fsdp", "tensor"))
+        devices = math.prod(int(stored["mesh"].get(axis, 1)) for axis in AXES)
         tpu = {
             "mixed_precision": stored["tpu"]["mixed_precision"],
             "batch_size_per_core": max(32, int(stored["train"]["global_batch_size"]) // devices),
