@@ -1,5 +1,6 @@
-"""The docs' examples run, their commands parse, and their keys are the dataclasses' keys."""
+"""The docs' examples run, their commands parse, their links resolve, and their keys exist."""
 
+import collections
 import pathlib
 import re
 import shlex
@@ -38,7 +39,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_commands_parse_and_links_lead_somewhere(page):
+def test_commands_parse(page):
     for line in "".join(blocks(page, "(?:sh|bash)")).replace("\\\n", " ").splitlines():
         if line.startswith("tpuframe "):
             _, args = cli._parse(shlex.split(re.split(r" [|>] ", line)[0], comments=True)[1:])
@@ -46,8 +47,43 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert {word.partition("=")[0] for word in overrides} <= KEYS, line
             if line.split()[1] in ("train", "config") and args.config in bundled_configs():
                 load_config(args.config, overrides)
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", PAGES[page].read_text()):
-        assert (PAGES[page].parent / target).exists(), target
+
+
+def prose(path):
+    """A page without its code blocks, in which `#` starts no heading and `](` no link."""
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(path):
+    """The anchors that GitHub gives a page's headings. It numbers those that repeat."""
+    counts = collections.Counter(
+        re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+        for heading in re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    )
+    return {f"{name}-{i}" if i else name for name, count in counts.items() for i in range(count)}
+
+
+def broken_links(path):
+    broken = []
+    for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(path)):
+        file, _, anchor = link.partition("#")
+        target = path.parent / file if file else path
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    assert broken_links(PAGES[page]) == []
+
+
+def test_a_missing_file_or_heading_is_noticed(tmp_path):
+    (tmp_path / "b.md").write_text("# `tpu`, Flax's\n## Keys\n## Keys\n```sh\n# comment\n```\n")
+    good = ["b.md", "b.md#tpu-flaxs", "b.md#keys-1", "#top", "https://example.org/#x"]
+    bad = ["c.md", "b.md#keys-2", "b.md#comment", "#keys"]
+    (tmp_path / "a.md").write_text("# Top\n" + " ".join(f"[x]({link})" for link in good + bad))
+    assert broken_links(tmp_path / "a.md") == bad
 
 
 def test_every_key_is_documented_and_every_documented_key_exists():
