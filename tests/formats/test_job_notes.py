@@ -4,7 +4,7 @@ import json
 import pathlib
 import shutil
 
-from tpuframe.generation.result_files import Position, open_results
+from tpuframe.file_jobs.result_files import Position, open_results
 
 
 def test_an_unfinished_output_resumes(tmp_path):

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tpuframe.errors import Preempted, UserError
-from tpuframe.generation import result_files
-from tpuframe.generation.jobs import FileJob
+from tpuframe.file_jobs import result_files
+from tpuframe.file_jobs.job import FileJob
 
 RECORDS = [{"id": n, "text": "é\u2028" * (n % 3), "late": n if n > 9 else None} for n in range(21)]
 EXPECTED = [record | {"output": n * n} for n, record in enumerate(RECORDS)]

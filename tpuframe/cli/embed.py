@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tpuframe.cli import model_arguments
 
 if TYPE_CHECKING:
-    from tpuframe.generation.jobs import FileJob
+    from tpuframe.file_jobs.job import FileJob
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

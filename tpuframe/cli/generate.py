@@ -8,7 +8,7 @@ from tpuframe.cli import model_arguments
 from tpuframe.errors import UserError
 
 if TYPE_CHECKING:
-    from tpuframe.generation.jobs import FileJob
+    from tpuframe.file_jobs.job import FileJob
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

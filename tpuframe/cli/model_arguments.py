@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tpuframe.generation.jobs import FileJob
+    from tpuframe.file_jobs.job import FileJob
     from tpuframe.tasks.config import TrainedModel
 
 MakeJob = Callable[[argparse.Namespace], "FileJob"]
@@ -84,7 +84,7 @@ def run_job(args: argparse.Namespace, make_job: MakeJob) -> None:
 
 
 def _job(args: argparse.Namespace, make_job: MakeJob) -> "FileJob":
-    from tpuframe.generation.result_files import check_unused
+    from tpuframe.file_jobs.result_files import check_unused
 
     if args.out is not None:
         check_unused(args.out, getattr(args, "input", None) or getattr(args, "file", None))

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from tpuframe.config import Problem, Section
 from tpuframe.errors import ConfigError, UserError
-from tpuframe.generation.jobs import FileJob
+from tpuframe.file_jobs.job import FileJob
 from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings

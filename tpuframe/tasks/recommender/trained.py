@@ -17,7 +17,7 @@ from tpuframe.data import Record
 from tpuframe.data.records.reader import find_parts
 from tpuframe.data.records.record import BadRecords
 from tpuframe.errors import DataError, UserError
-from tpuframe.generation.jobs import FileJob
+from tpuframe.file_jobs.job import FileJob
 from tpuframe.tasks.recommender.batches import Batcher
 from tpuframe.tasks.recommender.config import RecommenderRunConfig
 from tpuframe.tasks.recommender.records import Encoder, Sizes

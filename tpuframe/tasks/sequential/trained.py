@@ -18,7 +18,7 @@ from tpuframe.data.ragged import Ragged
 from tpuframe.data.records.record import BadRecord, BadRecords
 from tpuframe.embedding import SGD
 from tpuframe.errors import DataError, UserError
-from tpuframe.generation.jobs import FileJob
+from tpuframe.file_jobs.job import FileJob
 from tpuframe.tasks.recommender.saved import DEFAULT_TOP, SavedRecommender
 from tpuframe.tasks.recommender.values import is_null, listed
 from tpuframe.tasks.sequential.config import SequentialRunConfig

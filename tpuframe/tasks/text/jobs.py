@@ -13,10 +13,10 @@ from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.data.framing import input_head
 from tpuframe.data.pairs import Pair, input_of, read_pairs
 from tpuframe.errors import DataError, UserError
+from tpuframe.file_jobs.job import FileJob
+from tpuframe.file_jobs.result_files import Row
 from tpuframe.generation import scoring
 from tpuframe.generation.decoding import stop_ids
-from tpuframe.generation.jobs import FileJob
-from tpuframe.generation.result_files import Row
 from tpuframe.models.family import TextModel
 from tpuframe.tasks.text.outputs import TextGenerator
 

@@ -15,9 +15,9 @@ from tpuframe.config.imports import is_import_path
 from tpuframe.config.sources import merge, parse_overrides
 from tpuframe.data import DataConfig, EvalBatches, EvalExample
 from tpuframe.errors import ConfigError, UserError
+from tpuframe.file_jobs.job import FileJob
 from tpuframe.generation.batching import fingerprint
 from tpuframe.generation.inference import check_beams
-from tpuframe.generation.jobs import FileJob
 from tpuframe.generation.scoring import target_log_probs
 from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.family import TextModel

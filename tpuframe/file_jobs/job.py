@@ -16,7 +16,7 @@ import jax
 from jax.experimental import multihost_utils
 
 from tpuframe.errors import Preempted, UserError
-from tpuframe.generation.result_files import Position, ResultFile, Row, json_line, open_results
+from tpuframe.file_jobs.result_files import Position, ResultFile, Row, json_line, open_results
 from tpuframe.parallel import pod
 
 logger = logging.getLogger(__name__)
