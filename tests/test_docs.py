@@ -49,6 +49,11 @@ def test_commands_parse(page):
                 load_config(args.config, overrides)
 
 
+def test_the_objective_in_the_manual_is_the_tested_example():
+    example = (ROOT / "examples/ranking.py").read_text()
+    assert example[example.index("MARGIN = ") :] in PAGES["architecture.md"].read_text()
+
+
 def prose(path):
     """A page without its code blocks, in which `#` starts no heading and `](` no link."""
     return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
