@@ -2,13 +2,12 @@
 
 import argparse
 import logging
-import time
 from collections import Counter
 from collections.abc import Mapping
 
-logger = logging.getLogger(__name__)
+from tpuframe.throttle import Throttle
 
-_SECONDS_BETWEEN_REPORTS = 5
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,13 +26,11 @@ class _Progress:
 
     def __init__(self) -> None:
         self._done: Counter[str] = Counter()
-        self._started = time.monotonic()
-        self._next_report = self._started
+        self._throttle = Throttle(at_once=True)
 
     def add(self, tally: Mapping[str, int]) -> None:
         self._done.update(tally)
-        if (now := time.monotonic()) >= self._next_report:
-            self._next_report = now + _SECONDS_BETWEEN_REPORTS
+        if self._throttle.is_due():
             records, tokens = self._done["records"], self._done["tokens"]
-            rate = tokens / max(now - self._started, 1e-3)
+            rate = self._throttle.per_second(tokens)
             logger.info(f"{records:,} records, {tokens:,} tokens, {rate:,.0f} tokens a second")

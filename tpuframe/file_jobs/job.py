@@ -7,7 +7,6 @@ import json
 import logging
 import signal
 import threading
-import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,11 +17,11 @@ from jax.experimental import multihost_utils
 from tpuframe.errors import Preempted, UserError
 from tpuframe.file_jobs.result_files import Position, ResultFile, Row, json_line, open_results
 from tpuframe.parallel import pod
+from tpuframe.throttle import Throttle
 
 logger = logging.getLogger(__name__)
 
 _MOST_BATCHES_A_CHUNK = 16
-_SECONDS_BETWEEN_REPORTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +87,7 @@ class FileJob:
             )
         if start.records:
             logger.info("%s has %s results already", out, f"{start.records:,}")
-        started_at = reported_at = time.monotonic()
+        throttle = Throttle()
         for first, chunk in self._chunks(records, start.records):
             stop_if_asked()
             found = self.process([item for _, item in chunk], first)
@@ -96,8 +95,8 @@ class FileJob:
             if file:
                 rows = [merge(own, new) for (own, _), new in zip(chunk, found, strict=True)]
                 file.add(rows, done)
-            if (now := time.monotonic()) - reported_at > _SECONDS_BETWEEN_REPORTS:
-                rate, reported_at = (done.records - start.records) / (now - started_at), now
+            if throttle.is_due():
+                rate = throttle.per_second(done.records - start.records)
                 logger.info("%s records done, %s a second", f"{done.records:,}", f"{rate:,.1f}")
         pod.on_each(lambda: file and file.complete())
         self.finish()

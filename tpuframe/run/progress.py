@@ -10,11 +10,10 @@ from rich import progress
 from rich.console import Console
 
 from tpuframe.parallel import pod
+from tpuframe.throttle import Throttle
 from tpuframe.training.startup import Stopwatch
 
 logger = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 5
 
 
 def follow(
@@ -34,8 +33,8 @@ def follow(
         transient=True,
     )
     task = bar.add_task("compiling", total=total, completed=start)
-    first: tuple[int, float] | None = None
-    printed_at = -float("inf")
+    first: tuple[int, float] | None = None  # The first step, and when it was done.
+    throttle = Throttle(at_once=True)
     with bar:
         for metrics in steps:
             step, now = metrics["step"], time.monotonic()
@@ -49,10 +48,8 @@ def follow(
                     left = (now - first[1]) / (step - first[0]) * (total - step)
                     line += f"  {datetime.timedelta(seconds=round(left))} left"
                 bar.update(task, description=line)
-                is_due = bar.disable and now - printed_at > _SECONDS_BETWEEN_LINES
-                if is_due or step in (first[0], total):
+                if (bar.disable and throttle.is_due()) or step in (first[0], total):
                     logger.info("step %d/%d  %s", step, total, line)
-                    printed_at = now
             for kind in ("eval_", "test_"):
                 if scores := [f"{k} {v:.4g}" for k, v in metrics.items() if k.startswith(kind)]:
                     logger.info("step %d/%d  %s", step, total, "  ".join(scores))

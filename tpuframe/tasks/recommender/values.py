@@ -7,7 +7,6 @@ import logging
 import math
 import re
 import reprlib
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 from tpuframe.data.records.record import FIELD_KEYS, BadRecord
 from tpuframe.embedding.hashing import key_text
 from tpuframe.errors import DataError
+from tpuframe.throttle import Throttle
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,6 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 # Tools that allow missing values write whole numbers as 3.0.
 _WHOLE_AS_FLOAT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 _NULL_WORDS = {"", "nan", "na", "n/a", "null", "none", "\\n"}
-_SECONDS_BETWEEN_REPORTS = 5
 
 
 def is_null(value: Any) -> bool:
@@ -106,10 +105,10 @@ class Progress:
 
     def __init__(self, verb: str) -> None:
         self._verb, self._count = verb, 0
-        self._started = self._reported = time.monotonic()
+        self._throttle = Throttle()
 
     def add(self, count: int) -> None:
         self._count += count
-        if (now := time.monotonic()) - self._reported >= _SECONDS_BETWEEN_REPORTS:
-            rate, self._reported = self._count / (now - self._started), now
+        if self._throttle.is_due():
+            rate = self._throttle.per_second(self._count)
             logger.info(f"{self._verb} {self._count:,} records, {rate:,.0f} a second")
