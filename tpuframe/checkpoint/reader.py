@@ -60,13 +60,19 @@ def manifest_of(run_dir: epath.Path, step: int) -> Manifest | None:
         return None
 
 
+def newest_manifest(run_dir: epath.Path) -> Manifest | None:
+    """The newest sound manifest, as this host sees the folder."""
+    manifests = (manifest_of(run_dir, step) for step in reversed(saved_steps(run_dir)))
+    return next(filter(None, manifests), None)
+
+
 def steps_to_try(run_dir: epath.Path, which: int | str) -> list[int] | None:
     """For `restore`, from a step, `best` or `latest`. Only `latest` may fall back to another."""
     if which == "latest":
         return None
     saved = saved_steps(run_dir)
     if which == "best":
-        newest = next(filter(None, (manifest_of(run_dir, step) for step in saved[::-1])), None)
+        newest = newest_manifest(run_dir)
         if newest is None or not newest["best"]:
             raise UserError(f"{run_dir} kept no best checkpoint; train with train.keep_best.")
         which = newest["best"]["step"]

@@ -19,7 +19,7 @@ from tpuframe.models.family import Pretrained, SpecName
 from tpuframe.models.registry import DEFAULT_FAMILY, family_names, family_of, get_family
 from tpuframe.parallel.mesh import one_device_mesh, with_standard_axes
 from tpuframe.pretrained.generation_settings import SETTINGS_FILE
-from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, find_run
+from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, open_run
 from tpuframe.pretrained.sources import open_files
 from tpuframe.pretrained.tensors import read_config, refusal
 from tpuframe.training.weights import ModelLayout, part_of_build
@@ -64,12 +64,11 @@ def open_pretrained(name: str, checkpoint: Checkpoint = "latest") -> Pretrained:
     """Reads a model's architecture. Its weights wait for `read`."""
     if not name.strip():
         raise UserError("the model's name is empty; give a run directory, a folder or a hub name.")
-    run_dir, step = find_run(name) or (None, None)
-    if checkpoint != "latest" and (run_dir is None or step is not None):
+    if run := open_run(name, checkpoint):
+        return from_run(run)
+    if checkpoint != "latest":
         raise UserError(f"only a run directory has checkpoints to choose from, and {name} is none.")
-    if run_dir is None:
-        return _from_transformers(open_files(name))
-    return from_run(SavedRun(run_dir, checkpoint if step is None else step))
+    return _from_transformers(open_files(name))
 
 
 def from_run(run: SavedRun) -> Pretrained:

@@ -11,13 +11,19 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpuframe.checkpoint import reader
-from tpuframe.checkpoint.reader import Arrays, Manifest, Targets
+from tpuframe.checkpoint.fitting import (
+    MODEL_PREFIX,
+    Wanted,
+    restore_trained,
+    saved_shapes,
+    with_model_prefix,
+)
+from tpuframe.checkpoint.reader import Arrays, Manifest, Restored, Targets
 from tpuframe.checkpoint.run_directory import CONFIG_FILE, is_run_directory
 from tpuframe.config.sources import read_values
 from tpuframe.data.tokenizers import load_tokenizer
 from tpuframe.data.tokenizers.added import ids_of
-from tpuframe.errors import UserError
+from tpuframe.errors import ConfigError, UserError
 from tpuframe.storage import to_path
 
 logger = logging.getLogger(__name__)
@@ -47,11 +53,21 @@ def find_run(name: str) -> tuple[epath.Path, int | None] | None:
     return None
 
 
+def open_run(name: str, checkpoint: Checkpoint = "latest") -> "SavedRun | None":
+    """The run that a model's name stands for, at the step that it names or else at `checkpoint`."""
+    if (found := find_run(name)) is None:
+        return None
+    path, step = found
+    if step is not None and checkpoint not in ("latest", step):
+        raise ConfigError([("model.checkpoint", f"is {checkpoint}, but {name} is step {step}.")])
+    return SavedRun(path, checkpoint if step is None else step)
+
+
 class SavedRun:
     """One checkpoint of a run, with any adapters merged into their matrices."""
 
     def __init__(self, path: epath.Path, which: Checkpoint = "latest") -> None:
-        self.name, self._path, self._which = str(path), path, which
+        self.name, self.path, self._which = str(path), path, which
         file = path / CONFIG_FILE
         if not file.exists():
             raise UserError(f"{path} has no config.yaml, so `tpuframe train` did not make it.")
@@ -64,10 +80,10 @@ class SavedRun:
 
     def read_adapted(self, targets: Targets) -> Adapted:
         """Every weight, and what LoRA has added to it."""
-        restored = self.restore(lambda manifest: self._stored_targets(manifest, targets))
+        restored = self.restore(lambda manifest: _with_adapters(manifest, targets))
         arrays, found = restored.arrays, Adapted({}, {}, [])
         for name in targets:
-            weight = arrays.pop(f"model.{name}")
+            weight = arrays.pop(MODEL_PREFIX + name)
             if factors := [arrays.pop(key) for key in _factor_names(name) if key in arrays]:
                 alpha = restored.manifest["identity"]["lora.alpha"]
                 weight = _merged(weight, factors[0], factors[1], alpha)
@@ -78,35 +94,46 @@ class SavedRun:
             found.weights[name] = weight
         return found
 
-    def restore(self, choose_targets: Callable[[Manifest], Targets]) -> reader.Restored:
-        """The arrays of the chosen checkpoint that `choose_targets` names."""
-        steps = reader.steps_to_try(self._path, self._which)
-        restored = reader.restore(self._path, choose_targets, steps)
-        if restored is None:
-            raise UserError(f"{self._path} has no checkpoint yet; train until it saves one.")
+    def restore(
+        self, choose: Callable[[Manifest], Wanted], unread: tuple[str, ...] = ()
+    ) -> Restored:
+        """The model's arrays in the chosen checkpoint, as `choose` describes them.
+
+        It must ask for all of them, except those whose names start with one of `unread`.
+        """
+
+        def checked(manifest: Manifest) -> Wanted:
+            wanted = choose(manifest)
+            left_over = wanted.left_over(manifest, MODEL_PREFIX)
+            unexpected = [misfit for misfit in left_over if not misfit.name.startswith(unread)]
+            if misfits := wanted.misfits(manifest) + unexpected:
+                raise self.misfit(misfits[0].name.removeprefix(MODEL_PREFIX))
+            return wanted
+
+        restored = restore_trained(self.path, checked, self._which)
         best = (restored.manifest.get("best") or {}).get("step", restored.step)
         hint = f"; its best checkpoint is step {best}" if best != restored.step else ""
-        logger.info("model: step %d of %s%s", restored.step, self._path, hint)
+        logger.info("model: step %d of %s%s", restored.step, self.path, hint)
         return restored
+
+    def misfit(self, what: str) -> UserError:
+        return UserError(
+            f"{what} of the checkpoint does not fit this model; leave out overrides that change "
+            f"its shape, and undo any edit to {self.path / CONFIG_FILE}."
+        )
 
     @functools.cached_property
     def _added_ids(self) -> tuple[int, ...]:
         return ids_of(load_tokenizer(self.name), self.values["data"]["added_tokens"])
 
-    def _stored_targets(self, manifest: Manifest, targets: Targets) -> Targets:
-        shapes = {name: tuple(facts["shape"]) for name, facts in manifest["arrays"].items()}
-        stored = {}
-        for name, target in targets.items():
-            stored[f"model.{name}"] = target
-            for factor in filter(shapes.__contains__, [*_factor_names(name), _rows_name(name)]):
-                stored[factor] = _replicated(shapes[factor], target.dtype, target.sharding.mesh)
-        for name in stored.keys() | {name for name in shapes if name.startswith("model.")}:
-            if name not in stored or reader.stored_shape(stored[name]) != shapes.get(name):
-                raise UserError(
-                    f"{name} of checkpoint {manifest['step']} does not fit the model in "
-                    f"{self._path / CONFIG_FILE}; undo any edit to that file."
-                )
-        return stored
+
+def _with_adapters(manifest: Manifest, targets: Targets) -> Wanted:
+    """The weights of `targets`, and whatever adapters the checkpoint holds for them."""
+    shapes, wanted = saved_shapes(manifest), with_model_prefix(targets)
+    for name, target in targets.items():
+        for factor in filter(shapes.__contains__, [*_factor_names(name), _rows_name(name)]):
+            wanted[factor] = _replicated(shapes[factor], target.dtype, target.sharding.mesh)
+    return Wanted(wanted)
 
 
 def _merged(kernel: jax.Array, lora_a: jax.Array, lora_b: jax.Array, alpha: float) -> jax.Array:

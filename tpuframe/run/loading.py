@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Sequence
 
 from tpuframe.config.sources import read_values
-from tpuframe.pretrained.saved_run import SavedRun, find_run
+from tpuframe.pretrained.saved_run import open_run
 from tpuframe.tasks.config import RunConfig, TrainedModel
 from tpuframe.tasks.registry import config_class, model_class
 
@@ -21,5 +21,5 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
 
 def open_model(name: str, overrides: Sequence[str] = ()) -> TrainedModel:
     """A run's model, as its own task opens it. Any other name goes to the default task."""
-    run = find_run(name)
-    return model_class(SavedRun(run[0]).values if run else {})(name, overrides)
+    run = open_run(name)
+    return model_class(run.values if run else {})(name, overrides)

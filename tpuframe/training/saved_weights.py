@@ -10,7 +10,8 @@ from etils import epath
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpuframe.checkpoint import reader
+from tpuframe.checkpoint.fitting import MODEL_PREFIX, Wanted, restore_trained
+from tpuframe.checkpoint.reader import Arrays, Manifest
 from tpuframe.checkpoint.run_directory import is_run_directory
 from tpuframe.errors import UserError, suggestion
 from tpuframe.parallel.mesh import one_device_mesh
@@ -18,8 +19,6 @@ from tpuframe.storage import to_path
 from tpuframe.training.weights import named_leaves
 
 logger = logging.getLogger(__name__)
-
-_PREFIX = "model."
 
 
 def load_weights(
@@ -51,37 +50,30 @@ def _read(
     checkpoint: int | str,
     like: Mapping[str, Any] | None,
     variables: Mapping[str, Any],
-) -> reader.Arrays:
+) -> Arrays:
     targets: dict[str, jax.ShapeDtypeStruct] = {}
 
-    def choose_targets(manifest: reader.Manifest) -> reader.Targets:
+    def choose(manifest: Manifest) -> Wanted:
         saved = {
-            name.removeprefix(_PREFIX): jax.ShapeDtypeStruct(facts["shape"], facts["dtype"])
+            name.removeprefix(MODEL_PREFIX): jax.ShapeDtypeStruct(facts["shape"], facts["dtype"])
             for name, facts in manifest["arrays"].items()
-            if name.startswith(_PREFIX)
+            if name.startswith(MODEL_PREFIX)
         }
         targets.update({name: _target(x) for name, x in (saved if like is None else like).items()})
-        for name, target in targets.items():
-            if name not in saved:
+        wanted = Wanted.of_model(targets, variables)
+        for misfit in wanted.misfits(manifest):
+            name = misfit.name.removeprefix(MODEL_PREFIX)
+            if misfit.saved is None:
                 raise UserError(f"{path} has no weight named {name}.{suggestion(name, saved)}")
-            shape = saved[name].shape
-            if shape != reader.stored_shape(target) and not hasattr(
-                variables.get(name), "relayout"
-            ):
-                raise UserError(f"{name} has shape {shape} in {path}, but {target.shape} here.")
-        if variables and (unused := [name for name in saved if name not in targets]):
+            raise UserError(f"{name} has shape {misfit.saved} in {path}, but {misfit.wanted} here.")
+        if variables and (unused := wanted.left_over(manifest, MODEL_PREFIX)):
             message = "the model has no place for %d of the arrays in %s, such as %s"
-            logger.warning(message, len(unused), path, unused[0])
-        return {_PREFIX + name: target for name, target in targets.items()}
+            logger.warning(message, len(unused), path, unused[0].name.removeprefix(MODEL_PREFIX))
+        return wanted
 
-    restored = reader.restore(path, choose_targets, reader.steps_to_try(path, checkpoint))
-    if restored is None:
-        raise UserError(f"{path} has no checkpoint yet; train until it saves one.")
-    weights = {}
+    arrays, weights = restore_trained(path, choose, checkpoint).arrays, {}
     for name, target in targets.items():
-        array = restored.arrays.pop(_PREFIX + name)
-        if array.shape != target.shape:
-            array = jax.device_put(variables[name].relayout(array, target), target.sharding)
+        array = arrays.pop(MODEL_PREFIX + name)
         weights[name] = array if array.dtype == target.dtype else array.astype(target.dtype)
     return weights
 

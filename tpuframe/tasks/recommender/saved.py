@@ -15,16 +15,17 @@ from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
 
-from tpuframe.checkpoint.reader import Manifest, Targets
+from tpuframe.checkpoint.fitting import MODEL_PREFIX, Wanted
+from tpuframe.checkpoint.reader import Manifest
 from tpuframe.checkpoint.run_directory import CONFIG_FILE
 from tpuframe.config import Section, yaml_text
 from tpuframe.config.sources import merge, parse_overrides
-from tpuframe.errors import ConfigError, UserError
+from tpuframe.errors import UserError
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
 from tpuframe.parallel.mesh import one_device_mesh
 from tpuframe.parallel.mesh_config import AXES
-from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, find_run
+from tpuframe.pretrained.saved_run import Checkpoint, open_run
 from tpuframe.storage import names_in, to_path, write_atomically
 from tpuframe.tasks.config import RunConfig, TrainedModel
 from tpuframe.training.config import TrainConfig
@@ -62,9 +63,6 @@ class SavedRecommender(TrainedModel):
     config: Any
 
     def __init__(self, name: str, overrides: Sequence[str] = ()) -> None:
-        found = find_run(name)
-        assert found is not None
-        self.path, step = found
         given = parse_overrides(overrides)
         model = given.get("model")
         which = model.pop("checkpoint", "latest") if isinstance(model, dict) else "latest"
@@ -72,9 +70,9 @@ class SavedRecommender(TrainedModel):
         choices = _Choices.from_mapping(
             {"model": {"checkpoint": which}, "train": given.pop("train", None)}
         )
-        if step and choices.model.checkpoint not in ("latest", step):
-            raise ConfigError([("model.checkpoint", f"is {which}, but {name} is step {step}.")])
-        self._run = SavedRun(self.path, step or choices.model.checkpoint)
+        run = open_run(name, choices.model.checkpoint)
+        assert run is not None
+        self._run, self.path = run, run.path
         self._batch_size = choices.train.global_batch_size
         self.config = self.config_class.from_mapping(merge(self.inherited(self._run.values), given))
 
@@ -135,37 +133,16 @@ class SavedRecommender(TrainedModel):
     def _load(self, mesh: Mesh, batch_size: int) -> Loaded:
         tried: list[tuple[Task, ModelLayout]] = []
 
-        def choose_targets(manifest: Manifest) -> Targets:
+        def choose(manifest: Manifest) -> Wanted:
             task = self.make_task(manifest, mesh, batch_size)
             tried.append((task, layout := ModelLayout(task.build, mesh)))
-            self._check_fit(manifest, layout)
-            return {f"model.{name}": shape for name, shape in layout.shapes.items()}
+            return Wanted.of_model(layout.shapes, layout.variables)
 
-        restored = self._run.restore(choose_targets)
-        (task, layout), arrays = tried[-1], {}
-        for name, target in layout.shapes.items():
-            arrays[name] = restored.arrays.pop(f"model.{name}")
-            if arrays[name].shape != target.shape:
-                arrays[name] = layout.variables[name].relayout(arrays[name], target)
+        # The tables' optimizer state is not needed to predict.
+        restored = self._run.restore(choose, unread=(f"{MODEL_PREFIX}embedding.slots.",))
+        task, layout = tried[-1]
+        arrays = {name: restored.arrays[MODEL_PREFIX + name] for name in layout.shapes}
         return Loaded(task, layout.merge(arrays), mesh, batch_size, restored.manifest)
-
-    def _check_fit(self, manifest: Manifest, layout: ModelLayout) -> None:
-        saved = {
-            name.removeprefix("model."): tuple(facts["shape"])
-            for name, facts in manifest["arrays"].items()
-            if name.startswith("model.") and not name.startswith("model.embedding.slots.")
-        }
-        for name in sorted(saved.keys() | layout.shapes.keys()):
-            is_table = hasattr(layout.variables.get(name), "relayout")
-            fits = name in saved and name in layout.shapes
-            if not (fits and (is_table or saved[name] == layout.shapes[name].shape)):
-                raise self.misfit(name)
-
-    def misfit(self, what: str) -> UserError:
-        return UserError(
-            f"{what} of the checkpoint does not fit this model; leave out overrides that change "
-            f"its shape, and undo any edit to {self.path / CONFIG_FILE}."
-        )
 
 
 def _write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:

@@ -102,7 +102,7 @@ class TrainedRecommender(SavedRecommender):
             count, _, combiner = saved.partition(" rows, ")
             size = int(count.replace(",", "") or 0)
             if combiner != table.combiner or table.vocabulary_size not in (None, size):
-                raise self.misfit(f"table {table.table_name!r}")
+                raise self._run.misfit(f"table {table.table_name!r}")
             rows[table.table_name] = size
         shapes = {name: facts["shape"] for name, facts in manifest["arrays"].items()}
         last_bias = f"model.top.layers.{len(manifest['identity']['model.top_mlp'])}.bias"

@@ -15,7 +15,7 @@ from tpuframe.models.registry import family_of
 from tpuframe.parallel.mesh import one_device_mesh
 from tpuframe.pretrained import adapters
 from tpuframe.pretrained.generation_settings import their_settings
-from tpuframe.pretrained.saved_run import SavedRun, find_run
+from tpuframe.pretrained.saved_run import open_run
 from tpuframe.pretrained.writer import write_adapter, write_model
 from tpuframe.storage import names_in, to_path
 from tpuframe.tasks.text.config import TextRunConfig
@@ -64,8 +64,7 @@ def _export_adapter(
     dtype: str,
 ) -> None:
     name, shape = config.model.pretrained or "", config.model.architecture()
-    run_dir, step = find_run(name) or (None, None)
-    run = run_dir and SavedRun(run_dir, config.model.checkpoint if step is None else step)
+    run = open_run(name, config.model.checkpoint)
     lora = LoraConfig.from_mapping(run.values.get("lora", {}) if run else {})
     if not (run and lora.rank):
         raise UserError(

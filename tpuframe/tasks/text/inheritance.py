@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, TypeVar
 
 from tpuframe.pretrained.generation_settings import read_generation_settings
-from tpuframe.pretrained.saved_run import SavedRun, find_run
+from tpuframe.pretrained.saved_run import open_run
 from tpuframe.tasks.text.vocabulary import fit_to_tokenizer, run_tokenizer
 
 _Config = TypeVar("_Config")
@@ -19,8 +19,7 @@ def with_inherited(config: _Config) -> _Config:
     fitted = fit_to_tokenizer(fitted, run_tokenizer(fitted))
     if (name := fitted.model.pretrained) is None:
         return fitted
-    run = fitted.resumed_run() or ((found := find_run(name)) and SavedRun(found[0]))
-    if run:
+    if run := fitted.resumed_run() or open_run(name):
         settings = fitted.generate.from_mapping(run.values.get("generate", {})).to_mapping()
     else:
         settings = read_generation_settings(name)

@@ -25,7 +25,7 @@ from tpuframe.models.loading import open_pretrained
 from tpuframe.models.warm_start import read_matching
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
-from tpuframe.pretrained.saved_run import SavedRun, find_run
+from tpuframe.pretrained.saved_run import open_run
 from tpuframe.tasks.config import RunConfig, TrainedModel
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
@@ -218,10 +218,10 @@ class TrainedTextModel(TrainedModel):
 
 def _inherited(name: str) -> dict[str, Any]:
     """The config values that a model brings along."""
-    run = find_run(name)
+    run = open_run(name)
     if run is None:
         return {"data": {"objective": "seq2seq"}}
-    stored = SavedRun(run[0]).values
+    stored = run.values
     values = {section: stored[section] for section in _INHERITED_SECTIONS if section in stored}
     values["tpu"] = {
         key: x for key, x in stored.get("tpu", {}).items() if key in _INHERITED_TPU_KEYS
