@@ -17,7 +17,7 @@ from tpuframe import Loss, TPUConfig, TrainConfig, Trainer
 from tpuframe.checkpoint import reader
 from tpuframe.errors import Preempted, UserError
 from tpuframe.storage import to_path
-from tpuframe.training import trainer as trainer_module
+from tpuframe.training import checkpoints
 from tpuframe.training.retention import watched
 from tpuframe.training.saved_weights import load_weights
 
@@ -193,7 +193,7 @@ def test_patience_counts_across_a_resume_and_the_test_comes_last(tmp_path, caplo
 
 def test_checkpoints_by_the_clock(tmp_path, monkeypatch):
     trainer, now = trainer_in(tmp_path, checkpoint_seconds=900), [0]
-    monkeypatch.setattr(trainer_module, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(checkpoints, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     for _ in trainer.steps(batches(8)):
         now[0] += 400
     assert saved(tmp_path) == [4, 7, 8]

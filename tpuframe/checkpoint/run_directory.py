@@ -10,11 +10,10 @@ from etils import epath
 
 from tpuframe.checkpoint import reader
 from tpuframe.checkpoint.claim import CLAIM_FILE, Lease, Lock, claim, is_claim
-from tpuframe.checkpoint.frozen import FROZEN_FOLDER, FrozenWeights
 from tpuframe.checkpoint.metrics_log import METRICS_FILE, MetricsLog
 from tpuframe.checkpoint.sharing import require_shared
 from tpuframe.checkpoint.trackers import TRACKERS_FOLDER
-from tpuframe.checkpoint.writer import CheckpointWriter
+from tpuframe.checkpoint.writer import FROZEN_FOLDER, CheckpointWriter, FrozenWeights
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.parallel import pod
 from tpuframe.storage import is_remote, names_in, write_atomically
@@ -33,14 +32,14 @@ TRAINER_NAMES = (
 )
 """What any `Trainer` writes or removes."""
 RUN_NAMES = (*TRAINER_NAMES, CONFIG_FILE, HISTORY_FOLDER, _CACHE_FOLDER, "tokenizer", "samples")
-"""What `tpuframe train` does."""
+"""What `tpuframe train` writes or removes."""
 
 
 def is_run_directory(path: epath.Path) -> bool:
     """Whether tpuframe made this folder. Raises if a later release did, or its marker is lost."""
     marker = path / MARKER_FILE
     if not marker.exists():
-        if any(reader.manifest_of(path, step) for step in reversed(reader.saved_steps(path))):
+        if reader.newest_manifest(path):
             raise UserError(
                 f"{path} holds a run's checkpoints, but {MARKER_FILE} is missing. To mend it, "
                 f"create {marker} with the one line {_MARKER}"
@@ -76,7 +75,7 @@ def refuse_taken(run_dir: epath.Path, names: Collection[str], held: Collection[s
 
 
 def refuse_changes(run_dir: epath.Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Raises if a fact that both name differs. A fact new to a release binds no older run."""
+    """Raises if a value differs. A name that only one side has, such as a new key, is ignored."""
     now = json.loads(json.dumps(now))
     changes = [
         f"\n  {name} was {saved[name]}, and is now {now[name]}"
@@ -129,7 +128,7 @@ class RunDirectory:
         frozen: FrozenWeights,
         trackers: Sequence[str],
     ) -> None:
-        """Makes the folder ready for the steps after `step`, unless it is."""
+        """Makes the folder ready for the steps after `step`. A second call does nothing."""
 
         def tidy() -> None:
             self._is_unused = False

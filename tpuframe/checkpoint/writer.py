@@ -10,7 +10,7 @@ import dataclasses
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +20,6 @@ from etils import epath
 
 from tpuframe.checkpoint import reader
 from tpuframe.checkpoint.checksum import checksums, file_checksums
-from tpuframe.checkpoint.frozen import FROZEN_FOLDER, FrozenWeights
 from tpuframe.checkpoint.reader import MANIFEST_FILE, STATE_FOLDER, UNFINISHED, Arrays, Manifest
 from tpuframe.checkpoint.write_errors import root_cause, silence_echoes, write_failure
 from tpuframe.errors import RunError
@@ -29,11 +28,28 @@ from tpuframe.storage import is_remote, names_in, write_atomically
 
 logger = logging.getLogger(__name__)
 
+FROZEN_FOLDER = "frozen"
 _CHANNEL = "checkpoint"
 _ORBAX_COMMIT_FILE = "commit_success.txt"  # Stock Orbax opens nothing on gs:// without it.
 _RETRY_PAUSES = (0.1, 1.0)
 
 Files = dict[str, list[int]]
+
+
+@dataclasses.dataclass
+class FrozenWeights:
+    """Weights that do not train, which a run stores once for all its checkpoints."""
+
+    candidates: Collection[str] = ()
+    """The arrays that are not expected to change."""
+    record: dict[str, Any] | None = None
+    """The newest manifest's `frozen`: the `folder`, its `files`, and each array's checksum."""
+
+    def unchanged(self, checksums: Mapping[str, int]) -> dict[str, int]:
+        """What a checkpoint may leave out. An array that has changed after all is saved in it."""
+        if self.record is None:
+            return {name: checksums[name] for name in self.candidates}
+        return {name: x for name, x in self.record["arrays"].items() if checksums.get(name) == x}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,7 @@ from tpuframe.run import history, progress
 from tpuframe.run.length import with_length
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import RunConfig
+from tpuframe.training.checkpoints import newest_checkpoint
 from tpuframe.training.job import Job
 from tpuframe.training.optimizer import make_optimizer, make_schedule
 from tpuframe.training.retention import Retention
@@ -44,7 +45,7 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
         if not pod.is_leader():
             logging.getLogger("tpuframe").setLevel(logging.WARNING)
         pod.on_leader(lambda: refuse_foreign(run_dir))
-        if newest := _newest(run_dir):
+        if newest := newest_checkpoint(run_dir):
             require_shared(run_dir)  # What follows reads the run on every host.
         config, mesh, batch_size = config.placed_on(devices)
     logger.info("%s; global batch %d", _describe(mesh), batch_size)
@@ -73,11 +74,7 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
         with stopwatch.phase("model"):
             trainer = _trainer(config, job, mesh, directory)
         if directory is None and not trainer.is_finished:  # Its last checkpoint is corrupt.
-            directory = claim()
-            if _newest(run_dir) == newest:
-                trainer._continue_in(directory)
-            else:  # Another run went on in the meantime.
-                trainer = _trainer(config, job, mesh, directory)
+            trainer.start(directory := claim())
         cleanup.callback(trainer.close)
 
         has_trained = False
@@ -94,16 +91,6 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
         if job.finish:
             job.finish(trainer)
     return trainer
-
-
-def _newest(run_dir: epath.Path) -> reader.Manifest | None:
-    """The step and the retention of the leader's newest checkpoint with a sound manifest."""
-    newest = None
-    for step in reversed(reader.saved_steps(run_dir) if pod.is_leader() else ()):
-        if manifest := reader.manifest_of(run_dir, step):
-            newest = {"step": step, **Retention.from_manifest(manifest).to_manifest()}
-            break
-    return pod.gather(newest)[0]
 
 
 def _is_finished(config: RunConfig, newest: reader.Manifest) -> bool:

@@ -1,10 +1,13 @@
-"""Watches the steps between two log lines: their speed, their input and their finiteness."""
+"""Watches the steps: their speed, their wait for input, their finiteness and their profile."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+from etils import epath
 from jax.sharding import Mesh
 
 from tpuframe.errors import RunError
@@ -17,6 +20,8 @@ _STARVED_SECONDS, _STARVED_SHARE = 2.0, 0.3
 
 
 class Monitor:
+    """Collects device scalars at each step, and reads them only when the trainer waits anyway."""
+
     def __init__(self, mesh: Mesh, flops_per_step: float | None, max_nonfinite_steps: int) -> None:
         chip = chip_for_device_kind(mesh.devices.flat[0].device_kind)
         peak = chip.flops_per_device * mesh.size if chip else None
@@ -31,7 +36,7 @@ class Monitor:
         self.has_diverged = False
 
     def record(self, step: int, tokens: jax.Array, streak: jax.Array) -> None:
-        """Notes a step that has been dispatched, without waiting for it."""
+        """Notes a step without waiting for it. `streak` counts the non-finite steps in a row."""
         if not self._started:  # The clock starts once the first step has compiled.
             self._started = self._window_started = time.monotonic()
         self._tokens.append(tokens)
@@ -42,9 +47,12 @@ class Monitor:
         if self._started and (not self._tokens or self._tokens[-1].is_ready()):
             self._starved += seconds
 
-    def exclude(self, seconds: float) -> None:
-        """Keeps evaluation and saving out of the throughput."""
-        self._window_started += seconds
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps the time of evaluating and saving out of the throughput."""
+        began = time.monotonic()
+        yield
+        self._window_started += time.monotonic() - began
 
     def check_finite(self) -> bool:
         """Waits for the device. Returns whether the last step was finite; raises after a streak."""
@@ -86,3 +94,23 @@ class Monitor:
                 100 * share,
             )
         return metrics
+
+
+class Profiler:
+    """Captures a profile from the first to the last of `train.profile_steps`, for TensorBoard."""
+
+    def __init__(self, profile_steps: Sequence[int], run_dir: epath.Path | None) -> None:
+        self._steps, self._run_dir = profile_steps, run_dir
+        self._capture = contextlib.ExitStack()
+
+    def before_step(self, step: int) -> None:
+        if self._run_dir and self._steps and step == self._steps[0]:
+            self._capture.enter_context(jax.profiler.trace(str(self._run_dir / "tensorboard")))
+
+    def after_step(self, step: int, results: Any) -> None:
+        if self._steps and step == self._steps[-1]:
+            jax.block_until_ready(results)
+            self.close()
+
+    def close(self) -> None:
+        self._capture.close()

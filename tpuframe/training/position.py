@@ -15,7 +15,9 @@ logger = logging.getLogger(__name__)
 
 
 class DataPosition:
-    """Each iterable that the trainer is given is a pass, known by its first batch.
+    """Each iterable that the trainer is given is a pass, such as one epoch of a user's loop.
+
+    A pass is recognised by a digest of its first batch.
 
     After a resume, an iterator with `get_state` and `set_state` is put back where its pass stood,
     or is left out if a later pass had begun. A plain iterable is read past what has been used.
@@ -36,18 +38,25 @@ class DataPosition:
         self._passes_seen = self._to_skip = 0
         self._is_new_pass = False
         self._own_state: list[Any] = []
+        """This host's iterator state after the last step; empty for a plain iterable."""
+        self._aligned: Prefetcher | None = None
 
-    def is_certainly_in(self, prefetcher: Prefetcher) -> bool:
-        """Whether `align` only has to set the state, which may be done again."""
+    def can_seek(self, prefetcher: Prefetcher) -> bool:
+        """Whether `align` only has to call `set_state`, which a later call can undo."""
         is_one_pass = len(self._passes) == 1 and not self.has_ended
         return is_one_pass and prefetcher.is_stateful and bool(self._saved_states)
 
     def align(self, prefetcher: Prefetcher) -> None:
-        """Moves a new prefetcher past whatever the run has already trained on."""
+        """Moves a prefetcher past what the run has trained on. A second call does nothing."""
+        if prefetcher is not self._aligned:
+            self._skip_used_batches(prefetcher)
+            self._aligned = prefetcher
+
+    def _skip_used_batches(self, prefetcher: Prefetcher) -> None:
         self._is_new_pass = True
         if not self._is_catching_up:
             return
-        if self.is_certainly_in(prefetcher):
+        if self.can_seek(prefetcher):
             self._seek(prefetcher)
             return
         found = self._find_pass(_first_batch(prefetcher))

@@ -1,13 +1,16 @@
-"""The way to the first step: its compile, beside the rest, and where the time went."""
+"""Starting a run: compiling the step in the background, and timing each phase of the start."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+import jax
 
 from tpuframe.kernels.recording import KernelCall, recording
 from tpuframe.training.kernel_check import check_kernels
+from tpuframe.training.prefetch import Prefetcher
 from tpuframe.training.program import TrainProgram
 
 
@@ -28,8 +31,11 @@ class Stopwatch:
         if self.is_running:
             phases[name] = phases.get(name, 0) + time.monotonic() - began
 
-    def stop(self) -> None:
-        """Called once the first step is done."""
+    def stop_when_ready(self, results: Any) -> None:
+        """Waits for the results of the first step, and stops. Later calls do nothing."""
+        if not self.is_running:
+            return
+        jax.block_until_ready(results)
         self.phases["the step"] = time.monotonic() - self._began - sum(self.phases.values())
         self.is_running = False
 
@@ -43,33 +49,44 @@ class Stopwatch:
 
 
 class EarlyCompile:
-    """Compiles the step for the next batch on a thread, while the caller reads the weights."""
+    """Compiles a trainer's first step on a thread, while the caller reads the weights."""
 
-    def __init__(
-        self, program: TrainProgram, next_shapes: Callable[[], Any], stopwatch: Stopwatch
-    ) -> None:
-        self._program, self._stopwatch = program, stopwatch
-        self._calls: list[KernelCall] = []
+    def __init__(self, program: TrainProgram) -> None:
+        self.is_finished = False
+        self._program = program
+        self._kernel_calls: list[KernelCall] = []
+        self._compiled: Future[None] | None = None
+
+    def start(self, prefetcher: Prefetcher, stopwatch: Stopwatch) -> None:
+        """Compiles for the prefetcher's next batch, unless that is under way or finished."""
+        if self._compiled or self.is_finished:
+            return
         worker = ThreadPoolExecutor(1, "tpuframe-compile")
-        self._compiled = worker.submit(self._compile, next_shapes)
+        self._compiled = worker.submit(self._compile, prefetcher.next_shapes(), stopwatch)
         worker.shutdown(wait=False)
 
-    def wait(self) -> None:
-        self._compiled.exception()
+    def finish(self, stopwatch: Stopwatch) -> None:
+        """Waits, and raises what the compile did. On a TPU, it checks the step's kernels too."""
+        if self._compiled:
+            with stopwatch.phase("waiting"):
+                self._compiled.exception()
+                # Before the compile's own error, since a kernel may be at fault.
+                check_kernels(self._kernel_calls, self._program.mesh)
+            self._compiled.result()
+        self._compiled, self.is_finished = None, True
 
-    def finish(self) -> None:
-        """Raises what the compile did. On a TPU, the step's kernels must then prove themselves."""
-        with self._stopwatch.phase("waiting"):
-            self.wait()
-            check_kernels(self._calls, self._program.mesh)  # First, as a kernel may be at fault.
-        self._compiled.result()
+    def abandon(self) -> None:
+        """Waits for the thread and forgets its result, so that `start` may be called again."""
+        if self._compiled:
+            self._compiled.exception()
+        self._compiled, self._kernel_calls = None, []
 
-    def _compile(self, next_shapes: Callable[[], Any]) -> None:
-        with self._stopwatch.phase("first batch", overlaps=True):
+    def _compile(self, next_shapes: Callable[[], Any], stopwatch: Stopwatch) -> None:
+        with stopwatch.phase("first batch", overlaps=True):
             batch = next_shapes()
         if batch is None or not self._program.tpu.enable_xla:
             return
-        with self._stopwatch.phase("tracing", overlaps=True), recording() as self._calls:
+        with stopwatch.phase("tracing", overlaps=True), recording() as self._kernel_calls:
             lowered = self._program.lower(batch)
-        with self._stopwatch.phase("compiling", overlaps=True):
+        with stopwatch.phase("compiling", overlaps=True):
             lowered.compile()
