@@ -2,6 +2,7 @@ import pytest
 
 from tpuframe.config import yaml_text
 from tpuframe.run import load_config
+from tpuframe.tasks.resolution import Reading, resolve
 
 
 @pytest.mark.parametrize("name", ["quickstart", "recommender"])
@@ -13,6 +14,6 @@ def test_a_resume_keeps_the_version_that_the_run_began_with(name, stored, tmp_pa
     values["data"] |= {"reader_version": stored} if stored else {}
     (tmp_path / "run.json").write_text('{"format_version": 1}')
     (tmp_path / "config.yaml").write_text(yaml_text.dump(values))
-    assert config.with_sources_read().for_training().data.reader_version == 2
+    assert resolve(config, Reading.EVERYTHING).data.reader_version == 2
     (tmp_path / "checkpoints/1").mkdir(parents=True)
-    assert config.with_sources_read().for_training().data.reader_version == (stored or 1)
+    assert resolve(config, Reading.EVERYTHING).data.reader_version == (stored or 1)

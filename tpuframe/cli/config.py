@@ -10,11 +10,10 @@ __all__ = ["add_arguments", "run"]
 def run(args: argparse.Namespace) -> None:
     from tpuframe.config import yaml_text
     from tpuframe.run import load_config
+    from tpuframe.tasks.resolution import Hardware, Reading, resolve
 
-    config = load_config(args.config, args.overrides).resolved()
-    tpu = config.tpu
-    if tpu.devices_per_slice:
-        config = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
+    config = load_config(args.config, args.overrides)
+    config = resolve(config, Reading.NOTHING, Hardware.named_by(config.tpu))
     values = config.to_mapping()
     if config.train.epochs:
         values["train"]["steps"] = None  # Only the data can tell.

@@ -23,6 +23,7 @@ from tpuframe.run.fit import least_hbm_bytes
 from tpuframe.run.length import with_length
 from tpuframe.storage import to_path
 from tpuframe.tasks.arithmetic import ROUGH_ERROR
+from tpuframe.tasks.resolution import Reading, resolve
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def check_weights(name: str) -> None:
 
 def check_model(config: RunConfig) -> RunConfig:
     """The config with the shape of its model written out."""
-    read = config.with_sources_read()
+    read = resolve(config, Reading.MODEL)
     for named in config.named_paths():
         if named.key == PRETRAINED and named.value and not _has_checkpoint(config):
             try:
@@ -57,12 +58,9 @@ def check_model(config: RunConfig) -> RunConfig:
     return read
 
 
-def check_data(placed: RunConfig, mesh: Mesh) -> None:
-    """Opens the tokenizer and the data as `train` does, and takes no batch."""
-    config, context = (
-        placed.for_training(),
-        placed.context(mesh, placed.train.global_batch_size or 0),
-    )
+def check_data(config: RunConfig, mesh: Mesh) -> None:
+    """Opens the data of a fully resolved config as `train` does, and takes no batch."""
+    context = config.context(mesh, config.train.global_batch_size or 0)
     config = with_length(config, None, functools.partial(config.steps_per_epoch, context))
     job = config.job(context)
     getattr(job.batches, "close", lambda: None)()

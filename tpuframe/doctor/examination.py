@@ -31,6 +31,7 @@ from tpuframe.plan.workflow import load_for_planning
 from tpuframe.run import RunConfig
 from tpuframe.run.lowering import describe_step
 from tpuframe.storage import to_path
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 from tpuframe.training import kernel_check
 
 logger = logging.getLogger(__name__)
@@ -160,13 +161,16 @@ class Examination:
             return f"{config.run_dir} is new, or holds a run"
 
         def model() -> str:
-            read, tpu = config_checks.check_model(config).for_training(), config.tpu.sized()
+            read, tpu = config_checks.check_model(config), config.tpu.sized()
             if self._has_its_devices:
-                found["config"], found["mesh"], _ = read.placed_on(list(self._devices.devices.flat))
+                devices = list(self._devices.devices.flat)
+                read = resolve(read, Reading.EVERYTHING, Hardware.of(devices, read.tpu))
+                found.update(config=read, mesh=arrange_mesh(read.tpu, read.mesh, devices))
             elif tpu.chip and tpu.devices_per_slice:
-                found["config"] = read.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
-                found["mesh"] = absent_mesh(found["config"], tpu.chip)
+                read = resolve(read, Reading.EVERYTHING, Hardware.named_by(tpu))
+                found.update(config=read, mesh=absent_mesh(read, tpu.chip))
             else:
+                resolve(read, Reading.EVERYTHING)  # The tokenizer can still be checked.
                 raise _Skipped("it needs the devices")
             count, axes = read.workload().parameters, dict(found["mesh"].shape)
             mesh = "mesh " + " ".join(f"{name}={size}" for name, size in axes.items())

@@ -26,6 +26,7 @@ from tpuframe.plan.rough import absent_mesh
 from tpuframe.run import RunConfig
 from tpuframe.storage import is_remote, to_path
 from tpuframe.tasks.config import NamedPath
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 
 logger = logging.getLogger(__name__)
 
@@ -122,13 +123,14 @@ class Preflight:
         else:
             tpu = read.tpu.sized()
             devices = (tpu.devices_per_slice or self.processes) * tpu.num_slices
-            placed = read.placed(devices, tpu.chip)
+            placed = resolve(read, Reading.NOTHING, Hardware(devices, tpu.chip))
             visible = functools.cache(lambda: _without(placed, hidden, placeholder))
             if tpu.chip:
                 with self._checking("the fit"), _short_of(placeholder):
                     logger.info("%s", config_checks.check_fit(visible(), devices, tpu.chip))
             with self._checking("the data as `train` opens it"), _short_of(placeholder):
-                config_checks.check_data(visible(), absent_mesh(placed, tpu.chip))
+                resolved = resolve(visible(), Reading.EVERYTHING)
+                config_checks.check_data(resolved, absent_mesh(placed, tpu.chip))
                 has_opened = True
         for named in () if has_opened else data:
             if set(paths_in(named.value)) - hidden[named.key].keys():

@@ -11,11 +11,12 @@ from tpuframe.plan.planner import Plan, state_memory
 from tpuframe.run import RunConfig
 from tpuframe.run.lowering import describe_step
 from tpuframe.tasks.arithmetic import setting_of, transient_bytes
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 
 
 def rough_plan(config: RunConfig, devices: int, chip: Chip) -> Plan:
-    """Traces the creation of the model, but not the step."""
-    config = config.with_sources_read().placed(devices, chip)
+    """Traces the creation of the model, but not the step. `config` has its model read."""
+    config = resolve(config, Reading.NOTHING, Hardware(devices, chip))
     setting = setting_of(config)
     step, program, batch = describe_step(config, absent_mesh(config, chip))
 

@@ -15,6 +15,7 @@ from tpuframe.run import RunConfig
 from tpuframe.run.length import with_length
 from tpuframe.run.lowering import LoweredStep, lower_step
 from tpuframe.tasks.config import StepShape
+from tpuframe.tasks.resolution import Reading, resolve
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ def _with_steps(config: RunConfig, mesh: Mesh) -> RunConfig:
     context = config.context(mesh, config.train.global_batch_size or 0)
 
     def steps_per_epoch() -> float | None:
-        trained = config.for_training()
+        trained = resolve(config, Reading.EVERYTHING)
         return trained.steps_per_epoch(context) or trained.job(context).steps_per_epoch
 
     return with_length(config, None, steps_per_epoch)

@@ -18,6 +18,7 @@ from tpuframe.plan.rough import rough_plan
 from tpuframe.plan.search import search
 from tpuframe.plan.timing import with_time
 from tpuframe.run import RunConfig, load_config, lower_train_step
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 
 _COORDINATION = "tpu.enable_pod_coordination"
 
@@ -59,11 +60,13 @@ def plan_run(
         jax.config.update("jax_platforms", "cpu")
         plan_of = functools.partial(rough_plan, devices=count, chip=chip)
 
+    read = resolve(config, Reading.MODEL)
     if fit:
-        plans = search(config.with_sources_read().placed(count, chip), chip, plan_of, with_time)
+        placed = resolve(read, Reading.NOTHING, Hardware(count, chip))
+        plans = search(placed, chip, plan_of, with_time)
         plan = plans[0]
     else:
-        plan = plan_of(config)
+        plan = plan_of(read)
         plan = with_time(plan) if plan.fits else plan
     summary = report.summary(plan, config, price)
     if fit:

@@ -2,6 +2,7 @@
 
 from tpuframe.parallel.mesh_config import shard_count, weight_shards
 from tpuframe.tasks.config import RunConfig
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 
 
 def least_hbm_bytes(config: RunConfig) -> int:
@@ -12,7 +13,7 @@ def least_hbm_bytes(config: RunConfig) -> int:
     tpu = config.tpu.sized()
     if tpu.chip is None or tpu.devices_per_slice is None:
         return 0
-    config = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
+    config = resolve(config, Reading.NOTHING, Hardware.named_by(tpu))
     sizes = config.mesh.sizes()
     work = config.row_work(config.memory_settings, sizes["tensor"], tpu.chip)
     if work is None:

@@ -23,10 +23,12 @@ from tpuframe.checkpoint.sharing import require_shared
 from tpuframe.errors import ConfigError
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
+from tpuframe.parallel.mesh import arrange_mesh
 from tpuframe.run import history, progress
 from tpuframe.run.length import with_length
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import RunConfig
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 from tpuframe.training.checkpoints import newest_checkpoint
 from tpuframe.training.job import Job
 from tpuframe.training.optimizer import make_optimizer, make_schedule
@@ -47,12 +49,13 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
         pod.on_leader(lambda: refuse_foreign(run_dir))
         if newest := newest_checkpoint(run_dir):
             require_shared(run_dir)  # What follows reads the run on every host.
-        config, mesh, batch_size = config.placed_on(devices)
-    logger.info("%s; global batch %d", _describe(mesh), batch_size)
-    saved_step, context = newest["step"] if newest else 0, config.context(mesh, batch_size)
+    saved_step = newest["step"] if newest else 0
     held = history.held_config(run_dir, saved_step, config)
     with stopwatch.phase("data"):
-        config = config.for_training()
+        config = resolve(config, Reading.EVERYTHING, Hardware.of(devices, config.tpu))
+        mesh = arrange_mesh(config.tpu, config.mesh, devices)
+        context = config.context(mesh, config.train.global_batch_size or 0)
+        logger.info("%s; global batch %d", _describe(mesh), context.global_batch_size)
         config = with_length(config, held, functools.partial(config.steps_per_epoch, context))
 
     with contextlib.ExitStack() as cleanup:

@@ -14,19 +14,16 @@ from tpuframe.config import Problem, Section
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.file_jobs.job import FileJob
 from tpuframe.generation.lowering import DecodeInputs
-from tpuframe.parallel.chips import Chip, chip_for_device_kind
+from tpuframe.parallel.chips import Chip
 from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
-from tpuframe.parallel.mesh import arrange_mesh, device_memory
+from tpuframe.parallel.mesh import arrange_mesh
 from tpuframe.parallel.mesh_config import (
-    BATCH_AXES,
     MeshConfig,
     Workload,
-    choose_mesh,
-    shard_count,
     uneven_splits,
 )
 from tpuframe.parallel.tpu_config import TPUConfig
-from tpuframe.tasks.auto_mesh import fastest_mesh
+from tpuframe.tasks.resolution import Hardware, Reading, least_split_mesh, resolve
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.optimizer import OptimizerConfig
@@ -151,16 +148,8 @@ class RunConfig(Section, abc.ABC):
         if optimizer_size and self.optimizer.name == "adamw" and not has_tables:
             yield f"Set optimizer.name=adafactor, which frees nearly {optimizer_size}."
 
-    def resolved(self) -> Self:
-        """This config with derived values written out, as far as it can tell them by itself."""
-        return self
-
-    def with_sources_read(self) -> Self:
-        """Like `resolved`, but free to read what the config points to."""
-        return self.resolved()
-
-    def for_training(self) -> Self:
-        """With what a run takes from its tokenizer, its source and its own past written out."""
+    def filled_in(self, reading: Reading) -> Self:
+        """The task's part of `resolve`: writes out the derived values of its own sections."""
         return self
 
     def step_inputs(self, context: JobContext) -> StepInputs:
@@ -182,44 +171,25 @@ class RunConfig(Section, abc.ABC):
         process = jax.process_index(), jax.process_count()
         return JobContext(mesh, global_batch_size, self.seed, *process)
 
-    def placed(self, devices: int, chip: Chip | None, hbm_bytes: int | None = None) -> Self:
-        """With the mesh sizes and the global batch size on `devices` devices written out."""
-        mesh, batch = self._mesh_and_batch(devices, chip, hbm_bytes)
-        train = dataclasses.replace(self.train, global_batch_size=batch)
-        config = dataclasses.replace(self, train=train)
-        fastest = fastest_mesh(config, devices, chip) if chip else None
-        return dataclasses.replace(config, mesh=fastest or mesh)
-
     def placed_on(self, devices: Sequence[jax.Device]) -> tuple[Self, Mesh, int]:
-        """The fully resolved config, its mesh over `devices`, and its global batch size."""
-        chip = self.tpu.chip or chip_for_device_kind(devices[0].device_kind)
-        config = self.with_sources_read().placed(len(devices), chip, device_memory())
+        """The config as resolved for `devices`, its mesh over them, and its global batch size."""
+        config = resolve(self, Reading.MODEL, Hardware.of(devices, self.tpu))
         mesh = arrange_mesh(config.tpu, config.mesh, devices)
         return config, mesh, config.train.global_batch_size or 0
 
-    def _mesh_and_batch(
-        self, devices: int, chip: Chip | None, hbm_bytes: int | None = None
-    ) -> tuple[MeshConfig, int]:
-        """The least split mesh that leaves room in HBM, and the global batch."""
-        tpu, microbatches = self.tpu, self.train.microbatches
-        cores = devices * chip.cores // chip.devices if chip else devices
-        batch = self.train.global_batch_size or tpu.batch_size_per_core * cores
-        workload = dataclasses.replace(
-            self.workload(), microbatch_size=batch // microbatches, optimizer=self.optimizer.name
-        )
-        hbm_bytes = chip.hbm_bytes_per_device if chip else hbm_bytes
-        mesh = choose_mesh(self.mesh, devices, tpu.num_slices, hbm_bytes, workload)
-        sizes = mesh.sizes()
-        if batch % (parts := shard_count(sizes, "batch") * microbatches):
-            factors = " x ".join(f"mesh.{axis}={sizes[axis]}" for axis in BATCH_AXES)
-            key = "global_batch_size" if self.train.global_batch_size else "microbatches"
-            message = (
-                f"a global batch of {batch} must be a multiple of {parts} ({factors} x "
-                f"train.microbatches={microbatches}); "
-                f"the next that is would be {batch + -batch % parts}."
-            )
-            raise ConfigError([(f"train.{key}", message)])
-        return mesh, batch
+    # These four remain for users' programs. tpuframe itself calls `resolve`.
+
+    def resolved(self) -> Self:
+        return resolve(self, Reading.NOTHING)
+
+    def with_sources_read(self) -> Self:
+        return resolve(self, Reading.MODEL)
+
+    def for_training(self) -> Self:
+        return resolve(self, Reading.EVERYTHING)
+
+    def placed(self, devices: int, chip: Chip | None, hbm_bytes: int | None = None) -> Self:
+        return resolve(self, Reading.NOTHING, Hardware(devices, chip, hbm_bytes))
 
     @property
     def memory_settings(self) -> MemoryConfig:
@@ -261,8 +231,8 @@ class RunConfig(Section, abc.ABC):
         uneven = uneven_splits(self.mesh, self.workload())
         yield from uneven
         tpu = self.tpu.sized() if self.tpu.simulate else self.tpu
-        if tpu.devices_per_slice and not uneven:
+        if not uneven and (hardware := Hardware.named_by(tpu)):
             try:
-                self._mesh_and_batch(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
+                least_split_mesh(self, hardware)
             except ConfigError as error:
                 yield from error.problems

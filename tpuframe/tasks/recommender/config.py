@@ -25,6 +25,7 @@ from tpuframe.tasks.recommender.spool import Dataset, read_dataset
 from tpuframe.tasks.recommender.summary import Summary, summarize
 from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_problems, table_schedule
 from tpuframe.tasks.recommender.task import RecommenderTask, Scorer
+from tpuframe.tasks.resolution import Reading
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.trainer import Trainer
 
@@ -63,7 +64,9 @@ class RecommenderRunConfig(RunConfig):
         yield NamedPath("data.train", self.data.train or "", is_data=True)
         yield NamedPath("data.eval", self.data.eval, is_data=True)
 
-    def with_sources_read(self) -> Self:
+    def filled_in(self, reading: Reading) -> Self:
+        if reading is Reading.NOTHING:
+            return self
         version = saved_reader_version(self.run_dir) or self.data.reader_version
         return dataclasses.replace(
             self, data=dataclasses.replace(self.data, reader_version=version)

@@ -32,6 +32,7 @@ from tpuframe.pretrained.saved_run import SavedRun
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs, StepShape
 from tpuframe.tasks.reader_version import saved_reader_version
+from tpuframe.tasks.resolution import Reading
 from tpuframe.tasks.text import job
 from tpuframe.tasks.text.generation import decode_inputs
 from tpuframe.tasks.text.inheritance import with_inherited
@@ -114,26 +115,19 @@ class TextRunConfig(RunConfig):
         )
         return work._replace(is_frozen=bool(self.lora.rank))
 
-    def resolved(self) -> Self:
+    def filled_in(self, reading: Reading) -> Self:
         model = self.model
-        return dataclasses.replace(
-            self,
-            model=model.written_out(model.architecture()) if model.has_architecture else model,
-            data=dataclasses.replace(self.data, target_length=self.data.lengths()[1]),
-        )
-
-    def with_sources_read(self) -> Self:
-        if self.model.pretrained is None:
-            self.model.architecture()  # Raises if there is no preset either.
-            return self.resolved()
-        source = from_run(run) if (run := self.resumed_run()) else self.open_pretrained()
-        return dataclasses.replace(self, model=self.model.shaped_like(source.config)).resolved()
-
-    def for_training(self) -> Self:
-        config = with_inherited(self)
-        if saved_reader_version(self.run_dir) != 1:
-            return config
-        return dataclasses.replace(config, data=dataclasses.replace(self.data, reader_version=1))
+        if reading >= Reading.MODEL and model.pretrained is not None:
+            source = from_run(run) if (run := self.resumed_run()) else self.open_pretrained()
+            model = model.shaped_like(source.config)
+        if reading >= Reading.MODEL or model.has_architecture:
+            model = model.written_out(model.architecture())  # Raises if nothing names a model.
+        data = dataclasses.replace(self.data, target_length=self.data.lengths()[1])
+        if reading < Reading.EVERYTHING:
+            return dataclasses.replace(self, model=model, data=data)
+        if saved_reader_version(self.run_dir) == 1:
+            data = dataclasses.replace(data, reader_version=1)
+        return with_inherited(dataclasses.replace(self, model=model, data=data))
 
     def resumed_run(self) -> SavedRun | None:
         """The run that this config goes on with, which needs its source no longer."""
@@ -174,8 +168,9 @@ class TextRunConfig(RunConfig):
         return decode_inputs(self, devices)
 
     def steps_per_epoch(self, context: JobContext) -> float:
-        with contextlib.closing(job.training_batches(self, self.open_tokenizer(), context)) as rows:
-            return rows.steps_per_epoch()
+        batches = job.training_batches(self.data, self.open_tokenizer(), self.seed, context)
+        with contextlib.closing(batches):
+            return batches.steps_per_epoch()
 
     def text_generator(self, tokenizer: Tokenizer, mesh: Mesh, batch_size: int) -> TextGenerator:
         options = compiler_options(self.tpu.xla_optimization_level, mesh.devices.flat[0].platform)

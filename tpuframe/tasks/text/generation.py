@@ -15,7 +15,8 @@ from tpuframe.generation.placement import place_for_generation
 from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.family import TextModel
 from tpuframe.parallel.compiler import compiler_options
-from tpuframe.tasks.text.inheritance import with_inherited
+from tpuframe.parallel.mesh import arrange_mesh
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.optimizer import OptimizerConfig
 from tpuframe.training.weights import ModelLayout
@@ -40,20 +41,21 @@ def placed_for_commands(config: TextRunConfig, model: TextModel) -> TextModel:
 def decode_inputs(config: TextRunConfig, devices: Sequence[jax.Device]) -> DecodeInputs:
     """What `generate` would decode with on `devices`, for a model trained by this config."""
     batch_size = config.train.global_batch_size
-    read = config.with_sources_read()
-    read = with_inherited(read) if config.model.pretrained else read
+    # Only a pretrained model brings generation settings, so a new one needs no tokenizer yet.
+    read = resolve(config, Reading.EVERYTHING if config.model.pretrained else Reading.MODEL)
     if getattr(read.model.architecture(), "num_decoder_layers", 1) == 0:
         raise UserError("this model is only an encoder, so it generates nothing; drop --generate.")
     # The commands merge LoRA's adapters, and take no training settings from a run.
     config = dataclasses.replace(
         read, lora=LoraConfig(), train=TrainConfig(), optimizer=OptimizerConfig()
     )
-    _, mesh, default_batch_size = config.placed_on(devices)
+    placed = resolve(config, Reading.NOTHING, Hardware.of(devices, config.tpu))
+    mesh = arrange_mesh(placed.tpu, placed.mesh, devices)
     layout = ModelLayout(config.text_task(mesh).build, mesh)
     return DecodeInputs(
         placed_for_commands(config, layout.merge(layout.shapes)),
         dataclasses.replace(config.generate, max_new_tokens=max_new_tokens(config)),
-        batch_size or default_batch_size,
+        batch_size or placed.train.global_batch_size or 0,
         config.data.lengths()[0],
         compiler_options(config.tpu.xla_optimization_level, devices[0].platform),
     )

@@ -13,18 +13,21 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tpuframe.checkpoint.reader import Arrays, Targets
-from tpuframe.data import EvalBatches, Tokenizer, TrainingBatches
+from tpuframe.data import DataConfig, EvalBatches, Tokenizer, TrainingBatches
 from tpuframe.data.features import with_lengths
 from tpuframe.data.repacking import RepackedBatches
 from tpuframe.data.shapes import Shape
 from tpuframe.errors import ConfigError
 from tpuframe.layers import Execution
+from tpuframe.layers.lora import LoraConfig
+from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import fastest_spec
 from tpuframe.models.warm_start import read_matching
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import chip_for_device_kind
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import StepInputs, StepShape
+from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text.batches import compile_cost, repacked, tiling_on
 from tpuframe.tasks.text.outputs import TrainingEvaluation
 from tpuframe.tasks.text.task import TextTask
@@ -42,7 +45,7 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
     tokenizer = config.open_tokenizer()
     check_vocabulary(tokenizer, config.model)
     task = text_task(config, context.mesh)
-    batches = training_batches(config, tokenizer, context)
+    batches = training_batches(config.data, tokenizer, config.seed, context)
     packed = _repacked(config, task, batches, context.mesh)
     evaluation = _evaluation(config, task, tokenizer, context) if config.data.has_eval else None
     if pod.is_leader():
@@ -56,7 +59,7 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
         task=task,
         batches=packed or batches,
         evaluate=evaluation.evaluate if evaluation else None,
-        identity=_identity(config) | batches.fingerprint(),
+        identity=_identity(config.model, config.lora) | batches.fingerprint(),
         flops_per_step=packed.cost_per_step if packed else padded_flops,
         save_assets=lambda run_dir: tokenizer.save(run_dir / "tokenizer"),
         finish=evaluation.show_samples if evaluation else None,
@@ -88,14 +91,14 @@ def text_task(config: TextRunConfig, mesh: Mesh) -> TextTask:
 
 
 def training_batches(
-    config: TextRunConfig, tokenizer: Tokenizer, context: JobContext
+    data: DataConfig, tokenizer: Tokenizer, seed: int, context: JobContext
 ) -> TrainingBatches:
-    if config.data.train is None:
+    if data.train is None:
         raise ConfigError([("data.train", "is not set; give a file, a folder or a glob.")])
     return TrainingBatches(
-        config.data,
+        data,
         tokenizer,
-        seed=config.seed,
+        seed=seed,
         global_batch_size=context.global_batch_size,
         process_index=context.process_index,
         process_count=context.process_count,
@@ -103,15 +106,15 @@ def training_batches(
 
 
 def held_out_batches(
-    config: TextRunConfig, task: TextTask, tokenizer: Tokenizer, context: JobContext
+    data: DataConfig, task: TextTask, tokenizer: Tokenizer, rows: int, context: JobContext
 ) -> EvalBatches:
     return EvalBatches(
-        config.data,
+        data,
         tokenizer,
-        batch_size=context.global_batch_size // config.train.microbatches,
+        batch_size=rows,
         process_index=context.process_index,
         process_count=context.process_count,
-        tiling=tiling_on(context.mesh, task.spec) if config.data.repack else None,
+        tiling=tiling_on(context.mesh, task.spec) if data.repack else None,
     )
 
 
@@ -119,16 +122,17 @@ def largest_step(config: TextRunConfig, context: JobContext) -> StepInputs:
     """The step on rows of the configured lengths. It opens no data."""
     task = text_task(config, context.mesh)
     padded = Shape(context.global_batch_size, tuple(group.length for group in task.groups))
-    return _step_inputs(task, padded, examples_per_row=1 if _may_repack(config) else None)
+    return _step_inputs(task, padded, examples_per_row=1 if _may_repack(config.data) else None)
 
 
 def repacked_steps(config: TextRunConfig, context: JobContext) -> Sequence[StepShape]:
     """The step for each shape bucket, which depends on the data. Empty without repacking."""
-    if not _may_repack(config):
+    if not _may_repack(config.data):
         return ()
-    config = config.for_training()
+    config = resolve(config, Reading.EVERYTHING)
     task, tokenizer = text_task(config, context.mesh), config.open_tokenizer()
-    with contextlib.closing(training_batches(config, tokenizer, context)) as batches:
+    batches = training_batches(config.data, tokenizer, config.seed, context)
+    with contextlib.closing(batches):
         packed = _repacked(config, task, batches, context.mesh)
     if packed is None:
         return ()
@@ -152,14 +156,14 @@ def _step_inputs(task: TextTask, shape: Shape, examples_per_row: int | None) -> 
     return StepInputs(task, batch, task.spec, tokens, flops)
 
 
-def _may_repack(config: TextRunConfig) -> bool:
-    return config.data.repack and not config.data.pack
+def _may_repack(data: DataConfig) -> bool:
+    return data.repack and not data.pack
 
 
 def _repacked(
     config: TextRunConfig, task: TextTask, batches: TrainingBatches, mesh: Mesh
 ) -> RepackedBatches | None:
-    if not _may_repack(config):
+    if not _may_repack(config.data):
         return None
     compiles = compile_cost(mesh, config.train.steps, config.optimizer.decay_steps)
     tiling = tiling_on(mesh, task.spec)
@@ -169,8 +173,8 @@ def _repacked(
 def _evaluation(
     config: TextRunConfig, task: TextTask, tokenizer: Tokenizer, context: JobContext
 ) -> TrainingEvaluation:
-    held_out = held_out_batches(config, task, tokenizer, context)
     rows = context.global_batch_size // config.train.microbatches
+    held_out = held_out_batches(config.data, task, tokenizer, rows, context)
     generator = config.text_generator(tokenizer, context.mesh, rows)
     run_dir = to_path(config.run_dir)
     return TrainingEvaluation(generator, held_out, config.eval, run_dir, config.train.steps)
@@ -182,10 +186,10 @@ def _read_pretrained(config: TextRunConfig, targets: Targets) -> Arrays:
     return read_fitted(config, source._replace(read=read), targets)
 
 
-def _identity(config: TextRunConfig) -> dict[str, Any]:
+def _identity(model: ModelConfig, lora: LoraConfig) -> dict[str, Any]:
     """What may not change when the run resumes, beside the data."""
-    facts = {f"model.{key}": x for key, x in config.model.architecture().to_mapping().items()}
+    facts = {f"model.{key}": x for key, x in model.architecture().to_mapping().items()}
     facts.pop("model.dropout_rate", None)
     facts.pop("model.attention_dropout_rate", None)
-    facts |= {"model.pretrained": config.model.pretrained, "lora.rank": config.lora.rank}
-    return facts | ({"lora.alpha": config.lora.alpha} if config.lora.rank else {})
+    facts |= {"model.pretrained": model.pretrained, "lora.rank": lora.rank}
+    return facts | ({"lora.alpha": lora.alpha} if lora.rank else {})

@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
-import jax
 import optax
 from jax.sharding import Mesh
 
@@ -25,8 +24,10 @@ from tpuframe.models.loading import open_pretrained
 from tpuframe.models.warm_start import read_matching
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
+from tpuframe.parallel.mesh import arrange_mesh
 from tpuframe.pretrained.saved_run import open_run
-from tpuframe.tasks.config import RunConfig, TrainedModel
+from tpuframe.tasks.config import TrainedModel
+from tpuframe.tasks.resolution import Hardware, Reading, resolve
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
 from tpuframe.tasks.text.generation import max_new_tokens, placed_for_commands
@@ -52,16 +53,10 @@ class _TrainSection(Section):
 
 
 class _ModelRunConfig(TextRunConfig):
-    """A config with no run directory of its own, whose source is read already."""
-
-    def with_sources_read(self) -> Self:
-        return self
+    """The config of a command's model, which has no run directory to resume from."""
 
     def resumed_run(self) -> None:
         return None
-
-    def placed_on(self, devices: Sequence[jax.Device]) -> tuple[Self, Mesh, int]:
-        return RunConfig.placed_on(self, devices)
 
 
 class TrainedTextModel(TrainedModel):
@@ -155,7 +150,7 @@ class TrainedTextModel(TrainedModel):
             memory=config.memory,
             axis_rules=config.mesh.rules,
         )
-        return trainer.evaluate(held_out_batches(config, task, self.tokenizer, context))
+        return trainer.evaluate(held_out_batches(data, task, self.tokenizer, batch_size, context))
 
     def _check_has_decoder(self) -> None:
         if getattr(self._source.config, "num_decoder_layers", 1) == 0:
@@ -213,7 +208,9 @@ class TrainedTextModel(TrainedModel):
         devices = find_devices(self.config.tpu)
         if not pod.is_leader():
             logging.getLogger("tpuframe").setLevel(logging.ERROR)
-        return self.config.placed_on(devices)[1:]
+        # `__init__` has read the model and its tokenizer.
+        config = resolve(self.config, Reading.NOTHING, Hardware.of(devices, self.config.tpu))
+        return arrange_mesh(config.tpu, config.mesh, devices), config.train.global_batch_size or 0
 
 
 def _inherited(name: str) -> dict[str, Any]:
