@@ -6,7 +6,7 @@ import pytest
 
 from tpuframe import TPUConfig
 from tpuframe.parallel.chips import CHIPS
-from tpuframe.parallel.simulated import simulated_grid
+from tpuframe.parallel.mesh import simulated_grid
 
 
 class Device:

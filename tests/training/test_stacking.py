@@ -12,7 +12,7 @@ from flax import nnx
 
 from tpuframe import Loss, TPUConfig, TrainConfig, Trainer, create_mesh
 from tpuframe.checkpoint.checksum import checksums
-from tpuframe.parallel.stacks import remembering_stacks, stack, unstack
+from tpuframe.layers.scan import remembering_stacks, stack, unstack
 from tpuframe.run import load_config, lower_train_step
 from tpuframe.training.optimizer import OptimizerConfig, make_optimizer
 from tpuframe.training.weights import named_leaves

@@ -2,8 +2,7 @@
 
 from tpuframe.layers.attention import Attention, AttentionSubmodules
 from tpuframe.layers.block import TransformerBlock, TransformerBlockSubmodules
-from tpuframe.layers.config import Execution, LayerConfig
-from tpuframe.layers.context import AttentionContext
+from tpuframe.layers.config import AttentionContext, Execution, LayerConfig
 from tpuframe.layers.cores import AttentionCore, FlashCore, FusedSoftmaxCore
 from tpuframe.layers.dense import Dense
 from tpuframe.layers.embed import Embed

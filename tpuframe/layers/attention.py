@@ -10,8 +10,7 @@ from flax import nnx
 
 from tpuframe.kernels.attention import TokenOrigins, drop_values
 from tpuframe.layers import kv_cache
-from tpuframe.layers.config import LayerConfig
-from tpuframe.layers.context import AttentionContext
+from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.cores import AttentionCore
 from tpuframe.layers.dense import Dense
 from tpuframe.layers.dropout import split_layer_key, with_origins

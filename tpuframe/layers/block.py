@@ -7,10 +7,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from tpuframe.layers import kv_cache, runs
+from tpuframe.layers import kv_cache, scan
 from tpuframe.layers.attention import bias_table
-from tpuframe.layers.config import LayerConfig
-from tpuframe.layers.context import AttentionContext
+from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.dropout import dropout, split_key, with_origins
 from tpuframe.layers.kv_cache import Cursor
 from tpuframe.layers.layer import LayerCache, has_stock_decode
@@ -70,7 +69,7 @@ class TransformerBlock(nnx.Module):
         drops = rate or any(getattr(attention, "dropout_rate", 0) for attention in attentions)
         first_key, last_key, *keys = split_key(dropout_key if drops else None, len(layers) + 2)
         x = dropout(x.astype(execution.dtype), rate, first_key, context)
-        *inputs, x = runs.run_layers(layers, execution, x, context, keys, return_hidden_states)
+        *inputs, x = scan.run_layers(layers, execution, x, context, keys, return_hidden_states)
         x = dropout(self.final_layernorm(x), rate, last_key, context)
         return (x, [*inputs, x]) if return_hidden_states else x
 
@@ -82,7 +81,7 @@ class TransformerBlock(nnx.Module):
 
     def scanned_layers(self) -> list[list[nnx.Module]]:
         """The groups of layers whose weights the trainer should keep stacked."""
-        return runs.scanned_layers(list(self.layers)) if self.config.execution.scan_layers else []
+        return scan.scanned_layers(list(self.layers)) if self.config.execution.scan_layers else []
 
     def start_cache(self, memory: jax.Array, hypotheses: int, length: int) -> list[LayerCache]:
         """An empty cache for generating up to `length` tokens of `hypotheses` outputs an input."""

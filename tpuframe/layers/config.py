@@ -1,11 +1,13 @@
-"""What a layer needs to know: its sizes, and how to compute."""
+"""What a layer is given: its sizes and way of computing when built, and a context when called."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from tpuframe.kernels.attention import TokenOrigins
 from tpuframe.parallel.memory import Remat
 
 FeedForward = Literal["relu", "gelu", "gated-gelu", "gated-relu", "gated-silu"]
@@ -45,3 +47,23 @@ class LayerConfig:
         kv_heads = self.num_kv_heads
         if kv_heads is not None and (kv_heads < 1 or self.num_heads % kv_heads):
             raise ValueError(f"num_kv_heads={kv_heads} must divide num_heads={self.num_heads}.")
+
+
+class AttentionContext(NamedTuple):
+    """What all layers of a stack attend with. Segment 0 is padding."""
+
+    segment_ids: jax.Array | None = None
+    """int32[batch, length]: tokens attend only to those of the same segment."""
+    relative_bias: jax.Array | None = None
+    """The learned table, [buckets, heads]."""
+    memory: jax.Array | None = None
+    """What cross attention reads: the encoder's output, [batch, memory length, width]."""
+    memory_segment_ids: jax.Array | None = None
+    positions: jax.Array | None = None
+    """Each token's place in its segment, [batch or 1, length]."""
+    example_ids: jax.Array | None = None
+    """[batch, segments]: numbers that give each segment a dropout mask of its own."""
+    origins: TokenOrigins | None = None
+    """`example_ids` spelled out for each token, which a stack does once for all of its layers."""
+    memory_origins: TokenOrigins | None = None
+    """The same for each token of the memory."""

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from tpuframe.kernels.attention import TokenOrigins
 from tpuframe.kernels.hashing import keep_mask, random_bits
-from tpuframe.layers.context import AttentionContext
-from tpuframe.parallel.stacks import unstack
+from tpuframe.layers.config import AttentionContext
+from tpuframe.layers.scan import unstack
 
 
 def dropout(

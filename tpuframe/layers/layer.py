@@ -8,8 +8,7 @@ import jax
 from flax import nnx
 
 from tpuframe.layers.attention import Attention, AttentionSubmodules
-from tpuframe.layers.config import LayerConfig
-from tpuframe.layers.context import AttentionContext
+from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.cores import SpecName, core_named
 from tpuframe.layers.dropout import dropout, split_layer_key
 from tpuframe.layers.kv_cache import Cursor, KeyValues

@@ -58,7 +58,12 @@ def lora_linear(
     lora: LoraConfig,
     **options: Any,
 ) -> nnx.Module:
-    """Builds `linear` with an adapter. It is mixed in, not nested, so weights keep their names."""
+    """Builds `linear`, which may be a user's own module, and adds an adapter to it.
+
+    A wrapper module would rename `linear_q.kernel` to `linear_q.inner.kernel`, and checkpoints and
+    exports go by those names. So the adapter's weights are set on the module itself, and its class
+    is swapped for a subclass whose `__call__` adds the adapter's output.
+    """
     module = build_module(linear, config, in_features, out_features, **options)
     module.__class__ = _adapted_class(module.__class__)
     rank, (rows, columns) = lora.rank or 1, options["logical_axes"]

@@ -7,8 +7,7 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from tpuframe.layers.config import LayerConfig
-from tpuframe.layers.context import AttentionContext
+from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.dense import Dense
 from tpuframe.layers.dropout import dropout
 from tpuframe.layers.spec import Buildable, build_module

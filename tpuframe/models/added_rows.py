@@ -40,7 +40,13 @@ def grown(table: jax.Array, axis: int, new: range, size: int, seed: int) -> jax.
 
 
 def with_trainable_rows(model: Any, ids: Sequence[int]) -> Any:
-    """Lets LoRA train the rows of `ids`, while the other rows of each table stay frozen."""
+    """Lets LoRA train the rows of `ids`, while the other rows of each table stay frozen.
+
+    Each table with a vocabulary axis gets a small trainable array beside it, to be added to those
+    rows. A family may read its tables anywhere, so no single layer can do the adding. Instead the
+    model's class is swapped for a subclass, in which every public method first adds the rows and
+    then calls the original method. The model's weights keep their names.
+    """
     paths = []
     for path, variable in list(_tables(model)):
         owner, shape = functools.reduce(getattr, path[:-1], model), list(variable.shape)
@@ -60,9 +66,10 @@ def _tables(model: Any) -> Iterator[tuple[Any, Any]]:
 
 @functools.cache
 def _mixed_class(plain: Any, paths: tuple[tuple[str, ...], ...], ids: tuple[int, ...]) -> type:
-    """A subclass whose methods run on a plain model that has the rows added to its tables."""
+    """A subclass of `plain` whose public methods run on a copy with the trained rows added."""
 
     def added(module: Any, path: Sequence[str], kind: type) -> Any:
+        """A copy of `module`, of class `kind`, in which the table at `path` has its rows added."""
         other: Any = object.__new__(kind)  # A shallow copy, so that all else stays shared.
         vars(other).update(vars(module))
         part = getattr(module, path[0])

@@ -1,6 +1,10 @@
 """Lays the devices of a slice out as a mesh."""
 
+import dataclasses
+import itertools
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,9 +12,9 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from tpuframe.errors import ConfigError
+from tpuframe.parallel.chips import Chip, Topology
 from tpuframe.parallel.devices import find_devices
 from tpuframe.parallel.mesh_config import AXES, BATCH_AXES, MeshConfig, Workload, choose_mesh
-from tpuframe.parallel.simulated import simulated_grid
 from tpuframe.parallel.tpu_config import TPUConfig
 
 __all__ = [
@@ -21,6 +25,8 @@ __all__ = [
     "device_memory",
     "with_standard_axes",
 ]
+
+_HOST_SHAPE = (2, 2, 1)  # The chips of one host, along each axis of a slice.
 
 
 def create_mesh(
@@ -76,3 +82,45 @@ def with_standard_axes(mesh: Mesh) -> Mesh:
     order = [mesh.axis_names.index(name) for name in names if name in mesh.axis_names]
     grid = mesh.devices.transpose(order).reshape([mesh.shape.get(name, 1) for name in names])
     return Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
+
+
+@dataclasses.dataclass(frozen=True)
+class _MockDevice:
+    """What `mesh_utils` reads of a TPU device."""
+
+    id: int
+    process_index: int
+    device_kind: str
+    coords: tuple[int, ...]
+    core_on_chip: int
+    platform: str = "tpu"
+
+
+def simulated_grid(
+    tpu: TPUConfig, shape: tuple[int, ...], devices: Sequence[jax.Device]
+) -> np.ndarray:
+    """CPU or GPU devices as a grid. A simulated pod's hosts interleave, as a real slice's do."""
+    tpu = tpu.sized()
+    is_pod = len({device.process_index for device in devices}) > 1
+    if not (tpu.simulate and is_pod and tpu.chip and tpu.topology):
+        return np.array(devices).reshape(shape)
+    mocks: Any = _slice_of(tpu.chip, tpu.topology)
+    one_slice = shape[0] // tpu.num_slices, *shape[1:]
+    grid = mesh_utils.create_device_mesh(one_slice, mocks, allow_split_physical_axes=True)
+    order = [mock.id for mock in grid.flat]
+    return np.array(devices).reshape(tpu.num_slices, -1)[:, order].reshape(shape)
+
+
+def _slice_of(chip: Chip, topology: Topology) -> list[_MockDevice]:
+    """A slice's devices, host after host."""
+
+    def host_of(coords: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(x // side for x, side in zip(coords, _HOST_SHAPE, strict=True))
+
+    places = itertools.product(*map(range, (*topology, 1)[:3]))
+    chips = sorted(places, key=lambda coords: (host_of(coords)[::-1], coords[::-1]))
+    per_host = math.prod(_HOST_SHAPE) * chip.devices
+    return [
+        _MockDevice(number, number // per_host, chip.device_kind, coords, core)
+        for number, (coords, core) in enumerate(itertools.product(chips, range(chip.devices)))
+    ]

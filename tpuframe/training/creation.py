@@ -1,7 +1,17 @@
-"""Runs a traced initialisation one array at a time, so that like arrays share a compiled program.
+"""Creates a model's initial weights, with the values that `jax.jit(build)(key)` would give them.
 
-Compiled whole, it would repeat the random number generator for every weight, and take as long as
-the step. Weights of a kind differ only in their key, which is therefore made an argument.
+That one program would hold a copy of the random number generator for every weight, and take as
+long to compile as the training step. Running `build` without `jit` would instead make each weight
+whole on one device. So this file cuts the traced `build`, a jaxpr, into one small program for each
+weight:
+
+1. From each weight, walk back through the jaxpr's equations as far as the random keys that it uses.
+   Those equations are the weight's `_Recipe`, such as "draw a normal [512, 2048], then scale it".
+2. Compute all those keys, without compiling.
+3. Run each recipe on its keys under `jax.jit`, which creates the weight already sharded. The same
+   weight in another layer has an equal recipe, so it reuses the compiled program.
+
+An "atom" is JAX's word for an operand in a jaxpr: a variable, or a literal.
 """
 
 import dataclasses
@@ -11,33 +21,43 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import ClosedJaxpr, Literal, Primitive
 
 
 @dataclasses.dataclass(frozen=True)
 class _Scalar:
+    """A constant in a recipe. It is compared by type and bytes, since arrays are not hashable."""
+
     identity: tuple[Any, bytes]
     value: Any = dataclasses.field(compare=False)
 
 
 class _Operation(NamedTuple):
+    """One equation of a jaxpr, with its variables replaced by numbers."""
+
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
     operands: tuple[int | _Scalar, ...]
-    """A number is a place among the arguments and the results so far."""
+    """An int indexes a list of the recipe's inputs, followed by the results so far."""
 
 
 class _Recipe(NamedTuple):
+    """A part of a jaxpr, in a form that is hashable and equal wherever the same steps recur."""
+
     operations: tuple[_Operation, ...]
     results: tuple[int | _Scalar, ...]
 
 
 class Creation:
-    """The arrays that a jaxpr makes, given the values of its inputs and of any other variables."""
+    """Computes chosen variables of a jaxpr.
 
-    def __init__(self, traced: Any, values: Mapping[Any, Any]) -> None:
+    `values` holds its inputs. It may also replace any other variable, as with pretrained weights,
+    and then the equations that lead to that variable are never run.
+    """
+
+    def __init__(self, traced: ClosedJaxpr, values: Mapping[Any, Any]) -> None:
         self._equations = traced.jaxpr.eqns
-        self._maker = {x: n for n, eqn in enumerate(self._equations) for x in eqn.outvars}
+        self._equation_of = {x: n for n, eqn in enumerate(self._equations) for x in eqn.outvars}
         self._values = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True)) | dict(values)
 
     def make(self, outputs: Sequence[Any], targets: Sequence[Any]) -> list[jax.Array]:
@@ -62,7 +82,7 @@ class Creation:
         return atom.val if isinstance(atom, Literal) else self._values[atom]
 
     def _recipe(self, outputs: Iterable[Any], stop_at_keys: bool) -> tuple[_Recipe, list[Any]]:
-        """The operations behind `outputs`, in a form that is equal for like arrays, and inputs."""
+        """The recipe that computes `outputs`, and the atoms that it takes as inputs."""
         inputs: dict[int, Any] = {}
         needed: set[int] = set()
         pending = list(outputs)
@@ -72,9 +92,9 @@ class Creation:
                 continue
             if self._is_known(atom) or (stop_at_keys and _is_key(atom.aval)):
                 inputs[id(atom)] = atom
-            elif self._maker[atom] not in needed:
-                needed.add(self._maker[atom])
-                pending += self._equations[self._maker[atom]].invars
+            elif self._equation_of[atom] not in needed:
+                needed.add(self._equation_of[atom])
+                pending += self._equations[self._equation_of[atom]].invars
         equations = [self._equations[n] for n in sorted(needed)]
         atoms = [*inputs.values(), *(x for eqn in equations for x in eqn.outvars)]
         places = {id(atom): place for place, atom in enumerate(atoms)}
@@ -92,7 +112,7 @@ class Creation:
 
 
 def copied(array: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
-    """An array of our own, which a step may use up, with the target's type and sharding."""
+    """A copy with the target's type and sharding, which is safe to donate to a step."""
     sharding: Any = target.sharding
     if _is_key(array):
         if getattr(array.sharding, "device_set", None) != sharding.device_set:
@@ -121,6 +141,7 @@ def _compiled(recipe: _Recipe, sharding: Any) -> Callable[..., list[jax.Array]]:
 
 
 def _run(recipe: _Recipe, *inputs: Any) -> list[Any]:
+    """Applies each operation in turn, as `jax.core.eval_jaxpr` does for a whole jaxpr."""
     values = list(inputs)
 
     def read(operands: Iterable[int | _Scalar]) -> list[Any]:

@@ -21,7 +21,6 @@ from tpuframe.config import (
 )
 from tpuframe.config.imports import import_named, is_import_path
 from tpuframe.errors import ConfigError, suggestion
-from tpuframe.training.stacking import layer_by_layer
 
 _BUILT_IN = ("adafactor", "adamw")
 _SMALLEST_WEIGHT_SIZE = 1e-3  # Adafactor's second epsilon, which lets a weight leave zero.
@@ -146,8 +145,8 @@ def _built_in(config: OptimizerConfig, depths: Mapping[str, int]) -> Any:
     decay = optax.stateless(lambda updates, params: _decay(updates, params, config))
     return optax.named_chain(
         ("clip", _clip(config)),
-        (config.name, layer_by_layer(direction, depths)),
-        ("decay", layer_by_layer(decay, depths)),
+        (config.name, _layer_by_layer(direction, depths)),
+        ("decay", _layer_by_layer(decay, depths)),
         ("rate", optax.scale_by_learning_rate(make_schedule(config))),
     )
 
@@ -190,3 +189,37 @@ def _decay(updates: Any, params: Any, config: OptimizerConfig) -> Any:
         updates,
         params,
     )
+
+
+def _layer_by_layer(
+    inner: optax.GradientTransformation, depths: Mapping[str, int]
+) -> optax.GradientTransformation:
+    """Applies `inner`, which must treat each weight apart, to each layer of the stacked weights.
+
+    `depths` has the number of layers in each stack. Stacks of equal depth share one `jax.vmap`.
+    """
+
+    def is_by_weight(x: Any) -> bool:
+        return isinstance(x, dict)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        results = []
+        for depth in sorted({depths.get(name, 0) for name in updates}):
+            names = [name for name in updates if depths.get(name, 0) == depth]
+            part = jax.tree.map(
+                lambda x, names=names: {name: x[name] for name in names} if is_by_weight(x) else x,
+                (updates, state, params),
+                is_leaf=is_by_weight,
+            )
+            axes = jax.tree.map(
+                lambda x: 0 if is_by_weight(x) else None, part, is_leaf=is_by_weight
+            )
+            apply = jax.vmap(inner.update, axes, axes[:2]) if depth else inner.update
+            results.append(apply(*part))
+        return jax.tree.map(
+            lambda *xs: {k: v for x in xs for k, v in x.items()} if is_by_weight(xs[0]) else xs[0],
+            *results,
+            is_leaf=is_by_weight,
+        )
+
+    return optax.GradientTransformation(inner.init, update) if depths else inner

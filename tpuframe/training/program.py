@@ -13,10 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.func import global_norm
+from tpuframe.layers.scan import StackedWeights, remembering_stacks
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.memory import MemoryConfig
 from tpuframe.parallel.sharding import AxisRules, logical_axis_rules, spread
-from tpuframe.parallel.stacks import remembering_stacks
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.training.creation import Creation
 from tpuframe.training.gradients import (
@@ -27,7 +27,6 @@ from tpuframe.training.gradients import (
     in_microbatches,
 )
 from tpuframe.training.optimizer import StackingOptimizer
-from tpuframe.training.stacking import Stacks
 from tpuframe.training.task import Loss, Task
 from tpuframe.training.update import averaged, choose, given_loss, guarded_update
 from tpuframe.training.weights import Arrays, ModelLayout, adopted
@@ -187,7 +186,7 @@ class TrainProgram:
             compute_dtype = getattr(variable, "compute_dtype", None)
             return name in trainable, used.shape, used.dtype, used.sharding, compute_dtype
 
-        self._stacks = stacks = Stacks(self.layout, kind)
+        self._stacks = stacks = StackedWeights(self.layout.shapes, self.layout.scanned, kind)
         self._trained = stacks.names(self.trainable)
         self._stacked_state = stacks.described(self.abstract_state)
         self._shardings = jax.tree.map(lambda x: x.sharding, self._stacked_state)

@@ -29,6 +29,8 @@ class _Deferred(NamedTuple):
     shapes: Arrays
 
 
+# The layout that is tracing a user's `Task.build`. `load_pretrained` is called from inside that
+# function, with no argument that leads to the trainer, and finds it here.
 _BUILDING: contextvars.ContextVar["ModelLayout | None"] = contextvars.ContextVar(
     "building", default=None
 )
@@ -49,7 +51,9 @@ def named_leaves(tree: Any) -> Arrays:
 def part_of_build(build: Build, read: Read) -> Any | None:
     """Inside `Task.build`, the model with stand-ins for the arrays of `read`; elsewhere None.
 
-    They are read only if the run starts from step 0, and then straight to their shards.
+    The stand-ins are traced zeros, each marked with `checkpoint_name`, which does nothing but leave
+    a label in the jaxpr. `ModelLayout.create` finds the labels and puts the stored arrays there. So
+    they are read only if the run starts from step 0, and then straight to their shards.
     """
     outer = _BUILDING.get()
     if outer is None:
@@ -112,7 +116,7 @@ class ModelLayout:
         for number, (read, shapes) in enumerate(self.deferred):
             stored |= {_label(number) + name: x for name, x in read(shapes).items()}
         values = {jaxpr.invars[0]: jax.random.key_data(key)}
-        for equation in jaxpr.eqns:
+        for equation in jaxpr.eqns:  # Replace the stand-ins that `part_of_build` labelled.
             if equation.primitive.name == "name" and equation.params["name"] in stored:
                 values[equation.outvars[0]] = stored.pop(equation.params["name"])
         if stored:
