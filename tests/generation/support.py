@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from tpuframe.generation import decoder
+from tpuframe.generation import decode_loop
 from tpuframe.generation.search import Search
 from tpuframe.parallel.sharding import batch_shards
 
@@ -12,12 +12,14 @@ def one_batch(config, length=16):
     search = Search(config, length, start_id=0, stop_ids=(1,))
 
     def generate(model, ids):
-        encoded = decoder.encode(model, search, ids, (ids != 0).astype(jnp.int32))
-        shapes = decoder.DecodeShapes(search, jax.ShapeDtypeStruct(ids.shape, ids.dtype), length)
+        encoded = decode_loop.encode(model, search, ids, (ids != 0).astype(jnp.int32))
+        shapes = decode_loop.DecodeShapes(
+            search, jax.ShapeDtypeStruct(ids.shape, ids.dtype), length
+        )
         taken = jnp.zeros(batch_shards(jax.sharding.get_abstract_mesh()), jnp.int32)
-        queue = decoder.Queue(encoded, jnp.arange(len(ids)), taken)
-        values = decoder.RunTimeValues(jnp.uint32(0), jnp.int32(length), jnp.bool_(True))
-        slots = decoder.empty_slots(model, shapes)
-        return decoder.decode(model, shapes, slots, queue, values, {})[2]
+        queue = decode_loop.Queue(encoded, jnp.arange(len(ids)), taken)
+        values = decode_loop.RunTimeValues(jnp.uint32(0), jnp.int32(length), jnp.bool_(True))
+        slots = decode_loop.empty_slots(model, shapes)
+        return decode_loop.decode(model, shapes, slots, queue, values, {})[2]
 
     return generate

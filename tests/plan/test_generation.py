@@ -7,7 +7,7 @@ import pytest
 
 from tpuframe import generate
 from tpuframe.errors import UserError
-from tpuframe.generation import decoder
+from tpuframe.generation import decode_loop
 from tpuframe.generation.batching import Runner
 from tpuframe.generation.lowering import lower_decode
 from tpuframe.plan import generation
@@ -52,7 +52,7 @@ def test_the_planned_loop_is_the_one_that_generate_runs(monkeypatch):
         with jax.set_mesh(runner.mesh):
             placed = jax.tree.map(runner._placed, arguments)
             traced = runner.trace(function, static, *placed, donated=donated)
-        if function is decoder.decode:
+        if function is decode_loop.decode:
             ran.append(str(traced.jaxpr))
             raise InterruptedError
         return traced.out_info

@@ -1,12 +1,13 @@
 """Runs a model over any number of examples, in sharded batches of a few fixed shapes."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -15,14 +16,22 @@ from jax.sharding import Mesh
 
 from tpuframe.checkpoint.checksum import checksums
 from tpuframe.errors import UserError
+from tpuframe.generation.search import Search
 from tpuframe.parallel.mesh import AXES
 from tpuframe.parallel.sharding import batch_sharding, batch_shards, constrain
 
 logger = logging.getLogger(__name__)
 
 Ids = Sequence[int] | np.ndarray
+Tree = TypeVar("Tree")
 
 _BUCKET_STEP = 512
+_SHORTEST = 16
+_SHORTEST_ON_A_TPU = 128
+# A cache with no more than this many tokens for an input is too small to be worth resizing.
+_SMALL_CACHE = 64
+# With more batches than this, less padding repays compiling for more lengths.
+_BATCHES_OF_A_LONG_JOB = 8
 _SECONDS_BETWEEN_REPORTS = 10
 
 
@@ -40,7 +49,7 @@ def mesh_of(weights: Sequence[Any]) -> Mesh | None:
 
 
 class Runner:
-    """Calls compiled functions of a model where its weights are."""
+    """Compiles functions of a model, and calls them on the devices that hold its weights."""
 
     def __init__(self, model: Any, compiler_options: Mapping[str, Any] | None = None) -> None:
         graph, state = nnx.split(model)
@@ -54,18 +63,19 @@ class Runner:
         self.shards = batch_shards(self.mesh) if self.mesh else 1
 
     def rows(self, examples: int, batch_size: int) -> int:
-        """The padded size of a batch."""
+        """The rows of a batch: fewer if there are few examples, and a multiple of the shards."""
         if batch_size < 1:
             raise UserError(f"batch_size must be at least 1, got {batch_size}.")
         rows = min(batch_size, 1 << (examples - 1).bit_length())
         return rows + -rows % self.shards
 
     def __call__(
-        self, function: Callable[..., Any], static: Any, *arguments: Any, donated: Any = None
+        self, function: Callable[..., Any], static: Hashable, *arguments: Any, donated: Any = None
     ) -> Any:
         """`function(model, static, donated, *arguments)`, without `donated` if there is none.
 
-        NumPy arrays among the arguments are split by rows.
+        Each new value of `static` is compiled anew. The result may reuse the memory of `donated`.
+        NumPy arrays among the arguments are sharded by rows.
         """
         jitted = _jitted(function, self._options)
         with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
@@ -73,7 +83,7 @@ class Runner:
             return jitted(self._structure, static, self._weights, donated, *placed)
 
     def trace(
-        self, function: Callable[..., Any], static: Any, *arguments: Any, donated: Any = None
+        self, function: Callable[..., Any], static: Hashable, *arguments: Any, donated: Any = None
     ) -> jax.stages.Traced:
         """What a call would compile. Weights and arguments may be sharded `ShapeDtypeStruct`s."""
         jitted: Any = _jitted(function, self._options)
@@ -85,8 +95,54 @@ class Runner:
         return jax.make_array_from_callback(x.shape, batch_sharding(self.mesh), x.__getitem__)
 
 
+@dataclasses.dataclass(frozen=True)
+class ShapeBuckets:
+    """Chooses the lengths that one call of `generate` pads its inputs and its KV cache to.
+
+    Every step reads all of the padding, but every new length compiles the loop again. That takes
+    seconds on a CPU and far longer for a TPU, so a CPU pads tightly and a TPU keeps to a few sizes.
+    """
+
+    search: Search
+    longest_input: int
+    is_long_job: bool
+    is_tpu: bool
+    is_one_cpu: bool = False
+
+    @classmethod
+    def for_job(cls, runner: Runner, search: Search, lengths: Sequence[int], rows: int) -> Self:
+        is_long_job = len(lengths) > _BATCHES_OF_A_LONG_JOB * rows
+        return cls(search, max(lengths), is_long_job, runner.is_tpu, runner.is_one_cpu)
+
+    def encoder_length(self, longest: int) -> int:
+        """The length at which a batch is encoded, given its longest input."""
+        length = self.memory_length(longest)
+        if self.is_tpu or not self.is_long_job:
+            return length
+        step = length // (8 if self.is_one_cpu else 4)
+        return longest + -longest % step
+
+    def memory_length(self, longest: int) -> int:
+        """The length of the encoder outputs in the loop's slots, given the longest input there."""
+        if not self.is_tpu:
+            return bucket(longest, _SHORTEST)
+        for_any_input = bucket(self.longest_input, _SHORTEST_ON_A_TPU)
+        length = _SHORTEST_ON_A_TPU
+        while length < longest:
+            length *= 4
+        return min(length, for_any_input) if self.is_long_job else for_any_input
+
+    def cache_length(self, longest_output: int, memory_length: int) -> int:
+        """The cache's length, with room for one more token of the longest recent output."""
+        full_length = self.search.length
+        is_small = full_length * self.search.config.beams <= _SMALL_CACHE
+        if self.is_tpu or not self.is_long_job or is_small:
+            return full_length
+        return min(bucket(longest_output + 1, min(memory_length, 2 * _SHORTEST)), full_length)
+
+
 def batches(sizes: Sequence[Any], rows: int) -> Iterator[list[int]]:
-    """The examples of each batch, longest first to fail early."""
+    """The indices of each batch's examples. The longest go first, to run out of memory early."""
     order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
     reported_at = time.monotonic()
     for first in range(0, len(order), rows):
@@ -110,21 +166,23 @@ def padded(
     return values, segment_ids
 
 
-def for_host(tree: Any) -> Any:
-    """Inside a compiled function: results that every host can read."""
+def for_host(tree: Tree) -> Tree:
+    """Inside a compiled function: replicates results, so that every host can read them."""
     return jax.tree.map(lambda x: constrain(x, *[None] * x.ndim), tree)
 
 
 def fingerprint(model: Any) -> str:
-    """Tells one set of weights from another, on any mesh."""
+    """A short checksum of the weights, which does not depend on the mesh."""
     weights = jax.tree.leaves(nnx.state(model, nnx.Param))
     sums = checksums({str(index): x for index, x in enumerate(weights)})
     return hashlib.sha256(repr(sorted(sums.values())).encode()).hexdigest()[:12]
 
 
 class _Structure(NamedTuple):
+    """What turns a flat list of weights back into the model."""
+
     graph: nnx.GraphDef[Any]
-    tree: Any
+    tree: jax.tree_util.PyTreeDef
 
 
 @functools.cache
@@ -132,7 +190,11 @@ def _jitted(
     function: Callable[..., Any], options: tuple[tuple[str, Any], ...]
 ) -> Callable[..., Any]:
     def program(
-        structure: _Structure, static: Any, weights: list[jax.Array], donated: Any, *arguments: Any
+        structure: _Structure,
+        static: Hashable,
+        weights: list[jax.Array],
+        donated: Any,
+        *arguments: Any,
     ) -> Any:
         state = nnx.map_state(_for_compute, jax.tree.unflatten(structure.tree, weights))
         arguments = arguments if donated is None else (donated, *arguments)
@@ -145,7 +207,7 @@ def _jitted(
 
 
 def _for_compute(_path: object, variable: nnx.Variable[jax.Array]) -> nnx.Variable[jax.Array]:
-    """Rounds a weight once, where a loop would do so for every token."""
+    """Casts a weight to its compute type once. A layer would do so again for every token."""
     if not hasattr(variable, "compute_dtype"):
         return variable
     rounded = variable[...].astype(variable.compute_dtype)

@@ -14,13 +14,19 @@ from tpuframe.layers.kv_cache import Cursor
 logger = logging.getLogger(__name__)
 
 Memory = Any
-"""Arrays with a row for each input. Padding or cutting them with the input must change nothing."""
-Cache = Any
-"""Arrays with a row for each hypothesis, those of one input together.
+"""A pytree of what decoding reads but never changes, such as cross attention's keys and values.
 
+Each array has a row for each input. Adding or removing padding at its end must change no result."""
+Cache = Any
+"""A pytree of what decoding writes, such as self attention's keys and values.
+
+Each array has a row for each hypothesis, and the rows of one input are adjacent.
 Between steps, `kv_cache.resized` may change their length."""
 LogitsHook = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Changes logits, given the ids so far, [batch, hypotheses, length], and how many, [batch]."""
+"""`hook(logits, ids, positions)` returns new logits, [batch, hypotheses, vocabulary].
+
+`ids`, [batch, hypotheses, length], holds the output so far, and `positions`, [batch], its length.
+"""
 
 _Length = Annotated[int, Field(gt=0, le=2**16, description="a whole number from 1 to 65536")]
 _Exponent = Annotated[float, Field(ge=-10, le=10, description="a number from -10 to 10")]
@@ -31,7 +37,7 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p")
 
 
 class TokenIds(NamedTuple):
-    """The defaults are T5's."""
+    """The special ids: padding, end of sequence, and the decoder's first input. These are T5's."""
 
     pad: int = 0
     eos: int = 1
@@ -54,13 +60,13 @@ class Generative(Protocol):
     def prefill(
         self, encoded: jax.Array, segment_ids: jax.Array, hypotheses: int, length: int, /
     ) -> tuple[Memory, Cache]:
-        """What decoding reads of each input, and zeros for `length` ids of each hypothesis."""
+        """The memory of each input, and an empty cache for `length` ids of each hypothesis."""
         ...
 
     def decode_next(
         self, ids: jax.Array, memory: Memory, cache: Cache, cursor: Cursor, /
     ) -> tuple[jax.Array, Cache]:
-        """From the last ids, [batch, hypotheses], to float32 logits for the next."""
+        """From the last ids, [batch, hypotheses], to float32[batch, hypotheses, vocabulary]."""
         ...
 
 
@@ -88,7 +94,10 @@ class GenerationConfig(Section):
         return self.temperature != 0 and any((self.temperature, self.top_k, self.top_p))
 
     def with_defaults(self, settings: Mapping[str, Any], source: str) -> Self:
-        """Fills the keys that were not given. A given way to search replaces the other one."""
+        """Fills the keys that were not given from `settings`, such as a pretrained model's own.
+
+        If sampling was asked for, their beams are ignored, and the other way round.
+        """
         taken = {key: x for key, x in settings.items() if key not in self.given_keys}
         dropped = ("beams",) if self.samples else _SAMPLING_KEYS if self.beams > 1 else ()
         taken = {key: x for key, x in taken.items() if key not in dropped}

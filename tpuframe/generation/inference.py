@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from tpuframe.errors import ConfigError, UserError
-from tpuframe.generation import decoder
-from tpuframe.generation.batching import Ids, Runner, batches, bucket, padded
-from tpuframe.generation.decoder import DecodeShapes, Queue, RunTimeValues
+from tpuframe.generation import decode_loop
+from tpuframe.generation.batching import Ids, Runner, ShapeBuckets, batches, bucket, padded
+from tpuframe.generation.decode_loop import DecodeShapes, Queue, RunTimeValues
 from tpuframe.generation.decoding import GenerationConfig, Generative, LogitsHook, stop_ids
-from tpuframe.generation.padding import Padding
 from tpuframe.generation.placement import place_for_generation
 from tpuframe.generation.search import FinishedBeams, Search
 from tpuframe.layers import weights_first
@@ -59,20 +58,23 @@ def generate(  # type: ignore[misc]
     on the batching. `logits_hook(logits, ids, positions)` is traced, and may change the logits.
     """
     config = config or GenerationConfig()
-    inputs = [np.asarray(x) for x in inputs]
-    _check_inputs(inputs, model.config)
+    arrays = [np.asarray(x) for x in inputs]
+    _check_inputs(arrays, model.config.vocab_size)
     check_beams(config, model.config.vocab_size, n_best)
-    if not inputs:
+    if not arrays:
         return []
     runner = Runner(place_for_generation(model), compiler_options)
     limit = config.max_new_tokens or DEFAULT_NEW_TOKENS
     search = search_for(model, config, limit, n_best, logits_hook)
     outputs: list[list[Hypothesis]] = [[] for _ in inputs]
     rows = runner.rows(len(inputs), batch_size)
-    for found in _decode_all(runner, search, inputs, rows, first_index, seed, limit):
-        for row in np.flatnonzero((found.input_index >= 0) & ~found.is_active):
-            ranked = zip(found.ids[row], found.lengths[row], found.scores[row], strict=True)
-            outputs[found.input_index[row] - first_index] = [
+    for finished in _decode_all(runner, search, arrays, rows, first_index, seed, limit):
+        # Outputs arrive in the order in which they end. Empty and unfinished slots are skipped.
+        for row in np.flatnonzero((finished.input_index >= 0) & ~finished.is_active):
+            ranked = zip(
+                finished.ids[row], finished.lengths[row], finished.scores[row], strict=True
+            )
+            outputs[finished.input_index[row] - first_index] = [
                 Hypothesis(ids[:length].tolist(), float(score))
                 for rank, (ids, length, score) in enumerate(ranked)
                 if rank == 0 or (rank < (n_best or 1) and score > -np.inf)
@@ -113,72 +115,79 @@ def _decode_all(
     seed: int,
     limit: int,
 ) -> Iterator[FinishedBeams]:
-    """Encodes and queues one batch after another, and yields each batch of results."""
+    """The host's side of continuous batching: encodes each batch and queues it for the loop.
+
+    The loop returns once the queue is empty, while its slots may still hold unfinished outputs.
+    Those go on beside the next batch. Each `FinishedBeams` that is yielded has `rows` rows.
+    """
     lengths = [len(x) for x in inputs]
-    padding = Padding.for_job(runner, search, lengths, rows)
-    # Inputs are dealt out like cards, so that every shard has as much to do.
-    dealt = np.arange(rows).reshape(-1, runner.shards).T.ravel()
-    loop, unqueued = _DecodeLoop(runner, rows * search.config.beams), len(inputs)
+    buckets = ShapeBuckets.for_job(runner, search, lengths, rows)
+    # Inputs go to the shards in turn, so that every shard gets long and short ones alike.
+    row_order = np.arange(rows).reshape(-1, runner.shards).T.ravel()
+    loop, unqueued = _LoopDriver(runner, rows * search.config.beams), len(inputs)
     longest_active_input = longest_output = 0
     for indices in batches(lengths, rows):
-        length = padding.encoder_length(lengths[indices[0]])
+        length = buckets.encoder_length(lengths[indices[0]])
         batch, segment_ids = padded([inputs[i] for i in indices], rows, length)
-        encoded = runner(decoder.encode, search, batch[dealt], segment_ids[dealt])
+        encoded = runner(decode_loop.encode, search, batch[row_order], segment_ids[row_order])
 
-        memory_length = padding.memory_length(max(length, longest_active_input))
+        # The slots must also fit the longer inputs of earlier batches that are still decoding.
+        memory_length = buckets.memory_length(max(length, longest_active_input))
         in_slots = jax.ShapeDtypeStruct((rows, memory_length, *batch.shape[2:]), batch.dtype)
         shapes = DecodeShapes(search, in_slots, search.length)
         if memory_length != length:
-            encoded = runner(decoder.resized_inputs, shapes, encoded)
+            encoded = runner(decode_loop.resized_inputs, shapes, encoded)
         input_indices = np.full(rows, -1, np.int32)
         input_indices[: len(indices)] = np.add(indices, first_index)
-        queue = Queue(encoded, input_indices[dealt], np.zeros(runner.shards, np.int32))  # type: ignore[arg-type]
+        queue = Queue(encoded, input_indices[row_order], np.zeros(runner.shards, np.int32))  # type: ignore[arg-type]
         unqueued -= len(indices)
         values: Any = np.uint32(seed), np.int32(limit), np.bool_(not unqueued)
 
+        # The cache may start short. When an output fills it, the loop returns and it is enlarged.
         cache_is_full = True
         while cache_is_full:
-            cache_length = padding.cache_length(longest_output, memory_length)
+            cache_length = buckets.cache_length(longest_output, memory_length)
             shapes = shapes._replace(cache_length=cache_length)
             queue, progress = loop.run(shapes, queue, RunTimeValues(*values))
             replaced, current, positions = progress
             yield from (replaced, current)
-            furthest = int(positions[current.is_active].max(initial=0))
-            cache_is_full = furthest >= cache_length
-            longest_output = max(furthest, int(replaced.lengths.max()))
+            longest_active_output = int(positions[current.is_active].max(initial=0))
+            cache_is_full = longest_active_output >= cache_length
+            longest_output = max(longest_active_output, int(replaced.lengths.max()))
         active = current.input_index[current.is_active] - first_index
         longest_active_input = max((lengths[index] for index in active), default=0)
         del queue, encoded  # They are as large as the next batch's, which is about to be made.
 
 
-class _DecodeLoop:
+class _LoopDriver:
     """Keeps the slots on the devices between runs of the loop, and resizes them as needed."""
 
-    _slots: decoder.Slots
+    _slots: decode_loop.Slots
 
     def __init__(self, runner: Runner, hypotheses: int) -> None:
         self._runner = runner
         self._shapes: DecodeShapes | None = None
         transposes = runner.is_one_cpu and hypotheses in weights_first.USEFUL_ROWS
-        self._kernels = runner(decoder.transposed_kernels, None) if transposes else {}
+        self._kernels = runner(decode_loop.transposed_kernels, None) if transposes else {}
 
     def run(
         self, shapes: DecodeShapes, queue: Queue, values: RunTimeValues
-    ) -> tuple[Queue, decoder.Progress]:
-        call, before, self._shapes = self._runner, self._shapes, shapes
-        slots = call(decoder.empty_slots, shapes) if before is None else self._slots
-        if before and before.inputs != shapes.inputs:
-            slots = slots._replace(inputs=call(decoder.resized_inputs, shapes, slots.inputs))
-        if before and before.cache_length != shapes.cache_length:
-            cache = call(decoder.resized_cache, shapes, slots.cache, slots.step)
+    ) -> tuple[Queue, decode_loop.Progress]:
+        runner, previous = self._runner, self._shapes
+        self._shapes = shapes
+        slots = runner(decode_loop.empty_slots, shapes) if previous is None else self._slots
+        if previous and previous.inputs != shapes.inputs:
+            slots = slots._replace(inputs=runner(decode_loop.resized_inputs, shapes, slots.inputs))
+        if previous and previous.cache_length != shapes.cache_length:
+            cache = runner(decode_loop.resized_cache, shapes, slots.cache, slots.step)
             slots = slots._replace(cache=cache)
-        self._slots, taken, progress = call(
-            decoder.decode, shapes, queue, values, self._kernels, donated=slots
+        self._slots, taken, progress = runner(
+            decode_loop.decode, shapes, queue, values, self._kernels, donated=slots
         )
         return queue._replace(taken=taken), jax.device_get(progress)
 
 
-def _check_inputs(inputs: Sequence[Any], config: Any) -> None:
+def _check_inputs(inputs: Sequence[np.ndarray], vocab_size: int) -> None:
     for index, x in enumerate(inputs):
         is_embedded = x.ndim == 2 and jax.dtypes.issubdtype(x.dtype, np.floating)
         if not x.size or not (is_embedded or (x.ndim == 1 and x.dtype.kind in "iu")):
@@ -187,6 +196,6 @@ def _check_inputs(inputs: Sequence[Any], config: Any) -> None:
         if x.shape[1:] != inputs[0].shape[1:]:
             shapes = f"{x.shape}, but inputs[0] has {inputs[0].shape}"
             raise UserError(f"inputs[{index}] has shape {shapes}; only their lengths may differ.")
-        if not is_embedded and (outside := x[(x < 0) | (x >= config.vocab_size)]).size:
-            known = f"the model has {config.vocab_size} ids"
+        if not is_embedded and (outside := x[(x < 0) | (x >= vocab_size)]).size:
+            known = f"the model has {vocab_size} ids"
             raise UserError(f"inputs[{index}] has id {outside[0]}; {known}.")

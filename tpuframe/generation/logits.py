@@ -16,17 +16,22 @@ def penalised(
     config: GenerationConfig,
     stop_ids: tuple[int, ...],
 ) -> jax.Array:
-    """One hypothesis's scores, [vocabulary]. Its first `count` ids include `position` new ones."""
-    nowhere, places = len(scores), jnp.arange(len(history))
+    """One hypothesis's scores, float32[vocabulary], after the penalties that `config` sets.
+
+    `history` is padded. Its first `count` ids are real: a prefix, then `position` generated ids.
+    """
+    # A write to an index past the end is dropped, which is how the padding is skipped.
+    out_of_range, indices = len(scores), jnp.arange(len(history))
     if (penalty := config.repetition_penalty) != 1:
         seen = scores[history]
         seen = jnp.where(seen < 0, seen * penalty, seen / penalty)
-        scores = scores.at[jnp.where(places < count, history, nowhere)].set(seen, mode="drop")
+        scores = scores.at[jnp.where(indices < count, history, out_of_range)].set(seen, mode="drop")
     if 0 < (size := config.no_repeat_ngram_size) <= len(history):
+        # Ban each id that once came after the same `size - 1` ids as the history now ends with.
         back = jnp.arange(1, size)
-        follows_tail = (history[places[:, None] - back] == history[count - back]).all(axis=1)
-        repeats = follows_tail & (places >= size - 1) & (places < count)
-        scores = scores.at[jnp.where(repeats, history, nowhere)].set(-jnp.inf, mode="drop")
+        follows_same_ids = (history[indices[:, None] - back] == history[count - back]).all(axis=1)
+        repeats = follows_same_ids & (indices >= size - 1) & (indices < count)
+        scores = scores.at[jnp.where(repeats, history, out_of_range)].set(-jnp.inf, mode="drop")
     if config.min_new_tokens:
         too_soon = jnp.where(position < config.min_new_tokens, -jnp.inf, 0)
         scores = scores.at[jnp.array(stop_ids)].add(too_soon)
@@ -56,28 +61,29 @@ def argmax(scores: jax.Array) -> jax.Array:
 def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """`jax.lax.top_k` of one row. The k best lie in the k blocks with the highest maxima."""
     if len(scores) <= 4 * k * _BLOCK:
-        values, places = jax.lax.top_k(scores, k)
-        return values, places
+        values, indices = jax.lax.top_k(scores, k)
+        return values, indices
     blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf)
     blocks = blocks.reshape(-1, _BLOCK)
     # In their own order, so that a tie still goes to the lower id.
     chosen = jnp.sort(jax.lax.top_k(blocks.max(axis=1), k)[1])
-    values, places = jax.lax.top_k(blocks[chosen].ravel(), k)
-    return values, chosen[places // _BLOCK] * _BLOCK + places % _BLOCK
+    values, indices = jax.lax.top_k(blocks[chosen].ravel(), k)
+    return values, chosen[indices // _BLOCK] * _BLOCK + indices % _BLOCK
 
 
-def _in_nucleus(shares: jax.Array, top_p: float) -> jax.Array:
-    """The fewest largest shares that sum to `top_p`.
+def _in_nucleus(probs: jax.Array, top_p: float) -> jax.Array:
+    """bool[vocabulary]: the smallest set of most likely ids whose probabilities sum to `top_p`.
 
-    Floats from 0 to 1 are ordered as their 30 bits are, so the smallest is found bit by bit.
+    A binary search for the lowest probability in that set avoids sorting the vocabulary. It runs
+    over the 30 bits of a float from 0 to 1, since such floats are ordered as their bits are.
     """
-    bits = jax.lax.bitcast_convert_type(shares, jnp.int32)
+    bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
 
-    def raise_floor(step: jax.Array, floor: jax.Array) -> jax.Array:
-        higher = floor | (1 << (29 - step))
-        return jnp.where(jnp.where(bits >= higher, shares, 0).sum() >= top_p, higher, floor)
+    def try_next_bit(step: jax.Array, threshold: jax.Array) -> jax.Array:
+        higher = threshold | (1 << (29 - step))
+        return jnp.where(jnp.where(bits >= higher, probs, 0).sum() >= top_p, higher, threshold)
 
-    floor = jax.lax.fori_loop(0, 30, raise_floor, jnp.zeros((), jnp.int32))
-    above, ties = bits > floor, bits == floor
-    needed = (top_p - jnp.where(above, shares, 0).sum()) / jnp.where(ties, shares, 0).max()
+    threshold = jax.lax.fori_loop(0, 30, try_next_bit, jnp.zeros((), jnp.int32))
+    above, ties = bits > threshold, bits == threshold
+    needed = (top_p - jnp.where(above, probs, 0).sum()) / jnp.where(ties, probs, 0).max()
     return above | (ties & (ties.cumsum() - 1 < needed))

@@ -8,19 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
-from tpuframe.generation import decoder
-from tpuframe.generation.batching import Runner
+from tpuframe.generation import decode_loop
+from tpuframe.generation.batching import Runner, ShapeBuckets
 from tpuframe.generation.decoding import GenerationConfig, Generative
 from tpuframe.generation.inference import DEFAULT_NEW_TOKENS, check_beams, search_for
-from tpuframe.generation.padding import Padding
 from tpuframe.parallel.sharding import partition_spec
 
 
 class DecodeInputs(NamedTuple):
-    """Enough to lower the loop."""
+    """What a call of `generate` would be given, with sizes in place of its inputs."""
 
     model: Generative
-    """Of `ShapeDtypeStruct`s, as `place_for_generation` returns it."""
+    """Its weights are `ShapeDtypeStruct`s, as `place_for_generation` returns it."""
     config: GenerationConfig
     batch_size: int
     input_length: int
@@ -31,10 +30,10 @@ class DecodeInputs(NamedTuple):
 class LoweredDecode:
     lowered: jax.stages.Lowered
     mesh: Mesh
-    shapes: decoder.DecodeShapes
-    slots: decoder.Slots
+    shapes: decode_loop.DecodeShapes
+    slots: decode_loop.Slots
     """Sharded `ShapeDtypeStruct`s, as is `queue`."""
-    queue: decoder.Queue
+    queue: decode_loop.Queue
 
 
 def lower_decode(inputs: DecodeInputs) -> LoweredDecode:
@@ -46,20 +45,20 @@ def lower_decode(inputs: DecodeInputs) -> LoweredDecode:
     assert mesh is not None
     rows = runner.rows(batch_size, batch_size)
     search = search_for(model, config, config.max_new_tokens or DEFAULT_NEW_TOKENS)
-    memory_length = Padding.for_job(runner, search, [length], rows).memory_length(length)
-    shapes = decoder.DecodeShapes(search, _ids(rows, memory_length), search.length)
+    memory_length = ShapeBuckets.for_job(runner, search, [length], rows).memory_length(length)
+    shapes = decode_loop.DecodeShapes(search, _ids(rows, memory_length), search.length)
 
-    def sharded(x: Any) -> jax.ShapeDtypeStruct:
-        spec = partition_spec(decoder.logical_axes(x), x.shape, mesh)
+    def sharded(x: jax.Array) -> jax.ShapeDtypeStruct:
+        spec = partition_spec(decode_loop.logical_axes(x), x.shape, mesh)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
 
     values: Any = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.uint32, jnp.int32, bool))
     with jax.set_mesh(mesh):
-        slots = jax.tree.map(sharded, runner.trace(decoder.empty_slots, shapes).out_info)
+        slots = jax.tree.map(sharded, runner.trace(decode_loop.empty_slots, shapes).out_info)
         indices, taken = jax.tree.map(sharded, (_ids(rows), _ids(runner.shards)))
-        queue = decoder.Queue(slots.inputs, indices, taken)
-        arguments: Any = queue, decoder.RunTimeValues(*values), {}
-        traced = runner.trace(decoder.decode, shapes, *arguments, donated=slots)
+        queue = decode_loop.Queue(slots.inputs, indices, taken)
+        arguments: Any = queue, decode_loop.RunTimeValues(*values), {}
+        traced = runner.trace(decode_loop.decode, shapes, *arguments, donated=slots)
         return LoweredDecode(traced.lower(lowering_platforms=("tpu",)), mesh, shapes, slots, queue)
 
 

@@ -57,8 +57,8 @@ def place_for_generation(
     is_rounded = all(
         x.dtype == _compute_dtype(v, x) for v, x in zip(variables, arrays, strict=True)
     )
-    least = mesh.shape["tensor"] if keeps_tensor else 1
-    if is_rounded and dict(mesh.shape) == _generation_sizes(mesh, least):
+    min_tensor = mesh.shape["tensor"] if keeps_tensor else 1
+    if is_rounded and dict(mesh.shape) == _generation_sizes(mesh, min_tensor):
         return model
 
     def targets_for(tensor: int) -> list[jax.ShapeDtypeStruct]:
@@ -67,20 +67,22 @@ def place_for_generation(
 
     free, original = _device_bytes(mesh, chip) - bytes_per_device(beside), bytes_per_device(arrays)
     if frees_original:  # While they move, the weights are held both as they were and rounded.
-        room = min(free * _SHARE_OF_FREE_HBM, free - 1.5 * original)
+        budget = min(free * _SHARE_OF_FREE_HBM, free - 1.5 * original)
     else:
-        room = (free - original) * _SHARE_OF_FREE_HBM
+        budget = (free - original) * _SHARE_OF_FREE_HBM
 
     def excess(tensor: int) -> float:
-        return max(0, bytes_per_device(targets_for(tensor)) - room)
+        """The bytes by which a device's share of the copy would exceed the budget."""
+        return max(0, bytes_per_device(targets_for(tensor)) - budget)
 
     def cost(tensor: int) -> tuple[float, bool, int, int]:
+        """In order of importance: fit, split the heads evenly, and be near the preferred size."""
         repeats_the_cache = heads % tensor != 0
         return excess(tensor), repeats_the_cache, max(tensor, _PREFERRED_TENSOR_SIZE), -tensor
 
     heads = _key_value_heads(model)
-    sizes = [least * factor for factor in divisors(_devices(mesh) // least)]
-    tensor = min(sizes, key=cost) if excess(least) else least
+    sizes = [min_tensor * factor for factor in divisors(_devices(mesh) // min_tensor)]
+    tensor = min(sizes, key=cost) if excess(min_tensor) else min_tensor
     return nnx.merge(graph, jax.tree.unflatten(structure, _moved(arrays, targets_for(tensor))))
 
 

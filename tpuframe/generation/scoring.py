@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpuframe.generation.batching import Ids, Runner, batches, bucket, for_host, padded
-from tpuframe.generation.decoding import Generative
+from tpuframe.generation.decoding import Cache, Generative
 from tpuframe.layers.kv_cache import as_cursor
 
 _CHOICES_AT_ONCE = 16
-# The positions of each row whose logits exist at once.
-_PIECE = 16
+# Logits are computed for this many positions of each row at a time, to save memory.
+_CHUNK_LENGTH = 16
 
 
 def target_log_probs(
@@ -23,12 +23,13 @@ def target_log_probs(
     compiler_options: Mapping[str, Any] | None = None,
 ) -> np.ndarray:
     """The log-probability of the target of each (input, target) pair."""
-    runner, found = Runner(model, compiler_options), np.zeros(len(pairs))
+    runner, results = Runner(model, compiler_options), np.zeros(len(pairs))
     rows = runner.rows(len(pairs), batch_size)
     for indices in batches([(bucket(len(x)), len(y)) for x, y in pairs], rows):
         inputs, targets = (padded([pairs[i][side] for i in indices], rows) for side in (0, 1))
-        found[indices] = np.asarray(runner(_force_targets, None, *inputs, *targets))[: len(indices)]
-    return found
+        sums = np.asarray(runner(_force_targets, None, *inputs, *targets))
+        results[indices] = sums[: len(indices)]
+    return results
 
 
 def choice_log_probs(
@@ -39,7 +40,7 @@ def choice_log_probs(
     compiler_options: Mapping[str, Any] | None = None,
 ) -> np.ndarray:
     """[inputs, choices]. The choices are decoded side by side, over one encoding of the input."""
-    runner, found = Runner(model, compiler_options), np.zeros((len(inputs), len(choices)))
+    runner, results = Runner(model, compiler_options), np.zeros((len(inputs), len(choices)))
     rows, width = runner.rows(len(inputs), batch_size), min(len(choices), _CHOICES_AT_ONCE)
     longest = max(map(len, choices))
     for indices in batches([len(x) for x in inputs], rows):
@@ -48,8 +49,8 @@ def choice_log_probs(
             some = choices[first : first + width]
             forced = (np.tile(x, (rows, 1, 1)) for x in padded(some, width, longest))
             sums = np.asarray(runner(_force_choices, None, *batch, *forced))
-            found[indices, first : first + width] = sums[: len(indices), : len(some)]
-    return found
+            results[indices, first : first + width] = sums[: len(indices), : len(some)]
+    return results
 
 
 def embeddings(
@@ -60,13 +61,13 @@ def embeddings(
     compiler_options: Mapping[str, Any] | None = None,
 ) -> list[np.ndarray]:
     """The encoder's float32 output for each input: [width], or unpooled [length, width]."""
-    runner, found = Runner(model, compiler_options), {}
+    runner, results = Runner(model, compiler_options), {}
     rows = runner.rows(len(inputs), batch_size)
     for indices in batches([len(x) for x in inputs], rows):
         pooled = np.asarray(runner(_encode, pool, *padded([inputs[i] for i in indices], rows)))
         for index, row in zip(indices, pooled, strict=False):
-            found[index] = row[: len(inputs[index])] if pool == "none" else row
-    return [found[index] for index in range(len(inputs))]
+            results[index] = row[: len(inputs[index])] if pool == "none" else row
+    return [results[index] for index in range(len(inputs))]
 
 
 def _force_targets(
@@ -77,16 +78,17 @@ def _force_targets(
     targets: jax.Array,
     segment_ids: jax.Array,
 ) -> jax.Array:
-    shifted = _after_start(targets, model)
+    """Teacher forcing: float32[rows], the log-probability of each of `targets`, [rows, length]."""
+    shifted = _shift_right(targets, model)
     hidden = model.hidden_states(inputs, shifted, input_segment_ids, segment_ids, None)
 
-    def pieces(x: jax.Array) -> jax.Array:
-        return x.reshape(len(x), -1, _PIECE, *x.shape[2:]).swapaxes(0, 1)
+    def chunks(x: jax.Array) -> jax.Array:
+        return x.reshape(len(x), -1, _CHUNK_LENGTH, *x.shape[2:]).swapaxes(0, 1)
 
-    def total(piece: list[jax.Array]) -> jax.Array:
-        return _log_probs(model.logits(piece[0]), *piece[1:]).sum(axis=1)
+    def total(chunk: list[jax.Array]) -> jax.Array:
+        return _log_probs(model.logits(chunk[0]), *chunk[1:]).sum(axis=1)
 
-    return for_host(jax.lax.map(total, [pieces(x) for x in (hidden, targets, segment_ids)]).sum(0))
+    return for_host(jax.lax.map(total, [chunks(x) for x in (hidden, targets, segment_ids)]).sum(0))
 
 
 def _force_choices(
@@ -97,11 +99,12 @@ def _force_choices(
     choices: jax.Array,
     is_real: jax.Array,
 ) -> jax.Array:
+    """float32[rows, choices], for `choices` and its mask `is_real`, [rows, choices, length]."""
     rows, width, length = choices.shape
     memory, cache = model.prefill(model.encode(inputs, segment_ids), segment_ids, width, length)
-    shifted = _after_start(choices, model)
+    shifted = _shift_right(choices, model)
 
-    def step(cache: Any, at: jax.Array) -> tuple[Any, jax.Array]:
+    def step(cache: Cache, at: jax.Array) -> tuple[Cache, jax.Array]:
         logits, cache = model.decode_next(shifted[..., at], memory, cache, as_cursor(at, rows))
         return cache, _log_probs(logits, choices[..., at], is_real[..., at])
 
@@ -115,7 +118,7 @@ def _encode(model: Generative, pool: str, inputs: jax.Array, segment_ids: jax.Ar
     return for_host(encoded[:, 0] if pool == "first" else encoded)
 
 
-def _after_start(targets: jax.Array, model: Generative) -> jax.Array:
+def _shift_right(targets: jax.Array, model: Generative) -> jax.Array:
     return jnp.roll(targets, 1, axis=-1).at[..., 0].set(model.config.token_ids.start)
 
 

@@ -37,7 +37,7 @@ class SearchState(NamedTuple):
     ids: jax.Array
     """int32[beams, length]"""
     log_probs: jax.Array
-    """float32[beams]"""
+    """float32[beams]: the sum of the log-probabilities of each live hypothesis's ids."""
     beam_indices: jax.Array | None
     """int32[beams, length], as in `kv_cache.Cursor`. None without beam search."""
 
@@ -57,7 +57,7 @@ class Search:
 
     config: GenerationConfig
     length: int
-    """The room for each output. The limit on its length is given at run time."""
+    """The padded length of each output. `max_new_tokens` is given at run time, as `limit`."""
     start_id: int
     stop_ids: tuple[int, ...]
     n_best: int | None = None
@@ -65,6 +65,7 @@ class Search:
     logits_hook: LogitsHook | None = None
 
     def start(self, input_index: jax.Array) -> SearchState:
+        """The state before the first step. With the index -1, it is that of an empty slot."""
         beams = self.config.beams
         ids, no_scores = jnp.zeros((beams, self.length), jnp.int32), jnp.full(beams, -jnp.inf, "f")
         own_rows = jnp.arange(beams, dtype=jnp.int32)
@@ -124,15 +125,19 @@ class Search:
         """Beam search, by the rules of transformers with `early_stopping=False`."""
         assert state.beam_indices is not None
         beams, vocab_size = logits.shape
-        offsets = -jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        # Adding this turns logits into log-probabilities. It is added after `top_k`, to fewer ids.
+        log_normalisers = -jax.nn.logsumexp(logits, axis=1, keepdims=True)
         if self._has_penalties:  # For beams, transformers applies them to log-probabilities.
-            logits, offsets = self._penalised(logits + offsets, state, prefix), offsets * 0
+            logits, log_normalisers = (
+                self._penalised(logits + log_normalisers, state, prefix),
+                log_normalisers * 0,
+            )
 
         # Take enough candidates that `beams` of them go on, however many stop.
         candidates = (1 + len(self.stop_ids)) * beams
         per_beam = min(candidates, vocab_size)
         top, tokens = jax.vmap(lambda scores: top_k(scores, per_beam))(logits)
-        totals = top + offsets + state.log_probs[:, None]
+        totals = top + log_normalisers + state.log_probs[:, None]
         log_probs, ranked = jax.lax.top_k(totals.ravel(), min(candidates, totals.size))
         parents, tokens = ranked // per_beam, tokens.ravel()[ranked]
         ids, length = self._appended(state.ids[parents], tokens, state.position), state.position + 1
@@ -143,16 +148,19 @@ class Search:
         scores, kept = jax.lax.top_k(jnp.hstack([before.scores, new_scores]), beams)
         log_probs, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beams)
 
-        # Log-probabilities only fall, so no live hypothesis can ever score above `ceiling`.
-        ceiling = self._score(log_probs[0], limit if self.config.length_penalty > 0 else length)
+        # Log-probabilities only fall, which bounds the score that a live hypothesis can reach.
+        best_possible = self._score(
+            log_probs[0], limit if self.config.length_penalty > 0 else length
+        )
         beats_the_worst = self._score(log_probs[0], length) > scores[-1]
         finished = FinishedBeams(
             before.input_index,
-            is_active=beats_the_worst & (ceiling > scores[(self.n_best or 1) - 1]),
+            is_active=beats_the_worst & (best_possible > scores[(self.n_best or 1) - 1]),
             ids=jnp.vstack([before.ids, ids[:beams]])[kept],
             lengths=jnp.hstack([before.lengths, jnp.full(beams, length)])[kept],
             scores=scores,
         )
+        # Each beam inherits its parent's rows of the cache, and writes the next token to its own.
         own_rows = jnp.arange(beams, dtype=jnp.int32)[:, None]
         beam_indices = jnp.hstack([state.beam_indices[parents[live]][:, 1:], own_rows])
         return SearchState(finished, length, tokens[live], ids[live], log_probs, beam_indices)
@@ -177,6 +185,7 @@ class Search:
         return (ids[..., None] == jnp.array(self.stop_ids)).any(axis=-1)
 
     def _appended(self, ids: jax.Array, last: jax.Array, position: jax.Array) -> jax.Array:
+        """`ids`, [beams, length], with `last`, [beams], written at `position`."""
         return jnp.where(jnp.arange(self.length) == position, last[:, None], ids)
 
     def _score(self, log_probs: jax.Array, length: jax.Array) -> jax.Array:

@@ -20,6 +20,11 @@ from tpuframe.layers.layer import LayerCache, has_stock_decode
 
 logger = logging.getLogger(__name__)
 
+Memory = tuple[Any, jax.Array]
+"""Each layer's fixed keys and values, or the source itself for `_replay`; and the segment ids."""
+Cache = Any
+"""A list of each layer's `KeyValues` or `ByPosition`, or the stack's inputs for `_replay`."""
+
 
 def prefill(
     stack: TransformerBlock,
@@ -28,14 +33,14 @@ def prefill(
     hypotheses: int,
     length: int,
     is_prompt: bool = False,
-) -> tuple[Any, Any]:
-    """What stays fixed for each input, and the empty cache of its hypotheses.
+) -> tuple[Memory, Cache]:
+    """The memory of each input, and an empty cache for `length` tokens of each hypothesis.
 
-    `source` is the encoder's output, or the embeddings of the tokens before the first step's.
+    `source`, [batch, source length, width], is the encoder's output or the prompt's embeddings.
     """
-    stack, rows = _evaluating(stack), len(source) * hypotheses
-    if (obstacle := _obstacle(stack, is_prompt)) is not None:
-        _warn_of_replay(obstacle)
+    stack, rows = _eval_copy(stack), len(source) * hypotheses
+    if (reason := _why_no_cache(stack, is_prompt)) is not None:
+        _warn_of_replay(reason)
         inputs = jnp.zeros((rows, length, stack.config.d_model), stack.config.execution.dtype)
         return (source, segment_ids), inputs
     if is_prompt:
@@ -53,14 +58,14 @@ def prefill(
 def decode_next(
     stack: TransformerBlock,
     x: jax.Array,
-    fixed: Any,
-    cache: Any,
+    memory: Memory,
+    cache: Cache,
     cursor: Cursor,
     is_prompt: bool = False,
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, Cache]:
     """The stack's output for x, [batch, hypotheses, d_model], and the cache with x in it."""
-    stack, (source, segment_ids) = _evaluating(stack), fixed
-    if _obstacle(stack, is_prompt) is not None:
+    stack, (source, segment_ids) = _eval_copy(stack), memory
+    if _why_no_cache(stack, is_prompt) is not None:
         return _replay(stack, x, source, segment_ids, cache, cursor, is_prompt)
     own = [part.cache if isinstance(part, ByPosition) else part for part in cache]
     x, caches = stack.decode(x, segment_ids, list(map(LayerCache, own, source)), cursor)
@@ -85,11 +90,12 @@ def _replay(
     cursor: Cursor,
     is_prompt: bool,
 ) -> tuple[jax.Array, jax.Array]:
+    """Decodes without a KV cache: adds x to `inputs`, [rows, length, d_model], and reruns all."""
     source, source_ids, at = (
         a.repeat(x.shape[1], 0) for a in (source, source_ids, cursor.position)
     )
     rows, newest = jnp.arange(len(inputs)), x.reshape(len(inputs), -1).astype(inputs.dtype)
-    whole = inputs = kv_cache.follow(inputs, cursor).at[rows, at].set(newest)
+    whole = inputs = kv_cache.reorder_beams(inputs, cursor).at[rows, at].set(newest)
     if is_prompt:
         starts = jnp.count_nonzero(source_ids, axis=1)
         whole = jnp.concatenate([source.astype(inputs.dtype), inputs], axis=1)
@@ -100,15 +106,15 @@ def _replay(
     return stack(whole, segment_ids, *memory)[rows, at].reshape(x.shape), inputs
 
 
-def _evaluating(stack: TransformerBlock) -> TransformerBlock:
-    """A copy, which parts may write to inside a loop."""
+def _eval_copy(stack: TransformerBlock) -> TransformerBlock:
+    """A copy in eval mode. Its modules may write to their state inside a compiled loop."""
     stack = nnx.clone(stack)
     stack.eval()
     return stack
 
 
-def _obstacle(stack: TransformerBlock, is_prompt: bool) -> str | None:
-    """Why a KV cache would not give the forward pass's results."""
+def _why_no_cache(stack: TransformerBlock, is_prompt: bool) -> str | None:
+    """Why a KV cache would not give the forward pass's results, or None if it would."""
     for layer in stack.layers:
         attentions = [getattr(layer, name, None) for name in ("self_attention", "cross_attention")]
         cores = [getattr(attention, "core_attention", None) for attention in attentions]
@@ -125,9 +131,9 @@ def _obstacle(stack: TransformerBlock, is_prompt: bool) -> str | None:
 
 
 @functools.cache
-def _warn_of_replay(obstacle: str) -> None:
+def _warn_of_replay(reason: str) -> None:
     logger.warning(
         "generating without a KV cache, which is slow: %s. A core that computes plain attention "
         "can set `decode = AttentionCore.decode`",
-        obstacle,
+        reason,
     )

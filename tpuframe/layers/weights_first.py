@@ -17,6 +17,7 @@ Kernels = Mapping[str, jax.Array]
 
 USEFUL_ROWS = range(8, 65)
 
+# `Dense` reads this while a step is traced, so that no layer has to pass a flag down to it.
 is_on = contextvars.ContextVar("weights_first", default=False)
 
 
@@ -34,7 +35,11 @@ def transposed_kernels(model: nnx.Module) -> Kernels:
 
 @contextlib.contextmanager
 def using(model: Any, kernels: Kernels) -> Iterator[Any]:
-    """The same model, read from `kernels`. Enter it inside the loop, so that transposes cancel."""
+    """A copy of the model whose linear layers use `kernels`, by way of `matmul`.
+
+    Each weight is set to its kernel's transpose, which `Dense` transposes back. Enter this inside
+    the compiled loop, where the compiler cancels the two.
+    """
     model = nnx.clone(model)
     for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         if str(path) in kernels:

@@ -7,7 +7,7 @@ weight:
 
 1. From each weight, walk back through the jaxpr's equations as far as the random keys that it uses.
    Those equations are the weight's `_Recipe`, such as "draw a normal [512, 2048], then scale it".
-2. Compute all those keys, without compiling.
+2. Compute all those keys eagerly, which is cheap.
 3. Run each recipe on its keys under `jax.jit`, which creates the weight already sharded. The same
    weight in another layer has an equal recipe, so it reuses the compiled program.
 

@@ -3,10 +3,13 @@
 The loop holds a batch of slots. Each decodes one input, and takes the next from a queue of encoded
 inputs as soon as its output ends. Each shard of the batch has its own part of the queue, so no
 input moves between devices.
+
+`batching.Runner` compiles the functions that take a model and then one static argument. `decode` is
+the loop itself.
 """
 
 import functools
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +38,7 @@ class EncodedInputs(NamedTuple):
     """What decoding reads of a batch of inputs. Every array has a row for each input."""
 
     memory: Memory
+    """Usually each layer's cross-attention keys and values, and the input's segment ids."""
     prefix: Prefix
 
 
@@ -52,6 +56,7 @@ class Slots(NamedTuple):
     """The state of the loop, which stays on the devices from one queue to the next."""
 
     searches: SearchState
+    """Each array has a first axis of `rows`, one for each slot."""
     inputs: EncodedInputs
     cache: Cache
     step: jax.Array
@@ -62,43 +67,47 @@ class RunTimeValues(NamedTuple):
     """Scalars that may change without a new compile."""
 
     seed: jax.Array
+    """uint32[]"""
     max_new_tokens: jax.Array
-    """At most the search's length."""
+    """int32[]: at most the search's length."""
     is_last_queue: jax.Array
+    """bool[]: whether no more inputs follow, so that the loop should finish every output."""
 
 
 class Progress(NamedTuple):
     """What the host reads after each run of the loop."""
 
     replaced: FinishedBeams
-    """For each queued input, the result that stood in the slot that it took."""
+    """For each queued input, the finished result that it displaced from its slot."""
     current: FinishedBeams
     """For each slot, its result so far."""
     positions: jax.Array
-    """int32[rows]"""
+    """int32[rows]: how many ids each slot has generated."""
 
 
 def encode(
     model: Generative, search: Search, inputs: jax.Array, segment_ids: jax.Array
 ) -> EncodedInputs:
-    return _placed(_prefill(model, search, search.length, inputs, segment_ids)[0])
+    """Runs the encoder on a padded batch of ids, [rows, length], or of embeddings."""
+    return _sharded(_prefill(model, search, search.length, inputs, segment_ids)[0])
 
 
 def empty_slots(model: Generative, shapes: DecodeShapes) -> Slots:
+    """Slots that are all free, as the input index -1 says."""
     inputs, cache = jax.tree.map(jnp.zeros_like, _array_shapes(model, shapes))
     searches = jax.vmap(shapes.search.start)(jnp.full(shapes.inputs.shape[0], -1, jnp.int32))
-    return _placed(Slots(searches, inputs, cache, jnp.zeros((), jnp.int32)))
+    return _sharded(Slots(searches, inputs, cache, jnp.zeros((), jnp.int32)))
 
 
 def resized_inputs(model: Generative, shapes: DecodeShapes, inputs: EncodedInputs) -> EncodedInputs:
-    return _placed(jax.tree.map(kv_cache.padded_or_cut, inputs, _array_shapes(model, shapes)[0]))
+    return _sharded(jax.tree.map(kv_cache.padded_or_cut, inputs, _array_shapes(model, shapes)[0]))
 
 
 def resized_cache(model: Generative, shapes: DecodeShapes, cache: Cache, step: jax.Array) -> Cache:
-    return _placed(kv_cache.resized(cache, _array_shapes(model, shapes)[1], step))
+    return _sharded(kv_cache.resized(cache, _array_shapes(model, shapes)[1], step))
 
 
-def transposed_kernels(model: Any, _static: None) -> weights_first.Kernels:
+def transposed_kernels(model: nnx.Module, _static: None) -> weights_first.Kernels:
     return weights_first.transposed_kernels(model)
 
 
@@ -117,40 +126,48 @@ def decode(
     search = shapes.search
     queued = (queue.input_indices >= 0).reshape(len(queue.taken), -1).sum(axis=1)
 
-    def goes_on(loop: _Loop) -> jax.Array:
-        searches = loop.occupancy.searches
+    def should_continue(loop: _LoopState) -> jax.Array:
+        searches = loop.refill_state.searches
         is_active = searches.finished.is_active
-        has_work = (loop.occupancy.taken < queued).any() | (values.is_last_queue & is_active.any())
+        has_work = (loop.refill_state.taken < queued).any() | (
+            values.is_last_queue & is_active.any()
+        )
         return has_work & ~(is_active & (searches.position >= shapes.cache_length)).any()
 
-    def step(loop: _Loop) -> _Loop:
-        occupancy = _refilled(search, loop.occupancy, queue)
-        searches, inputs = occupancy.searches, occupancy.inputs
+    def step(loop: _LoopState) -> _LoopState:
+        """Fills free slots, computes every slot's logits, and extends every search by one id."""
+        refill_state = _refilled(search, loop.refill_state, queue)
+        searches, inputs = refill_state.searches, refill_state.inputs
         beam_indices = searches.beam_indices
         cursor = Cursor(
             jnp.where(searches.finished.is_active, searches.position, 0),
             loop.step,
             None if beam_indices is None else beam_indices[..., -shapes.cache_length :],
         )
-        with weights_first.using(model, kernels) as same:
-            logits, cache = same.decode_next(searches.last_ids, inputs.memory, loop.cache, cursor)
+        with weights_first.using(model, kernels) as step_model:
+            logits, cache = step_model.decode_next(
+                searches.last_ids, inputs.memory, loop.cache, cursor
+            )
         if search.logits_hook:
             logits = search.logits_hook(logits, searches.ids, searches.position)
         searches = jax.vmap(search.extend, in_axes=(0, 0, 0, None, None))(
             searches, logits.astype(jnp.float32), inputs.prefix, values.seed, values.max_new_tokens
         )
-        return _placed(_Loop(occupancy._replace(searches=searches), cache, loop.step + 1))
+        return _sharded(_LoopState(refill_state._replace(searches=searches), cache, loop.step + 1))
 
     no_results = jax.vmap(search.start)(jnp.full_like(queue.input_indices, -1)).finished
-    start = _Occupancy(slots.searches, slots.inputs, no_results, queue.taken)
-    end = jax.lax.while_loop(goes_on, step, _Loop(start, slots.cache, slots.step))
-    searches, inputs, replaced, taken = end.occupancy
+    start = _RefillState(slots.searches, slots.inputs, no_results, queue.taken)
+    end = jax.lax.while_loop(should_continue, step, _LoopState(start, slots.cache, slots.step))
+    searches, inputs, replaced, taken = end.refill_state
     progress = for_host(Progress(replaced, searches.finished, searches.position))
-    return _placed(Slots(searches, inputs, end.cache, end.step)), _placed(taken), progress
+    return _sharded(Slots(searches, inputs, end.cache, end.step)), _sharded(taken), progress
 
 
-class _Occupancy(NamedTuple):
-    """All that changes when an input takes a slot. The cache does not: it is only stale."""
+class _RefillState(NamedTuple):
+    """All that changes when an input takes a slot.
+
+    The cache is not cleared. The new input's position is 0, which masks out what is already there.
+    """
 
     searches: SearchState
     inputs: EncodedInputs
@@ -158,25 +175,25 @@ class _Occupancy(NamedTuple):
     taken: jax.Array
 
 
-class _Loop(NamedTuple):
-    occupancy: _Occupancy
+class _LoopState(NamedTuple):
+    refill_state: _RefillState
     cache: Cache
     step: jax.Array
 
 
-def _refilled(search: Search, occupancy: _Occupancy, queue: Queue) -> _Occupancy:
+def _refilled(search: Search, refill_state: _RefillState, queue: Queue) -> _RefillState:
     """Each shard fills its free slots by itself, so this needs no collective and no scatter."""
     refill, mesh = functools.partial(_refill_shard, search), jax.sharding.get_abstract_mesh()
     if batch_shards(mesh) == 1:
-        return refill(occupancy, queue)
+        return refill(refill_state, queue)
     specs = jax.tree.map(
-        lambda x: partition_spec(logical_axes(x), x.shape, mesh), (occupancy, queue)
+        lambda x: partition_spec(logical_axes(x), x.shape, mesh), (refill_state, queue)
     )
     on_each_shard = jax.shard_map(refill, in_specs=specs, out_specs=specs[0], check_vma=False)
-    return on_each_shard(occupancy, queue)
+    return on_each_shard(refill_state, queue)
 
 
-def _refill_shard(search: Search, occupancy: _Occupancy, queue: Queue) -> _Occupancy:
+def _refill_shard(search: Search, refill_state: _RefillState, queue: Queue) -> _RefillState:
     def row(tree: Tree, index: jax.Array) -> Tree:
         return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
 
@@ -184,20 +201,21 @@ def _refill_shard(search: Search, occupancy: _Occupancy, queue: Queue) -> _Occup
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
         return jax.tree.map(put, tree, new)
 
-    def can_move(now: _Occupancy) -> jax.Array:
+    def can_move(now: _RefillState) -> jax.Array:
         has_input = now.taken[0] < (queue.input_indices >= 0).sum()
         return has_input & ~now.searches.finished.is_active.all()
 
-    def move_one(now: _Occupancy) -> _Occupancy:
+    def move_one(now: _RefillState) -> _RefillState:
+        """Moves the next queued input to the first free slot, whose result goes to `replaced`."""
         slot, source = now.searches.finished.is_active.argmin(), now.taken[0]
-        return _Occupancy(
+        return _RefillState(
             with_row(now.searches, slot, search.start(row(queue.input_indices, source))),
             with_row(now.inputs, slot, row(queue.inputs, source)),
             with_row(now.replaced, source, row(now.searches.finished, slot)),
             now.taken + 1,
         )
 
-    return jax.lax.while_loop(can_move, move_one, occupancy)
+    return jax.lax.while_loop(can_move, move_one, refill_state)
 
 
 def _prefill(
@@ -216,8 +234,10 @@ def _prefill(
 
 
 def _array_shapes(model: Generative, shapes: DecodeShapes) -> tuple[EncodedInputs, Cache]:
+    """The `ShapeDtypeStruct`s of what the slots hold. Nothing is computed."""
+
     def on_a_copy(*batch: jax.Array) -> tuple[EncodedInputs, Cache]:
-        copy = nnx.clone(model)  # A part may write to its state.
+        copy = nnx.clone(model)  # A module may write to its own state when called.
         return _prefill(copy, shapes.search, shapes.cache_length, *batch)
 
     segment_ids = jax.ShapeDtypeStruct(shapes.inputs.shape[:2], jnp.int32)
@@ -231,5 +251,5 @@ def logical_axes(x: jax.Array) -> tuple[str | None, ...]:
     return ("batch", *[None] * x.ndim)[: x.ndim]
 
 
-def _placed(tree: Tree) -> Tree:
+def _sharded(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: constrain(x, *logical_axes(x)), tree)
