@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
-from etils.epath import gpath
 
 from tpuframe.errors import RunError, UserError
 
-# Their errors are no `OSError`s.
+# Where TensorFlow is installed, etils would use its client, which has other errors and credentials.
+# etils reads this variable once, at the first use of any path, so it is set on import.
+os.environ["EPATH_USE_TF"] = "0"
+
+# The packages whose errors mean that Cloud Storage has failed. They do not raise `OSError`.
 _CLIENT_PACKAGES = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
 
 
@@ -89,9 +92,6 @@ def _configure_clients() -> None:
     """Sets up gcsfs, which moves files, and TensorStore, which moves arrays."""
     import fsspec.config
 
-    # Where TensorFlow is installed, etils would use its client, with other errors and credentials.
-    os.environ["EPATH_USE_TF"] = "0"
-    gpath._is_tf_installed.cache_clear()  # It decides at the first use of even a local path.
     options = fsspec.config.conf.setdefault("gcs", {})
     options["use_listings_cache"] = False  # TensorStore and other hosts write behind its back.
     emulator = os.environ.get("STORAGE_EMULATOR_HOST", "default")

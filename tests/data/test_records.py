@@ -6,17 +6,17 @@ import gzip
 import io
 import json
 import lzma
+import os
+import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
-from etils import epath
-from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tpuframe import storage
 from tpuframe.data import DataConfig, read_records
 from tpuframe.data.records import BadRecords, lines
 from tpuframe.errors import DataError
@@ -171,6 +171,66 @@ def test_unclear_quotes_in_a_tsv_are_left_to_the_user(read):
     assert read("tsv", text, quoted=False)[1:] == [('"a', "b"), ('c"', "d")]
 
 
+@pytest.mark.parametrize("early", ["", '"Hi"\tb\n'])
+def test_unclear_quotes_late_in_a_tsv_lose_no_record(read, early):
+    plain = ("x" * 999 + "\ty\n") * 1100
+    text = f'input\ttarget\n{early}{plain}"he left\t0\nthe end\t1\nshe said so"\t1\n'
+    with pytest.raises(DataError, match=f"line {1102 + bool(early)}: .*data.quoted"):
+        read("tsv", text)
+    assert len(read("tsv", text, quoted=False)) == 1103 + bool(early)
+
+
+def test_ordinary_quotes_late_in_a_tsv_are_text(read):
+    text = "input\ttarget\n" + ("x" * 999 + "\ty\n") * 1100 + '"Hi"\tb\n"Yes," he said\tc\n'
+    assert read("tsv", text)[-2:] == [('"Hi"', "b"), ('"Yes," he said', "c")]
+
+
+@pytest.mark.parametrize("header", ["input, target, notes", 'input,target,"notes, other"'])
+def test_quoted_text_is_never_changed(read, header):
+    assert read("csv", f'{header}\n"  a "," ""b"" ",c\n') == [("  a ", ' "b" ')]
+
+
+def test_a_comma_inside_a_name_does_not_trim_cells(read):
+    assert read("csv", 'input,target,"notes, other"\n a, b ,c\n') == [(" a", " b ")]
+
+
+def test_an_empty_text_in_a_single_column_is_a_record(read):
+    assert read("csv", 'text\na\n""\n\n" "\nb\n', ["text"]) == [("a",), ("",), (" ",), ("b",)]
+
+
+@pytest.mark.parametrize(("kind", "delimiter"), [("csv", ","), ("tsv", "\t")])
+def test_a_job_over_records_keeps_a_row_of_empty_cells(tmp_path, kind, delimiter):
+    path = tmp_path / f"a.{kind}"
+    path.write_text("input,target\na,b\n,\n\nc,d\n".replace(",", delimiter))
+    assert [record["input"] for record in read_records(path, FIELDS, whole=True)] == ["a", "", "c"]
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("bad", [b"caf\xe9", b"\x81"])
+def test_a_bad_first_record_does_not_make_utf_8_another_encoding(read, mark, bad):
+    data = mark + b"a\n" + bad + "\nGröße\n".encode()
+    with pytest.raises(DataError, match="line 2: .*not utf-8"):
+        read("txt", data)
+    assert read("txt", data, skip_bad_records=True) == [("a",), ("Größe",)]
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("start", ["a", "ab"])
+def test_the_sample_for_the_encoding_may_end_inside_a_character(read, monkeypatch, codec, start):
+    monkeypatch.setattr(lines, "_SAMPLE_SIZE", 64)
+    rows = [start, *["x😀😀😀"] * 40]
+    assert read("txt", "\n".join(rows).encode(codec)) == [(row,) for row in rows]
+
+
+def test_control_characters_in_utf_8_are_text(read):
+    assert read("csv", table(PAIRS, "\x01"), delimiter="\x01") == PAIRS
+
+
+def test_a_byte_order_mark_outranks_the_setting(read):
+    for codec in ("utf-8-sig", "utf-16"):
+        assert read("txt", "Größe".encode(codec), encoding="cp1251") == [("Größe",)]
+
+
 def test_settings_name_what_cannot_be_detected(read):
     assert read("tsv", "a\tb\nc\td\n", columns=["target", "input"]) == [("b", "a"), ("d", "c")]
     assert read("csv", table(PAIRS, "^"), delimiter="^") == PAIRS
@@ -300,13 +360,22 @@ def test_folders_globs_and_lists(tmp_path):
         names("aa.txt")
 
 
-def test_installed_tensorflow_does_not_take_over_cloud_paths(tmp_path, monkeypatch):
+def test_installed_tensorflow_does_not_take_over_cloud_paths(tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise AssertionError('TensorFlow was imported')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("EPATH_USE_TF", "1")
-    memory = MemoryFileSystem()
-    monkeypatch.setattr(type(epath.backend.fsspec_backend), "fs", lambda self, path: memory)
-    assert storage.names_in(storage.to_path("gs://bucket/missing")) == []
+    program = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+from etils import epath
+from fsspec.implementations.memory import MemoryFileSystem
+from tpuframe import storage
+
+type(epath.backend.fsspec_backend).fs = lambda self, path: MemoryFileSystem()
+assert storage.to_path(".").exists()
+assert storage.names_in(storage.to_path("gs://bucket/missing")) == []
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"EPATH_USE_TF": "1"}, check=True
+    )
 
 
 def test_the_builtin_parts_share_no_paragraph():

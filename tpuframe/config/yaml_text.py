@@ -3,14 +3,13 @@
 import io
 import itertools
 import json
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from charset_normalizer import from_bytes
 from ruamel import yaml
 
+from tpuframe.charsets import detect_charset
 from tpuframe.config.values import Unquoted
 from tpuframe.errors import ConfigError
 
@@ -19,7 +18,6 @@ MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; flatten it"
-_UNMARKED = {0: ["utf_16_be"], 1: ["utf_16_le"]}  # By the place of the first zero byte.
 _WORD_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")
 
 
@@ -27,12 +25,9 @@ def decode(data: bytes, source: str) -> str:
     """The text of a config saved as UTF-8, UTF-16 or Windows-1252."""
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source}: a config may hold at most {MAX_BYTES // 1024} KiB.")
-    # A config is too short to be judged as prose, so its start rules forms out and UTF-8 wins ties.
-    forms = ["utf_16", *_UNMARKED.get(data[:2].find(0), ["utf_8", "cp1252"])]
-    found = from_bytes(data, threshold=math.inf, cp_isolation=forms, preemptive_behaviour=False)
-    if not found:
+    if (charset := detect_charset(data)) is None:
         raise ConfigError(f"{source}: this is not a text file; save the config as UTF-8.")
-    return re.sub("\r\n?", "\n", str(max(found, key=lambda m: "utf_8" in m.could_be_from_charset)))
+    return re.sub("\r\n?", "\n", data.decode(charset).removeprefix("\ufeff"))
 
 
 def parse(text: str, source: str) -> Any:

@@ -36,6 +36,17 @@ def histories(events):
         (["1/31/2024 12:30 AM", "1/31/2024 11:00:05 am", "2/1/2024 1:00 PM"], None),
         (["1/2/2024", "2/2/2024 12:00 PM", "2/2/2024 1:00 PM"], None),
         (["31 Jan 2024 08:30", '"February 1, 2024"', "2-Feb-2024"], None),
+        (["2/28/24 9:00", "3/1/24 8:30", "3/1/24 10:30"], None),
+        (["31-Dec-23", "28-Feb-24", "01-Mar-24"], None),
+        (
+            ['"Fri, 01 Mar 2024 09:30:00 +0200"', '"Fri, 01 Mar 2024 08:00:00 GMT"', "2024-03-02"],
+            None,
+        ),
+        (["3/13/2024 9:00\u202fAM", "3/13/2024 12:30\u202fPM", "3/13/2024 1:00\u202fPM"], None),
+        (["Fri Mar 01 2024 09:30 GMT+0200", "1 Mar 2024 08:00", "1 Mar 2024 09:00"], None),
+        (["20231231", "20240115", "20240201"], None),
+        (["15012024", "1022024", "01012025"], "%d%m%Y"),
+        (["200000000", "30000000000", "400000000000"], None),
     ],
 )
 def test_events_are_put_in_order_of_time(tmp_path, times, time_format):
@@ -48,6 +59,28 @@ def test_dates_that_can_be_read_two_ways_are_refused(tmp_path):
         read(tmp_path, ["u,a,02/01/2024", "u,b,01/02/2024"])
     with pytest.raises(DataError, match="line 3: .*day first.*month first"):
         read(tmp_path, ["u,a,13/01/2024", "u,b,01/13/2024"])
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["1700000000000", "1700000001"], r"mixes seconds \(1700000001\) and milliseconds"),
+        (["15012024", "01022024"], "line 2: '15012024' .* data.time_format='%d%m%Y'"),
+        (["12312023", "01152024"], "data.time_format='%m%d%Y'"),
+        (["3/1/24 8:30", "1/3/24 8:30"], "line 2: .* the day or the month"),
+        (["1 Mar 2024 08:30 CST"], "line 2: the time zone CST"),
+        (["8:30"], "not a number or a date"),
+        (["March 3"], "not a number or a date"),
+    ],
+)
+def test_times_whose_order_is_in_doubt_are_refused(tmp_path, times, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, [f"u,a,{time}" for time in times])
+
+
+def test_a_missing_field_names_this_tasks_keys(tmp_path):
+    with pytest.raises(DataError, match="no field 'when'.*data.time_field"):
+        read(tmp_path, ["u,a,1"], time_field="when")
 
 
 def test_ids_keep_their_spelling_and_ties_the_order_of_the_file(tmp_path):
@@ -72,7 +105,7 @@ def test_formats_and_row_orders_agree(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("u,b,01/02/24", "set data.time_format"),
+        ("u,b,day 12", "set data.time_format"),
         ("u,b,2024-02-30", "not a number or a date"),
         ("u,b,nan", "not a number or a date"),
         ("u,b,2024-02-01", "mixes numbers and dates"),

@@ -1,14 +1,13 @@
-import functools
 import math
 import random
 
 import pytest
+from rouge_score.rouge_scorer import RougeScorer
 
 from tpuframe.tasks.text.metrics import (
     METRICS,
     bleu,
     chrf,
-    common_length,
     exact_match,
     f1,
     rouge_1,
@@ -48,6 +47,9 @@ def test_rouge_equals_rouge_score_with_several_references():
     pairs = [(text(), [text() for _ in range(rng.randint(1, 3))]) for _ in range(300)]
     found = [METRICS[f"rouge_{x}"](*zip(*pairs, strict=True)) for x in (1, 2, "lsum")]
     assert found == pytest.approx([27.882297064382, 10.515711850937, 25.086455346054])
+    scorer = RougeScorer(["rougeL"])
+    best = [scorer.score_multi(wanted, output)["rougeL"].fmeasure for output, wanted in pairs]
+    assert rouge_l(*zip(*pairs, strict=True)) == pytest.approx(100 * sum(best) / len(best))
     assert rouge_1(["Привет, мир"], ["привет"]) == pytest.approx(200 / 3)
 
 
@@ -87,16 +89,9 @@ def test_rouge_l(output, reference, score):
     assert rouge_l([output, "x"], [reference, "x"]) == pytest.approx((score + 100) / 2)
 
 
-def test_common_length_equals_its_recursive_definition():
-    @functools.cache
-    def definition(a, b):
-        if not (a and b):
-            return 0
-        if a[0] == b[0]:
-            return 1 + definition(a[1:], b[1:])
-        return max(definition(a[1:], b), definition(a, b[1:]))
-
-    rng = random.Random(0)
-    for _ in range(200):
-        a, b = ("".join(rng.choices("abc", k=rng.randrange(14))) for _ in range(2))
-        assert common_length(a, b) == definition(a, b)
+@pytest.mark.parametrize("text", ["à é", "Привет, мир", "größe für alle", "नमस्ते दुनिया"])
+def test_every_rouge_splits_words_alike(text):
+    for kind in (1, 2, "l", "lsum"):
+        assert METRICS[f"rouge_{kind}"]([text], [text]) == 100
+    longer = [f"{text} x"]
+    assert rouge_1([text], longer) == rouge_l([text], longer) < 100

@@ -1,17 +1,15 @@
 """Opens a data file, and reads parts of it."""
 
-import asyncio
 import contextlib
 import io
-import itertools
 import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, Any
 
-import fsspec.asyn
 import fsspec.compression
 import zstandard
 
@@ -27,7 +25,8 @@ except ImportError:  # Python can be built without it.
 HUB = "hf://"
 
 _CHUNK = 16 << 20
-# fsspec goes by the extension, which a download often loses or outlives.
+_PARALLEL_REQUESTS = 100  # As many connections as gcsfs's HTTP client keeps open.
+# The first bytes of each kind of compressed file. A download's extension is often wrong.
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",  # A frame, or pzstd's index before one.
@@ -158,30 +157,29 @@ def read_ranges(ranges: Sequence[tuple[DataFile, int, int]]) -> list[bytes]:
 
     Requests to Cloud Storage go out together. A file that has been written again is an error.
     """
-    if ranges and all(storage.is_remote(file.path) for file, _, _ in ranges):
-        cloud = storage.cloud()
-        return fsspec.asyn.sync(cloud.loop, _download, cloud, ranges)
+    if len(ranges) > 1 and all(storage.is_remote(file.path) for file, _, _ in ranges):
+        cloud = storage.cloud()  # fsspec would make another client for each thread that asks.
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+            return list(threads.map(lambda span: _download(cloud, *span), ranges))
     return [_read_range(*span) for span in ranges]
 
 
-async def _download(cloud: Any, ranges: Sequence[tuple[DataFile, int, int]]) -> list[bytes]:
-    async def one(file: DataFile, start: int, stop: int) -> bytes:
-        if start >= min(stop, file.size):
-            return b""
-        url, wanted = cloud.url(file.path), {"Range": f"bytes={start}-{min(stop, file.size) - 1}"}
-        try:
-            # Only the newest of gcsfs's `cat_file`s pass a generation on.
-            pinned = url + f"&generation={file.version}" * bool(file.version)
-            return (await cloud._call("GET", pinned, headers=wanted))[1]
-        except FileNotFoundError:
-            raise file.changed() from None
-
-    return list(await asyncio.gather(*itertools.starmap(one, ranges)))
+def _download(cloud: Any, file: DataFile, start: int, stop: int) -> bytes:
+    stop = min(stop, file.size)
+    if start >= stop:
+        return b""
+    # Asking for the object's generation makes the request fail if the object has been replaced.
+    # Only the newest gcsfs passes a generation through `cat_file`, so the URL carries it.
+    url = cloud.url(file.path) + (f"&generation={file.version}" if file.version else "")
+    try:
+        return cloud.call("GET", url, headers={"Range": f"bytes={start}-{stop - 1}"})[1]
+    except FileNotFoundError:
+        raise file.changed() from None
 
 
 def _read_range(file: DataFile, start: int, stop: int) -> bytes:
     if storage.is_remote(file.path):
-        return read_ranges([(file, start, stop)])[0]
+        return _download(storage.cloud(), file, start, stop)
     with reading(file.path), open(file.path, "rb", buffering=0) as stream:
         content = os.pread(stream.fileno(), stop - start, start)
         if file.version not in (None, version_of(os.fstat(stream.fileno()))):

@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from tpuframe.charsets import MARKED_CHARSETS, detect_charset
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.record import MAX_RECORD_SIZE, TOO_LONG, BadRecord, has_surrogates
 from tpuframe.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+# The first bytes of files that are often passed as text by mistake, and what to do about each.
 _OTHER_KINDS = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     rb"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
@@ -24,59 +25,56 @@ _OTHER_KINDS = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
 }
 _SAMPLE_SIZE = 1 << 18
+_CONTROL_BYTES = re.compile(rb"[\0-\x08\x0e-\x19]")
+# Western words have few accents in a row, so this is another script read as Windows-1252.
+_RUN_OF_ACCENTS = re.compile(rb"[\xc0-\xff]{4,}")
 _MARK_BAD_BYTES = "tpuframe.mark"
 # No decoder produces a lone surrogate, so one marks the line that had undecodable bytes.
 codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
 
 
 def detect_encoding(file: DataFile, given: str | None, *, search: int = 64 << 20) -> str:
-    """A byte-order mark decides, then `given`, then the first text in `search` bytes not ASCII.
+    """The codec for a file: that of its byte-order mark, else `given`, else the detected one.
 
-    charset_normalizer cannot do this: it reads some Windows-1252 as UTF-16, refuses ordinary
-    Finnish and Portuguese, and gives up on UTF-8 with one bad record.
+    ASCII says nothing about the encoding, so up to `search` bytes of it are passed over.
     """
+    head, sample = _read_sample(file, 0 if given else search)
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    charset = detect_charset(sample)
+    if given and charset not in MARKED_CHARSETS:
+        return codecs.lookup(given).name
+    for signature, kind in _OTHER_KINDS.items():
+        if re.match(signature, head):
+            raise DataError(f"{file.path} is not a text file. It is {kind}")
+    if charset and charset != "cp1252":
+        _refuse_binary(file, sample.decode(charset).count("\0"), len(sample))
+        return codecs.lookup(charset).name
+    return _check_not_unicode(file, sample)
+
+
+def _read_sample(file: DataFile, search: int) -> tuple[bytes, bytes]:
+    """The start of a file, and its first stretch within `search` bytes that is not all ASCII."""
     with file.open(None if search else 2 * _SAMPLE_SIZE) as stream:
-        sample = stream.read(_SAMPLE_SIZE)
-        for encoding in _MARKED:
-            if sample.startswith("\ufeff".encode(encoding)):
-                return encoding
-        if given:
-            return codecs.lookup(given).name
-        for signature, kind in _OTHER_KINDS.items():
-            if re.match(signature, sample):
-                raise DataError(f"{file.path} is not a text file. It is {kind}")
-        if sample.count(0) > len(sample) // 50 + 1:
-            return _wide_encoding(file, sample)
+        head = sample = stream.read(_SAMPLE_SIZE)
         for _ in range(search // _SAMPLE_SIZE - 1):
-            if sample and sample.isascii():
+            if sample and sample.isascii() and b"\0" not in sample:
                 sample = stream.read(_SAMPLE_SIZE)
         sample += stream.read(_SAMPLE_SIZE)
-        is_whole = not stream.read(1)
-    return _narrow_encoding(file, sample, is_whole)
+        # Stop at a line end, not inside a character, and on a whole unit of UTF-16.
+        if stream.read(1) and (end := sample.rfind(b"\n")) > _SAMPLE_SIZE:
+            sample = sample[: end - end % 2]
+    return head, sample
 
 
-def _binary(file: DataFile) -> DataError:
-    return DataError(f"{file.path} is binary, not text. Check data.format and data.encoding")
-
-
-def _wide_encoding(file: DataFile, sample: bytes) -> str:
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if min(even, odd) * 10 > max(even, odd):
-        raise _binary(file)
-    return "utf-16-be" if even > odd else "utf-16-le"
-
-
-def _narrow_encoding(file: DataFile, sample: bytes, is_whole: bool) -> str:
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, is_whole)
-    invalid = len(re.findall("[\udc80-\udcff]", text))
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    # Legacy text is valid UTF-8 only by rare chance, so such a file is UTF-8 with bad records.
-    if valid * 4 >= invalid:
-        return "utf-8"
-    if len(re.findall(rb"[\0-\x08\x0e-\x19]", sample)) > len(sample) // 50 + 1:
-        raise _binary(file)
-    foreign = re.findall(rb"[\xc0-\xff]{4,}", sample)  # Western words have few accents in a row.
-    if sum(map(len, foreign)) * 4 > invalid:
+def _check_not_unicode(file: DataFile, sample: bytes) -> str:
+    """Windows-1252 decodes nearly any bytes, so it must not hide what is really an error."""
+    _refuse_binary(file, len(_CONTROL_BYTES.findall(sample)), len(sample))
+    as_utf8 = sample.decode("utf-8", "ignore")
+    bad_bytes = len(sample) - len(as_utf8.encode())
+    if bad_bytes <= 4 * (len(as_utf8) - len(as_utf8.encode("ascii", "ignore"))):
+        return "utf-8"  # It has some bad records, whose lines `check_line` will name.
+    if 4 * sum(map(len, _RUN_OF_ACCENTS.findall(sample))) > bad_bytes:
         raise DataError(
             f"{file.path} is not UTF-8, and does not look like Windows-1252 either. Name its "
             "encoding with data.encoding (such as cp1251 or shift_jis), or save it as UTF-8"
@@ -85,8 +83,17 @@ def _narrow_encoding(file: DataFile, sample: bytes, is_whole: bool) -> str:
     return "cp1252"
 
 
+def _refuse_binary(file: DataFile, control_characters: int, size: int) -> None:
+    if control_characters > size // 50 + 1:
+        raise DataError(f"{file.path} is binary, not text. Check data.format and data.encoding")
+
+
 def decode_lines(stream: IO[bytes], encoding: str) -> Iterator[str]:
-    """Lines that end in a plain newline, still to be passed through `check_line`."""
+    """The lines of a stream, with any line end turned into "\\n".
+
+    A line that is too long or has undecodable bytes is still yielded, so that its reader can give
+    its number when `check_line` refuses it.
+    """
     with io.TextIOWrapper(stream, encoding, _MARK_BAD_BYTES) as text:  # type: ignore[type-var]
         while line := text.readline(MAX_RECORD_SIZE + 1):
             # Files that were joined have a byte-order mark at each seam.

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 MAX_RECORD_SIZE = 32 << 20
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_SIZE >> 20} MiB; split it into several"
-FIELD_KEYS = "data.text_field, data.input_field or data.target_field"
+_TEXT_FIELD_KEYS = "data.text_field, data.input_field or data.target_field"
 
 _NAMED_SKIPS = 3
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -65,17 +65,21 @@ class Fields:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    #: Every value is returned as a string. Otherwise numbers and lists keep their types.
     as_text: bool = True
-    #: Without `as_text`: a cell of a table stays text, and a null is a value.
+    #: Values are returned exactly as the file has them: a CSV cell is text, and a null is allowed.
     raw: bool = False
-    #: Records keep all their own fields too, and a blank line of a text file is a record.
+    #: For jobs that write a result beside each record: `Record.own` holds all of its fields, and a
+    #: blank line of a text file, or a table's row of empty cells, is a record too.
     whole: bool = False
-    #: Those that may hold a list of texts.
+    #: The fields that may hold a list of texts, such as several reference answers.
     listed: tuple[str, ...] = ()
-    #: The records are pairs, which no line of plain text is.
+    #: The records are input and target pairs, so a plain text file cannot supply them.
     is_pair: bool = False
-    #: Where a line of plain text goes, if not into the one required field.
+    #: The field that receives a line of a plain text file. By default, the one required field.
     line_field: str | None = None
+    #: The config keys that name these fields. The message for a missing field points to them.
+    config_keys: str = _TEXT_FIELD_KEYS
 
     def of_line(self, text: str, where: str) -> Record:
         record = Record([(self.line_field or self.required[0], text)], where)
@@ -88,13 +92,13 @@ class Fields:
         return self.line_field is not None or (len(self.required) == 1 and not self.is_pair)
 
     def locate(self, names: Sequence[str]) -> dict[str, int]:
-        """Each field's position among a file's names, whatever their case and spacing."""
+        """Each field's column number among a header's names, ignoring case and spacing."""
         positions = {}
         for field in self.required + self.optional:
             if (position := _position(field, names)) is not None:
                 positions[field] = position
             elif field in self.required:
-                raise BadRecord(missing_field(field, names))
+                raise BadRecord(missing_field(field, names, self.config_keys))
         return positions
 
     def columns(self, names: Sequence[str]) -> list[str]:
@@ -104,17 +108,17 @@ class Fields:
             if start := _first_step(field, names):
                 found.append(names[start[0]])
             elif field in self.required:
-                raise BadRecord(missing_field(field, names))
+                raise BadRecord(missing_field(field, names, self.config_keys))
         return list(dict.fromkeys(found))
 
     def pick(self, values: Mapping[str, Any], where: str) -> Record:
         """The record that a JSON object or a row of named values holds."""
         record = Record((), where)
         for field in self.required:
-            record[field] = self._value(field, _look_up(values, field))
+            record[field] = self._value(field, _look_up(values, field, self.config_keys))
         for field in self.optional:
-            with contextlib.suppress(_Absent):
-                if (value := _look_up(values, field)) is not None:
+            with contextlib.suppress(_MissingField):
+                if (value := _look_up(values, field, self.config_keys)) is not None:
                     record[field] = self._value(field, value)
         if self.whole:
             record.own = dict(values)
@@ -155,8 +159,8 @@ class Unlabelled(int):
     """A label that is none of its column's classes, as -1 is in a published test set."""
 
 
-class _Absent(BadRecord):
-    pass
+class _MissingField(BadRecord):
+    """A record lacks a field, which is an error unless the field is optional."""
 
 
 def _position(field: str, names: Sequence[str]) -> int | None:
@@ -177,27 +181,36 @@ def _first_step(path: str, names: Sequence[str]) -> tuple[int, str] | None:
     return position, path[len(head) + 1 :]
 
 
-def _look_up(value: Any, path: str, above: str = "") -> Any:
-    """Follows a dotted path. In a list, a number picks an item, and a name is taken from each."""
+def _look_up(value: Any, path: str, config_keys: str, above: str = "") -> Any:
+    """Follows a dotted path into nested objects. `above` is the part already followed.
+
+    In a list, a number picks one item, and a name picks that field from every item.
+    """
     if isinstance(value, Mapping):
         if path in value:
             return value[path]
         keys = list(value)
         names = [str(key) for key in keys]
         if (step := _first_step(path, names)) is None:
-            raise _Absent(missing_field(above + path, [above + name for name in names]))
+            raise _MissingField(
+                missing_field(above + path, [above + name for name in names], config_keys)
+            )
         head, inner, rest = names[step[0]], value[keys[step[0]]], step[1]
     else:
         head, _, rest = path.partition(".")
         is_index = head.isdecimal() and len(head) < 10
         if isinstance(value, list | tuple) and not is_index:
-            return [_look_up(item, path, above) for item in value]
+            return [_look_up(item, path, config_keys, above) for item in value]
         # A tf.train.Example does not tell one value from a list of one.
         items = value if isinstance(value, list | tuple) else [value]
         if not is_index or int(head) >= len(items):
-            raise _Absent(f"there is no field {above + path!r}: {above[:-1]!r} has no such part")
+            raise _MissingField(
+                f"there is no field {above + path!r}: {above[:-1]!r} has no such part"
+            )
         inner = items[int(head)]
-    return _look_up(inner, rest, f"{above}{head}.") if rest and inner is not None else inner
+    if not rest or inner is None:
+        return inner
+    return _look_up(inner, rest, config_keys, f"{above}{head}.")
 
 
 def has_surrogates(text: str) -> bool:
@@ -207,13 +220,14 @@ def has_surrogates(text: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
+    """The form in which field names are compared: "Source Text" becomes "source_text"."""
     # TensorFlow Datasets writes the nested field answers.text as answers/text.
     return re.sub(r"[\s_-]+", "_", name.strip().casefold()).replace("/", ".")
 
 
-def missing_field(field: str, names: Sequence[str]) -> str:
+def missing_field(field: str, names: Sequence[str], config_keys: str = _TEXT_FIELD_KEYS) -> str:
     shown = ", ".join(repr(name[:40]) for name in names[:12]) or "nothing"
     hint = suggestion(field, [name[:40] for name in names[:100]])
     if field == "text" and {"input", "target"} <= set(map(plain_name, names[:100])):
         hint += " To train on these pairs, set data.objective=seq2seq."
-    return f"there is no field {field!r}, only {shown}.{hint} Name yours with {FIELD_KEYS}"
+    return f"there is no field {field!r}, only {shown}.{hint} Name yours with {config_keys}"

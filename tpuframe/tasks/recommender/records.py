@@ -69,12 +69,18 @@ class Encoder:
         may_lack = data.allow_missing and getattr(part, "format", "jsonl") in ("jsonl", "tfrecord")
         optional = tuple(n for n in names if n != data.label_field) if may_lack else ()
         required = tuple(name for name in names if name not in optional)
-        fields = Fields(required, optional, as_text=False, raw=data.reader_version > 1, whole=whole)
+        fields = Fields(
+            required,
+            optional,
+            as_text=False,
+            raw=data.reader_version > 1,
+            whole=whole,
+            config_keys="data.label_field, data.sparse_fields or data.dense_fields",
+        )
         never_seen = set(optional)
-        with values.naming_keys("data.label_field, data.sparse_fields or data.dense_fields"):
-            for record in read_part(part, fields, bad, data.file_options()):
-                never_seen.difference_update(record)
-                yield record
+        for record in read_part(part, fields, bad, data.file_options()):
+            never_seen.difference_update(record)
+            yield record
         values.warn_of_absent(getattr(part, "path", part), never_seen)
 
     def encode(self, records: Sequence[Record], bad: BadRecords) -> tuple[Examples, list[int]]:

@@ -7,14 +7,12 @@ import logging
 import math
 import re
 import reprlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tpuframe.data.records.record import FIELD_KEYS, BadRecord
+from tpuframe.data.records.record import BadRecord
 from tpuframe.embedding.hashing import key_text
-from tpuframe.errors import DataError
 from tpuframe.throttle import Throttle
 
 logger = logging.getLogger(__name__)
@@ -89,15 +87,6 @@ def warn_of_absent(path: str, fields: set[str]) -> None:
     if fields:
         names = ", ".join(map(repr, sorted(fields)))
         logger.warning("no record of %s has %s; check the spelling", path, names)
-
-
-@contextlib.contextmanager
-def naming_keys(keys: str) -> Iterator[None]:
-    """Has the record reader's advice name these config keys in place of the text task's."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(str(error).replace(FIELD_KEYS, keys)) from None
 
 
 class Progress:

@@ -14,9 +14,10 @@ import pyarrow
 import pyarrow.parquet
 from etils import epath
 
-from tpuframe.data import Record, read_records
+from tpuframe.data import Record
 from tpuframe.data.ragged import Ragged
-from tpuframe.data.records.record import BadRecord, BadRecords
+from tpuframe.data.records.reader import read_fields
+from tpuframe.data.records.record import BadRecord, BadRecords, Fields
 from tpuframe.errors import DataError, UserError
 from tpuframe.storage import write_atomically
 from tpuframe.tasks.recommender import values
@@ -144,12 +145,20 @@ def read_events(paths: Names, data: EventDataConfig) -> Events:
 
 
 def event_records(
-    paths: Names, data: EventDataConfig, fields: Sequence[str], **options: Any
+    paths: Names,
+    data: EventDataConfig,
+    required: Sequence[str],
+    *,
+    optional: Sequence[str] = (),
+    whole: bool = False,
+    bad: BadRecords | None = None,
 ) -> Generator[Record, None, None]:
-    with values.naming_keys("data.user_field, data.item_field or data.time_field"):
-        yield from read_records(
-            paths, fields, data.file_options(), as_text=False, raw=True, **options
-        )
+    """The log's records, with each value as the file has it."""
+    keys = "data.user_field, data.item_field or data.time_field"
+    fields = Fields(
+        tuple(required), tuple(optional), as_text=False, raw=True, whole=whole, config_keys=keys
+    )
+    yield from read_fields(paths, fields, data.file_options(), bad, split=None)
 
 
 def read_id(field: str, value: Any) -> str:

@@ -7,104 +7,162 @@ import math
 import re
 import reprlib
 from array import array
-from typing import Any
 
+import dateutil.parser
 import numpy as np
 
 from tpuframe.data.records.record import BadRecord
 from tpuframe.errors import DataError
 from tpuframe.tasks.recommender.values import as_number
 
-_DAY_AND_CLOCK = re.compile(
-    r"(?P<day>.{,20}?)(?:[T, ]+(?P<hour>\d\d?)(?P<rest>:[\d:.]+) ?(?P<half>[AP]M)?"
-    r" ?(?:UTC|GMT|(?P<zone>Z|[-+][\d:]+))?)?",
-    re.IGNORECASE,
-)
-_CLEAR_DAYS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_DAY_FIRST, _MONTH_FIRST = 0, 1
+# A date whose first two numbers are the day and the month, in either order.
+_DAY_AND_MONTH = re.compile(r"(?:^|(?<![\d:./-])(?=\d\d?[-/.]))(\d\d?)[-/., ]+(\d\d?)[-/., ]+\d\d")
+# dateutil takes what a date leaves out from this one, so its year shows that a date has none.
+_NO_YEAR = datetime.datetime(4, 1, 1)
+# The digits that a recent time has, when it is counted from 1970 in each unit.
+_EPOCH_DIGITS = {
+    "seconds": (9, 10),
+    "milliseconds": (12, 13),
+    "microseconds": (15, 16),
+    "nanoseconds": (18, 19),
+}
+_DIGITS_ONLY_FORMATS = ("%d%m%Y", "%m%d%Y")
 _REMEDY = "set data.time_format, as in '%d/%m/%Y %H:%M'"
 
 
 class Times:
-    """A date such as 01/02/2024 is read both ways, until the whole log tells which is meant."""
+    """Collects the time of each event, and then sorts the events.
+
+    A date such as 01/02/2024 may start with the day or with the month. Both readings are kept until
+    another date of the log, such as 13/02/2024, rules one of them out.
+    """
 
     def __init__(self, field: str, time_format: str | None) -> None:
         self._field, self._format = field, time_format
-        self._readings = array("d"), array("d")  # With the day first, and with the month first.
-        self._remainders = array("f")  # A float cannot count nanoseconds since 1970.
-        self._possible = [0, 1]
+        # Each event's time by each reading: seconds since 1970 for a date, or the number itself.
+        self._readings = array("d"), array("d")
+        # What a float64 loses of a whole number, such as a count of nanoseconds since 1970.
+        self._remainders = array("f")
+        self._possible_readings = [_DAY_FIRST, _MONTH_FIRST]
         self._are_dates: bool | None = None
-        self._first_unclear = ""
+        self._first_event = self._first_ambiguous = ""
 
-    def add(self, value: Any, where: str) -> None:
+    def add(self, value: object, where: str) -> None:
         number = None if self._format else as_number(value)
         is_date = not (isinstance(number, int | float) and abs(number) < 2**100)
-        readings = self._seconds(value) if is_date else (float(number),) * 2  # type: ignore[arg-type]
+        readings = self._read_date(value) if is_date else (float(number),) * 2  # type: ignore[arg-type]
         if self._are_dates not in (None, is_date):
             raise BadRecord(f"{self._field!r} mixes numbers and dates; use one kind")
-        if not (possible := [way for way in self._possible if not math.isnan(readings[way])]):
+        possible = [way for way in self._possible_readings if not math.isnan(readings[way])]
+        if not possible:
             raise BadRecord(f"{self._field!r} mixes dates with the day first and the month first")
-        if readings[0] != readings[1] and not self._first_unclear:
-            self._first_unclear = f"{where}: {value!r}"
-        self._are_dates, self._possible = is_date, possible
-        self._readings[0].append(readings[0])
-        self._readings[1].append(readings[1])
+        self._first_event = self._first_event or f"{where}: {value!r}"
+        if readings[_DAY_FIRST] != readings[_MONTH_FIRST] and not self._first_ambiguous:
+            self._first_ambiguous = f"{where}: {value!r}"
+        self._are_dates, self._possible_readings = is_date, possible
+        self._readings[_DAY_FIRST].append(readings[_DAY_FIRST])
+        self._readings[_MONTH_FIRST].append(readings[_MONTH_FIRST])
         self._remainders.append(number - int(readings[0]) if type(number) is int else 0)
 
     def order_within(self, users: np.ndarray) -> np.ndarray:
-        """The events by user and then by time. Ties keep their order."""
-        orders = [
-            np.lexsort((np.asarray(self._remainders), np.asarray(self._readings[way]), users))
-            for way in (self._possible if self._first_unclear else [0])
-        ]
-        if not np.array_equal(orders[0], orders[-1]):
-            raise DataError(f"{self._first_unclear} may start with the day or the month; {_REMEDY}")
-        return orders[0]
+        """The indices [events] that sort events by user [events], then by time. Ties stay put."""
 
-    def _seconds(self, value: Any) -> tuple[float, float]:
+        def order_by(times: "np.ndarray | array[float]") -> np.ndarray:
+            return np.lexsort((np.asarray(self._remainders), np.asarray(times), users))
+
+        ways = self._possible_readings if self._first_ambiguous else [_DAY_FIRST]
+        order, *others = (order_by(self._readings[way]) for way in ways)
+        if not all(np.array_equal(order, other) for other in others):
+            message = f"{self._first_ambiguous} may start with the day or the month; {_REMEDY}"
+            raise DataError(message)
+        if not self._are_dates:
+            numbers = np.asarray(self._readings[0])
+            self._refuse_mixed_units(numbers)
+            for time_format, dates in _as_dates_without_separators(numbers).items():
+                if not np.array_equal(order, order_by(dates)):
+                    raise DataError(
+                        f"{self._first_event} and all other times look like dates with the year "
+                        f"last, which do not sort as numbers; set data.time_format='{time_format}' "
+                        "if they are, or another format that fits"
+                    )
+        return order
+
+    def _refuse_mixed_units(self, numbers: np.ndarray) -> None:
+        examples = {}
+        unexplained = numbers >= 1e8
+        for unit, (fewest, most) in _EPOCH_DIGITS.items():
+            in_unit = (numbers >= 10.0 ** (fewest - 1)) & (numbers < 10.0**most)
+            unexplained &= ~in_unit
+            if in_unit.any():
+                examples[unit] = numbers[in_unit.argmax()]
+        # A counter that only happens to span two of the ranges also has values between them.
+        if len(examples) > 1 and not unexplained.any():
+            units = " and ".join(f"{unit} ({number:.0f})" for unit, number in examples.items())
+            raise DataError(f"{self._field!r} mixes {units} since 1970; convert all to one unit")
+
+    def _read_date(self, value: object) -> tuple[float, float]:
+        """Seconds since 1970 with the day first and with the month first; NaN if impossible."""
         text = str(value).strip()
         if self._format and not isinstance(value, datetime.date):
+            if self._format in _DIGITS_ONLY_FORMATS and len(text) == 7:
+                text = f"0{text}"  # Stored as a number, it has lost its leading zero.
             try:
                 return (_since_1970(datetime.datetime.strptime(text, self._format)),) * 2
             except ValueError as error:
                 raise BadRecord(f"{self._field!r} does not fit data.time_format: {error}") from None
+        # Most logs are in ISO 8601, which Python reads many times faster than dateutil does.
         with contextlib.suppress(ValueError):
             return (_since_1970(datetime.datetime.fromisoformat(text)),) * 2
-        with contextlib.suppress(ValueError):
-            if match := _DAY_AND_CLOCK.fullmatch(text):
-                (day_first, month_first), clock = _days(match["day"]), _clock(match)
-                return day_first + clock, month_first + clock
+        with contextlib.suppress(ValueError, ArithmeticError):
+            return _both_readings(text)
         raise BadRecord(
             f"{self._field!r} holds {reprlib.repr(value)}, not a number or a date such as "
             f"2024-01-31 08:30:00. For dates in another form, {_REMEDY}"
         )
 
 
+@functools.lru_cache(maxsize=16384)
+def _both_readings(text: str) -> tuple[float, float]:
+    if len(text) > 100:
+        raise ValueError("too long for a date")
+    # dateutil would take GMT+1 for an hour behind, as POSIX does; logs mean an hour ahead.
+    text = re.sub(r"(GMT|UTC)(?=[-+]\d)", "", text)
+    date = dateutil.parser.parse(text, default=_NO_YEAR, tzinfos=_known_offset)
+    if date.year == _NO_YEAR.year:
+        raise ValueError("the date has no year")
+    if not (match := _DAY_AND_MONTH.search(text)):
+        return (_since_1970(date),) * 2
+
+    def reading(day: str, month: str) -> float:
+        try:
+            return _since_1970(date.replace(day=int(day), month=int(month)))
+        except ValueError:
+            return math.nan
+
+    if {int(match[1]), int(match[2])} != {date.day, date.month}:
+        raise ValueError("the date starts with a year of two digits")
+    return reading(match[1], match[2]), reading(match[2], match[1])
+
+
+def _known_offset(name: str | None, offset: int | None) -> int | None:
+    """Refuses a zone that is only named, since names such as CST stand for several offsets."""
+    if name and offset is None:
+        raise BadRecord(f"the time zone {name} has no fixed meaning; write an offset, as in -0500")
+    return offset
+
+
+def _as_dates_without_separators(numbers: np.ndarray) -> dict[str, np.ndarray]:
+    """For each format such as DDMMYYYY that fits all the numbers [events], those as YYYYMMDD."""
+    first, second, year = numbers // 10**6, numbers // 10**4 % 100, numbers % 10**4
+    has_year = (year >= 1900) & (year < 2100) & (year % 1 == 0)
+    days_and_months = zip(_DIGITS_ONLY_FORMATS, [(first, second), (second, first)], strict=True)
+    return {
+        time_format: year * 10**4 + month * 100 + day
+        for time_format, (day, month) in days_and_months
+        if (has_year & (day >= 1) & (day <= 31) & (month >= 1) & (month <= 12)).all()
+    }
+
+
 def _since_1970(date: datetime.datetime) -> float:
     return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp()
-
-
-@functools.lru_cache(maxsize=16384)
-def _days(text: str) -> tuple[float, float]:
-    """The start of the day by each reading, or NaN where that reading is impossible."""
-    words = re.sub(r"[-/., ]+", " ", text)
-
-    def read(*formats: str) -> float:
-        for each in formats:
-            with contextlib.suppress(ValueError):
-                return _since_1970(datetime.datetime.strptime(words, each))
-        return math.nan
-
-    readings = read(*_CLEAR_DAYS, "%d %m %Y"), read(*_CLEAR_DAYS, "%m %d %Y")
-    if all(map(math.isnan, readings)):
-        raise ValueError(text)
-    return readings
-
-
-def _clock(match: re.Match[str]) -> float:
-    if not match["hour"]:
-        return 0
-    hour = int(match["hour"])
-    if match["half"]:
-        hour = hour % 12 + 12 * (match["half"].upper() == "PM")
-    text = f"1970-01-01T{hour:02}{match['rest']}{match['zone'] or ''}"
-    return _since_1970(datetime.datetime.fromisoformat(text))

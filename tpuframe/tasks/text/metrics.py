@@ -7,8 +7,7 @@ import statistics
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 Texts = Sequence[str]
 References = Sequence[str | Texts]
@@ -16,6 +15,8 @@ References = Sequence[str | Texts]
 Metric = Callable[[Texts, References], float]
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_LETTERLIKE_SIGNS = re.compile("[\x80-\xbf\u2070-\u24ff]")  # Such as ², ª and ½.
+_ACCENTED_LATIN = re.compile("[\xc0-\u036f\u1e00-\u1eff\ufb00-\ufb06]")
 
 
 def _mean_of_best(score: Callable[[str, str], float]) -> Metric:
@@ -42,7 +43,8 @@ def f1(output: str, reference: str) -> float:
         re.sub(r"\b(an?|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
         for text in (output, reference)
     )
-    return _overlap(Counter(a), Counter(b)) if a or b else 1
+    shared = (Counter(a) & Counter(b)).total()
+    return 2 * shared / (len(a) + len(b)) if a or b else 1
 
 
 def bleu(outputs: Texts, references: References) -> float:
@@ -62,30 +64,26 @@ def chrf(outputs: Texts, references: References) -> float:
 
 @_mean_of_best
 def rouge_1(output: str, reference: str) -> float:
-    return _overlap(*(Counter(_rouge_words(text)) for text in (output, reference)))
+    """The F1 of shared words."""
+    return _rouge("rouge1", output, reference)
 
 
 @_mean_of_best
 def rouge_2(output: str, reference: str) -> float:
-    return _overlap(*(Counter(itertools.pairwise(_rouge_words(x))) for x in (output, reference)))
+    """The F1 of shared pairs of consecutive words."""
+    return _rouge("rouge2", output, reference)
 
 
 @_mean_of_best
 def rouge_l(output: str, reference: str) -> float:
     """The F1 of the longest common subsequence of words."""
-    a, b = _words(output), _words(reference)
-    return 2 * common_length(a, b) / (len(a) + len(b) or 1)
+    return _rouge("rougeL", output, reference)
 
 
 @_mean_of_best
 def rouge_lsum(output: str, reference: str) -> float:
-    """Each line of the reference counts the words that any line of the output matches in order."""
-    ours, theirs = ([*map(_rouge_words, text.split("\n"))] for text in (output, reference))
-    matched = Counter(
-        line[place] for line in theirs for place in {p for x in ours for p in _common(line, x)}
-    )
-    hits = (matched & Counter(itertools.chain(*ours))).total()
-    return 2 * hits / (sum(map(len, ours + theirs)) or 1)
+    """ROUGE-L for summaries, in which each line is a sentence."""
+    return _rouge("rougeLsum", output, reference)
 
 
 METRICS: dict[str, Metric] = {
@@ -94,38 +92,25 @@ METRICS: dict[str, Metric] = {
 }
 
 
-def common_length(a: Texts, b: Texts) -> int:
-    """The length of the longest common subsequence."""
-    return len(a) - _table(a, b)[-1].bit_count()
+class _RougeTokenizer:
+    """Splits text as rouge_score does, but keeps the words that it would drop altogether.
+
+    rouge_score keeps only a-z and digits, so it reads "größe" as "gr" and "e". Published scores
+    depend on that. But it also gives no word at all for "à" or "мир", and those are kept here.
+    """
+
+    def tokenize(self, text: str) -> list[str]:
+        runs = itertools.groupby(
+            _LETTERLIKE_SIGNS.sub(" ", text.lower()), lambda c: unicodedata.category(c)[0] in "LMN"
+        )
+        words = ("".join(run) for is_word, run in runs if is_word)
+        return [part for word in words for part in _ACCENTED_LATIN.sub(" ", word).split() or [word]]
 
 
-def _table(a: Texts, b: Texts) -> list[int]:
-    """The usual table, an int for each prefix of `b`: bit i is 0 if a[i] adds to the length."""
-    places: dict[str, int] = {}
-    for index, word in enumerate(a):
-        places[word] = places.get(word, 0) | 1 << index
-    rows = [everywhere := (1 << len(a)) - 1]
-    for word in b:
-        matches = rows[-1] & places.get(word, 0)
-        rows.append(((rows[-1] + matches) | (rows[-1] - matches)) & everywhere)
-    return rows
+def _rouge(kind: str, output: str, reference: str) -> float:
+    from rouge_score.rouge_scorer import RougeScorer
 
-
-def _common(a: Texts, b: Texts) -> Iterator[int]:
-    """The places in `a` of a longest common subsequence; of several, the one rouge_score takes."""
-    rows, i, j = _table(a, b), len(a), len(b)
-    while i and j:
-        if a[i - 1] == b[j - 1]:
-            i, j = i - 1, j - 1
-            yield i
-        elif rows[j] >> (i - 1) & 1:
-            i -= 1
-        else:
-            j -= 1
-
-
-def _overlap(a: Counter[Any], b: Counter[Any]) -> float:
-    return 2 * (a & b).total() / (a.total() + b.total() or 1)
+    return RougeScorer([kind], tokenizer=_RougeTokenizer()).score(reference, output)[kind].fmeasure
 
 
 def _listed(references: References) -> list[Texts]:
@@ -135,14 +120,3 @@ def _listed(references: References) -> list[Texts]:
 def _streams(references: References) -> list[Texts]:
     """sacrebleu takes every first reference, then every second, with None where there is none."""
     return list(itertools.zip_longest(*_listed(references)))
-
-
-def _words(text: str) -> list[str]:
-    """Lower-case runs of letters, marks and digits in any script."""
-    runs = itertools.groupby(text.lower(), lambda c: unicodedata.category(c)[0] in "LMN")
-    return ["".join(run) for is_word, run in runs if is_word]
-
-
-def _rouge_words(text: str) -> list[str]:
-    """rouge_score parts Latin words at all but a-z and digits. Other scripts it would drop."""
-    return _words(re.sub("[\x80-\u036f\u1e00-\u1eff\u2070-\u24ff\ufb00-\ufb06]", " ", text.lower()))
