@@ -7,7 +7,7 @@ from flax import nnx
 
 from tpuframe.models.recommender.config import RecommenderConfig
 from tpuframe.models.recommender.model import Recommender
-from tpuframe.tasks.recommender.metrics import area_under_roc, label_ranks
+from tpuframe.tasks.recommender.task import area_under_roc, label_ranks
 
 
 def linear(layer, x):

@@ -14,7 +14,7 @@ from tpuframe.errors import ConfigError, DataError, UserError
 from tpuframe.run import load_config
 from tpuframe.run.loading import open_model
 from tpuframe.run.train import train
-from tpuframe.tasks.recommender.tables import host_rows
+from tpuframe.tasks.recsys.tables import host_rows
 from tpuframe.training.job import JobContext
 
 COUNT = 21

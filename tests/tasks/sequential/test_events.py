@@ -10,8 +10,8 @@ import pytest
 from tpuframe.data.ragged import Ragged
 from tpuframe.errors import DataError
 from tpuframe.tasks.sequential.batches import TrainingRows
-from tpuframe.tasks.sequential.events import read_events
-from tpuframe.tasks.sequential.sections import EventDataConfig
+from tpuframe.tasks.sequential.events import EventDataConfig, read_events
+from tpuframe.tasks.sequential.trained import items_in
 
 
 def read(folder, rows, **keys):
@@ -37,6 +37,7 @@ def histories(events):
         (["1/2/2024", "2/2/2024 12:00 PM", "2/2/2024 1:00 PM"], None),
         (["31 Jan 2024 08:30", '"February 1, 2024"', "2-Feb-2024"], None),
         (["2/28/24 9:00", "3/1/24 8:30", "3/1/24 10:30"], None),
+        (["31/12/23", "15/01/24", "01/02/24"], None),
         (["31-Dec-23", "28-Feb-24", "01-Mar-24"], None),
         (
             ['"Fri, 01 Mar 2024 09:30:00 +0200"', '"Fri, 01 Mar 2024 08:00:00 GMT"', "2024-03-02"],
@@ -69,6 +70,8 @@ def test_dates_that_can_be_read_two_ways_are_refused(tmp_path):
         (["12312023", "01152024"], "data.time_format='%m%d%Y'"),
         (["3/1/24 8:30", "1/3/24 8:30"], "line 2: .* the day or the month"),
         (["1 Mar 2024 08:30 CST"], "line 2: the time zone CST"),
+        (["24-03-15", "24-04-01"], "line 2: .* start or end with the year"),
+        (["2024-13-01"], "not a number or a date"),
         (["8:30"], "not a number or a date"),
         (["March 3"], "not a number or a date"),
     ],
@@ -143,3 +146,19 @@ def test_an_epoch_has_each_step_of_each_history_once_but_none_held_out(seed):
 def test_a_log_too_short_to_train_on_is_refused():
     with pytest.raises(DataError, match="no user has 4 events"):
         TrainingRows(Ragged.from_lengths(np.arange(5), [3, 2]), 8, 0)
+
+
+@pytest.mark.parametrize(
+    ("cell", "items"),
+    [
+        ("['003', '006']", ["003", "006"]),
+        ("['003' '006'\n '007']", ["003", "006", "007"]),
+        ("""["it's", 'a, b']""", ["it's", "a, b"]),
+        ("[ 3 16]", [3, 16]),
+        ('["003"]', ["003"]),
+        ("[sale] shoes", ["[sale] shoes"]),
+        ("[1 2 ... 9]", ["[1 2 ... 9]"]),
+    ],
+)
+def test_a_cell_may_hold_a_list_as_pandas_writes_it(cell, items):
+    assert items_in(cell) == items

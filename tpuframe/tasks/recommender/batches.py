@@ -10,9 +10,9 @@ import numpy as np
 from tpuframe.embedding import ShardedEmbedding
 from tpuframe.errors import UserError
 from tpuframe.tasks.recommender.examples import Examples
-from tpuframe.tasks.recommender.files import as_tuple
 from tpuframe.tasks.recommender.sections import SparseFeatures
 from tpuframe.tasks.recommender.spool import Dataset
+from tpuframe.tasks.recsys.files import as_tuple
 
 Batch = dict[str, Any]
 # The format of a saved position says how an epoch is shuffled: by a list, or by a cipher.

@@ -19,12 +19,13 @@ from tpuframe.parallel.memory import MemoryConfig
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
 from tpuframe.tasks.reader_version import saved_reader_version
 from tpuframe.tasks.recommender.batches import Batcher, ShuffledBatches
-from tpuframe.tasks.recommender.records import Encoder, Sizes
+from tpuframe.tasks.recommender.records import Encoder
 from tpuframe.tasks.recommender.sections import RecommenderDataConfig
 from tpuframe.tasks.recommender.spool import Dataset, read_dataset
 from tpuframe.tasks.recommender.summary import Summary, summarize
-from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_problems, table_schedule
+from tpuframe.tasks.recommender.table_sizes import Sizes, StoredTable
 from tpuframe.tasks.recommender.task import RecommenderTask, Scorer
+from tpuframe.tasks.recsys.tables import ReadAhead, host_rows, table_problems, table_schedule
 from tpuframe.tasks.resolution import Reading
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.trainer import Trainer
@@ -200,11 +201,11 @@ class RecommenderRunConfig(RunConfig):
         return Sizes(table_rows, len(summaries[0].dense_mean), num_outputs)
 
     def _identity(self, train: Summary, sizes: Sizes) -> dict[str, Any]:
-        """`eval`, `predict` and `export` read the tables' sizes back from this."""
+        """What a resume must find unchanged."""
         model = self.model.to_mapping()
         identity = {f"model.{key}": model[key] for key in _FIXED_MODEL_KEYS}
         identity["data.train"] = train.fingerprint
         for table in self.data.tables:
-            summary = f"{sizes.table_rows[table.table_name]:,} rows, {table.combiner}"
-            identity[f"data.sparse_fields: {table.table_name}"] = summary
+            rows = sizes.table_rows[table.table_name]
+            identity |= StoredTable(table.table_name, rows, table.combiner).to_identity()
         return identity

@@ -1,11 +1,10 @@
 """Checks a recommender's records, and turns them into examples."""
 
-import dataclasses
 import functools
 import itertools
 import math
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,13 @@ from tpuframe.data.records.record import BadRecord, BadRecords, Fields
 from tpuframe.embedding.entries import bag_denominators
 from tpuframe.embedding.hashing import hash_key
 from tpuframe.models.recommender.config import RecommenderConfig
-from tpuframe.tasks.recommender import values
 from tpuframe.tasks.recommender.columns import plain_hashes, plain_indices, plain_numbers
 from tpuframe.tasks.recommender.examples import Examples
-from tpuframe.tasks.recommender.files import as_tuple
 from tpuframe.tasks.recommender.sections import RecommenderDataConfig, SparseFeatures
 from tpuframe.tasks.recommender.synthetic import read_clicks
+from tpuframe.tasks.recommender.table_sizes import Sizes
+from tpuframe.tasks.recsys import values
+from tpuframe.tasks.recsys.files import as_tuple
 
 # A larger id is more likely a raw key than a row number, so no size is inferred from it.
 MOST_INFERRED_ROWS = 10_000_000
@@ -32,15 +32,6 @@ MOST_INFERRED_ITEMS = 1_000_000
 Faults = dict[int, BadRecord]
 ReadValue = Callable[[str, Any], list[Any]]
 ReadColumn = Callable[[list[Any]], Ragged | None]
-
-
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    """What the data decides of a model's shape."""
-
-    table_rows: Mapping[str, int]
-    dense_width: int
-    num_outputs: int
 
 
 class Encoder:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tpuframe.config import Fraction, PositiveInt, Problem, Section
 from tpuframe.data.config import DataConfig
-from tpuframe.tasks.recommender.files import DataFiles, Names, as_tuple
+from tpuframe.tasks.recsys.files import DataFiles, Names, as_tuple
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,9 @@ from tpuframe.data.records.record import BadRecords
 from tpuframe.errors import DataError, RunError
 from tpuframe.parallel import pod
 from tpuframe.tasks.recommender.examples import Examples, Widths
-from tpuframe.tasks.recommender.files import Names, as_tuple
 from tpuframe.tasks.recommender.records import Encoder
-from tpuframe.tasks.recommender.values import Progress
+from tpuframe.tasks.recsys.files import Names, as_tuple
+from tpuframe.tasks.recsys.values import Progress
 
 logger = logging.getLogger(__name__)
 

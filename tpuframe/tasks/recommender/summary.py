@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuframe.data.ragged import offsets_of
 from tpuframe.tasks.recommender.spool import Dataset
-from tpuframe.tasks.recommender.values import Progress
+from tpuframe.tasks.recsys.values import Progress
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The recommender as a task for the trainer, and its evaluation."""
+"""The recommender as a task for the trainer: its loss, its metrics and its evaluation."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpuframe.models.recommender.config import RecommenderConfig
 from tpuframe.models.recommender.model import Recommender
 from tpuframe.tasks.recommender.batches import Batch
-from tpuframe.tasks.recommender.metrics import area_under_roc, example_losses, label_ranks
-from tpuframe.tasks.recommender.values import Progress
+from tpuframe.tasks.recsys.values import Progress
 from tpuframe.training.prefetch import place_batch
 from tpuframe.training.task import Loss
 
@@ -45,6 +45,26 @@ class RecommenderTask:
         enabled: jax.Array,
     ) -> None:
         model.embedding.apply_gradients(batch["ids"], gradients, enabled)
+
+
+def example_losses(head: str, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The loss [batch] of logits [batch, outputs] and labels [batch]."""
+    if head == "binary":
+        return optax.sigmoid_binary_cross_entropy(logits[:, 0], labels)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+def label_ranks(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Each label's rank [batch] among logits [batch, items], from 1. It loses ties and NaNs."""
+    own = jnp.take_along_axis(logits, labels[:, None], axis=1)
+    return jnp.sum(~(logits < own), axis=1)
+
+
+def area_under_roc(scores: np.ndarray, labels: np.ndarray) -> float:
+    """The chance that a positive outscores a negative, with ties counting half."""
+    negatives, positives = np.sort(scores[labels == 0]), scores[labels == 1]
+    below = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right"))
+    return float(below / (2 * len(positives) * len(negatives)))
 
 
 class Scorer:

@@ -20,11 +20,12 @@ from tpuframe.errors import DataError, UserError
 from tpuframe.file_jobs.job import FileJob
 from tpuframe.tasks.recommender.batches import Batcher
 from tpuframe.tasks.recommender.config import RecommenderRunConfig
-from tpuframe.tasks.recommender.records import Encoder, Sizes
-from tpuframe.tasks.recommender.saved import DEFAULT_TOP, SavedRecommender
+from tpuframe.tasks.recommender.records import Encoder
 from tpuframe.tasks.recommender.spool import read_dataset
-from tpuframe.tasks.recommender.tables import host_rows
+from tpuframe.tasks.recommender.table_sizes import Sizes, StoredTable, stored_sizes
 from tpuframe.tasks.recommender.task import RecommenderTask, Scorer
+from tpuframe.tasks.recsys.saved import DEFAULT_TOP, SavedRecommender
+from tpuframe.tasks.recsys.tables import host_rows
 
 logger = logging.getLogger(__name__)
 
@@ -98,15 +99,15 @@ class TrainedRecommender(SavedRecommender):
     def _sizes(self, manifest: Manifest) -> Sizes:
         rows = {}
         for table in self.config.data.tables:
-            saved = manifest["identity"].get(f"data.sparse_fields: {table.table_name}", "")
-            count, _, combiner = saved.partition(" rows, ")
-            size = int(count.replace(",", "") or 0)
-            if combiner != table.combiner or table.vocabulary_size not in (None, size):
+            stored = StoredTable.from_identity(manifest["identity"], table.table_name)
+            if (
+                stored is None
+                or stored.combiner != table.combiner
+                or table.vocabulary_size not in (None, stored.rows)
+            ):
                 raise self._run.misfit(f"table {table.table_name!r}")
-            rows[table.table_name] = size
-        shapes = {name: facts["shape"] for name, facts in manifest["arrays"].items()}
-        last_bias = f"model.top.layers.{len(manifest['identity']['model.top_mlp'])}.bias"
-        return Sizes(rows, shapes.get("model.bottom.layers.0.mean", [0])[0], shapes[last_bias][0])
+            rows[table.table_name] = stored.rows
+        return stored_sizes(manifest, rows)
 
 
 def _all_rows_fit(encoder: Encoder, part: Any) -> bool:

@@ -17,11 +17,10 @@ from tpuframe.models.sequential.config import SequentialConfig
 from tpuframe.parallel.chips import chip_for_device_kind
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs
-from tpuframe.tasks.recommender.tables import ReadAhead, host_rows, table_problems, table_schedule
+from tpuframe.tasks.recsys.tables import ReadAhead, host_rows, table_problems, table_schedule
 from tpuframe.tasks.sequential.batches import Candidates, HistoryBatches, TrainingRows
-from tpuframe.tasks.sequential.events import Events, read_events
+from tpuframe.tasks.sequential.events import EventDataConfig, Events, read_events
 from tpuframe.tasks.sequential.ranking import HeldOut, Ranker
-from tpuframe.tasks.sequential.sections import EventDataConfig
 from tpuframe.tasks.sequential.task import LazyAdamW, SequentialTask
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.trainer import Trainer

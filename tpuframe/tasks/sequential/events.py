@@ -6,7 +6,7 @@ import io
 import json
 import zlib
 from array import array
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,20 +14,40 @@ import pyarrow
 import pyarrow.parquet
 from etils import epath
 
+from tpuframe.config import Problem
 from tpuframe.data import Record
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.records.reader import read_fields
 from tpuframe.data.records.record import BadRecord, BadRecords, Fields
 from tpuframe.errors import DataError, UserError
 from tpuframe.storage import write_atomically
-from tpuframe.tasks.recommender import values
-from tpuframe.tasks.recommender.files import Names, as_tuple
-from tpuframe.tasks.sequential.sections import EventDataConfig
+from tpuframe.tasks.recsys import values
+from tpuframe.tasks.recsys.files import DataFiles, Names, as_tuple
 from tpuframe.tasks.sequential.times import Times
 
 FORMAT_VERSION = 1
 FOLDER = "catalogue"
 UNKNOWN = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class EventDataConfig(DataFiles):
+    """The `data` section of a sequential recommender's config."""
+
+    user_field: str = "user"
+    item_field: str = "item"
+    time_field: str = "time"
+    time_format: str | None = None
+    """For `strptime`, where dates have an unusual or an ambiguous form."""
+
+    @property
+    def fields(self) -> list[str]:
+        return [self.user_field, self.item_field, self.time_field]
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        if len(set(self.fields)) < 3:
+            yield "item_field", "data.user_field, it and data.time_field must be three fields."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,11 +13,14 @@ import numpy as np
 
 from tpuframe.data.records.record import BadRecord
 from tpuframe.errors import DataError
-from tpuframe.tasks.recommender.values import as_number
+from tpuframe.tasks.recsys.values import as_number
 
 _DAY_FIRST, _MONTH_FIRST = 0, 1
 # A date whose first two numbers are the day and the month, in either order.
 _DAY_AND_MONTH = re.compile(r"(?:^|(?<![\d:./-])(?=\d\d?[-/.]))(\d\d?)[-/., ]+(\d\d?)[-/., ]+\d\d")
+_YEAR_FIRST = re.compile(r"\b\d{4}[-/. ](\d\d?)[-/. ]\d\d?(?![\d:])")
+# As in 24-03-01, where the year may be the first number or the last.
+_THREE_PAIRS = re.compile(r"(\d\d)[-/.](\d\d)[-/.](\d\d)(?!\d)")
 # dateutil takes what a date leaves out from this one, so its year shows that a date has none.
 _NO_YEAR = datetime.datetime(4, 1, 1)
 # The digits that a recent time has, when it is counted from 1970 in each unit.
@@ -45,6 +48,7 @@ class Times:
         # What a float64 loses of a whole number, such as a count of nanoseconds since 1970.
         self._remainders = array("f")
         self._possible_readings = [_DAY_FIRST, _MONTH_FIRST]
+        self._two_digit_dates: set[tuple[int, ...]] = set()
         self._are_dates: bool | None = None
         self._first_event = self._first_ambiguous = ""
 
@@ -76,6 +80,7 @@ class Times:
         if not all(np.array_equal(order, other) for other in others):
             message = f"{self._first_ambiguous} may start with the day or the month; {_REMEDY}"
             raise DataError(message)
+        self._refuse_two_digit_year_first()
         if not self._are_dates:
             numbers = np.asarray(self._readings[0])
             self._refuse_mixed_units(numbers)
@@ -87,6 +92,18 @@ class Times:
                         "if they are, or another format that fits"
                     )
         return order
+
+    def _refuse_two_digit_year_first(self) -> None:
+        """dateutil reads 24-03-01 as a day of 2001. A log's years vary less than its days do."""
+        if not self._two_digit_dates:
+            return
+        first, middle, last = np.array(list(self._two_digit_dates)).T
+        if (
+            middle.max() <= 12
+            and 1 <= last.min() <= last.max() <= 31
+            and np.ptp(last) > np.ptp(first)
+        ):
+            raise DataError(f"{self._first_event} may start or end with the year; {_REMEDY}")
 
     def _refuse_mixed_units(self, numbers: np.ndarray) -> None:
         examples = {}
@@ -114,6 +131,8 @@ class Times:
         # Most logs are in ISO 8601, which Python reads many times faster than dateutil does.
         with contextlib.suppress(ValueError):
             return (_since_1970(datetime.datetime.fromisoformat(text)),) * 2
+        if pairs := _THREE_PAIRS.match(text):
+            self._two_digit_dates.add(tuple(map(int, pairs.groups())))
         with contextlib.suppress(ValueError, ArithmeticError):
             return _both_readings(text)
         raise BadRecord(
@@ -131,6 +150,8 @@ def _both_readings(text: str) -> tuple[float, float]:
     date = dateutil.parser.parse(text, default=_NO_YEAR, tzinfos=_known_offset)
     if date.year == _NO_YEAR.year:
         raise ValueError("the date has no year")
+    if (year_first := _YEAR_FIRST.match(text)) and int(year_first[1]) != date.month:
+        raise ValueError("dateutil has swapped an impossible month with the day")
     if not (match := _DAY_AND_MONTH.search(text)):
         return (_since_1970(date),) * 2
 

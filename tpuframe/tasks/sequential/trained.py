@@ -1,10 +1,12 @@
 """`eval`, `predict` and `export` for a run of `task: sequential`."""
 
+import ast
 import collections
 import contextlib
 import functools
 import itertools
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from tpuframe.data.records.record import BadRecord, BadRecords
 from tpuframe.embedding import SGD
 from tpuframe.errors import DataError, UserError
 from tpuframe.file_jobs.job import FileJob
-from tpuframe.tasks.recommender.saved import DEFAULT_TOP, SavedRecommender
-from tpuframe.tasks.recommender.values import is_null, listed
+from tpuframe.tasks.recsys.saved import DEFAULT_TOP, SavedRecommender
+from tpuframe.tasks.recsys.values import is_null, listed
 from tpuframe.tasks.sequential.config import SequentialRunConfig
 from tpuframe.tasks.sequential.events import (
     FOLDER,
@@ -36,6 +38,8 @@ from tpuframe.tasks.sequential.task import SequentialTask
 logger = logging.getLogger(__name__)
 
 _RECORDS_A_BATCH = 256
+_PRINTED_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+"""
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_PRINTED_ITEM})(?:[,\s]+|(?=\])))+\]")
 
 
 class TrainedSequential(SavedRecommender):
@@ -119,7 +123,7 @@ class TrainedSequential(SavedRecommender):
     def _listed_history(self, record: Record, counts: collections.Counter[str]) -> np.ndarray:
         field = self.config.data.item_field
         value = record.get(field)
-        items = [] if _is_blank(value) else [read_id(field, item) for item in listed(value)]
+        items = [] if _is_blank(value) else [read_id(field, item) for item in items_in(value)]
         numbers = self._known.numbers_of(items)
         counts["unknown"] += int(np.sum(numbers == UNKNOWN))
         return numbers
@@ -159,7 +163,16 @@ def _is_blank(value: Any) -> bool:
 
 
 def _is_list(value: Any) -> bool:
-    return value is not None and listed(value) != [value]
+    return value is not None and items_in(value) != [value]
+
+
+def items_in(value: Any) -> list[Any]:
+    """Also reads a list as pandas writes it to CSV: `['a', 'b']`, or `['a' 'b']` for an array."""
+    items = listed(value)
+    if items == [value] and isinstance(value, str) and _PRINTED_LIST.fullmatch(value.strip()):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return [ast.literal_eval(item) for item in re.findall(_PRINTED_ITEM, value)]
+    return items
 
 
 def _warn_of_unknown(count: int) -> None:
