@@ -24,8 +24,7 @@ from tests.data.support import (
     write_pairs,
 )
 from tpuframe.data import TrainingBatches
-from tpuframe.data.order import shuffled_blocks
-from tpuframe.data.streams import Stream
+from tpuframe.data.streams import Stream, shuffled_blocks
 from tpuframe.errors import ConfigError, DataError, RunError
 
 

@@ -241,7 +241,8 @@ def test_a_template_only_substitutes(tmp_path):
 def test_an_entrys_field_comes_before_the_sections_template():
     train = ["a", {"path": "b", "input_field": "x"}]
     config = DataConfig(train=train, objective="seq2seq", input_template="{y}{z}")
-    assert [s.templates[0].fields for s in config.sources(config.train)] == [("y", "z"), ("x",)]
+    sources = config.sources(config.train)
+    assert [source.templates["input"].fields for source in sources] == [("y", "z"), ("x",)]
 
 
 def test_version_1_goes_on_skipping_lists_of_targets(tmp_path):

@@ -83,7 +83,7 @@ def test_overlong_pairs_keep_their_prefix_and_eos_and_are_counted():
     assert texts == [("p: abcd", "xyz"), ("p: abcd", "x"), ("p: a", "wxy")]
     assert all(a[-1] == b[-1] == EOS for a, b in listed(examples))
     assert examples.num_truncated == 2
-    assert examples.too_short == ["data.input_length=8", "data.target_length=4"]
+    assert examples.exceeded_settings == ["data.input_length=8", "data.target_length=4"]
 
 
 def test_a_prefix_that_leaves_no_room_is_refused():

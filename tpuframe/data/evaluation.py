@@ -17,13 +17,13 @@ from tpuframe.data.features import Batch, Examples, FeatureGroup, are_documents,
 from tpuframe.data.packing import BatchBuffer, Rows, Tiling, host_rows, make_rows, round_up
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.records import Record
-from tpuframe.data.streams import source_tools
+from tpuframe.data.streams import source_pipeline
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
 
-# Held-out noise ignores the run's seed, so that the losses of different runs compare.
+# Held-out text is corrupted with a fixed seed, so that different runs' losses are comparable.
 _NOISE_SEED = 0
 # Longer rows would pack a little better, and spend more on attention.
 _PACKED_LENGTH = 128
@@ -64,6 +64,7 @@ class _Layout:
     tokenizer: Tokenizer
     groups: tuple[FeatureGroup, ...]
     batch_size: int
+    #: This host's index, and the number of hosts.
     process: tuple[int, int]
     pack: bool = False
 
@@ -79,7 +80,7 @@ class _Layout:
             yield buffer.batch()
 
     def packed(self, sets: Sequence[Examples], tiling: Tiling) -> "_Layout":
-        """The layout that packs all sets into one shape, with as few and as short rows as do.
+        """A layout that packs all sets into one shape, with the fewest and shortest rows.
 
         Each group's length is the same share of its total, so that all groups fill equally fast.
         """
@@ -173,7 +174,7 @@ class EvalBatches:
         #: How many examples were cut to fit the lengths.
         self.num_truncated = sum(part.num_truncated for part in parts)
         if self.num_truncated:
-            settings = " and ".join(sorted({x for part in parts for x in part.too_short}))
+            settings = " and ".join(sorted({x for part in parts for x in part.exceeded_settings}))
             counts = self.num_truncated, max(self.num_examples, self.num_truncated)
             logger.warning("%d of %d eval examples are cut to fit %s", *counts, settings)
 
@@ -204,7 +205,7 @@ def _eval_sources(config: DataConfig) -> list[Source]:
 
 def _load(source: Source, config: DataConfig, tokenizer: Tokenizer) -> _Loaded:
     is_holdout = config.eval is None
-    makers, encoder = source_tools(source, config, tokenizer, "eval" if is_holdout else None)
+    makers, encoder = source_pipeline(source, config, tokenizer, "eval" if is_holdout else None)
     records: list[Record] = []
     if (corpus := find_prepared(source, encoder)) is None:
         stream = encoder.read(source, config)
@@ -237,7 +238,7 @@ def _own_texts(
 
 
 def _with_shared_references(pairs: list[_Texts], name: str) -> list[_Texts]:
-    """Rows that give one input different targets are its references."""
+    """Where several rows have the same input, each gets all of their targets as references."""
     rows_of: dict[str, list[int]] = {}
     for row, pair in enumerate(pairs):
         rows_of.setdefault(pair.input, []).append(row)

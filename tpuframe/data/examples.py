@@ -14,15 +14,16 @@ from tpuframe.errors import ConfigError, UserError
 
 
 class Conversion(NamedTuple):
-    """What some records have become."""
+    """The examples that were made from some records."""
 
     #: Each example's named sequences, such as its input and its target.
     sequences: Sequences
+    #: The same examples as the features of a batch, not yet packed or padded.
     examples: Examples
     #: How many records had a text cut to fit.
     num_truncated: int
     #: The settings to which they were cut, such as "data.input_length=128".
-    too_short: list[str]
+    exceeded_settings: list[str]
 
 
 class ExampleMaker:
@@ -46,7 +47,8 @@ class ExampleMaker:
         self.text_length = converter.text_length(self.framing)
 
     def __call__(self, fields: Sequences, rng: np.random.Generator) -> Conversion:
-        prepared, truncated, too_short = dict(fields), set[int](), set[str]()
+        """Truncates and frames each field's tokens, then has the converter make the features."""
+        prepared, truncated, exceeded_settings = dict(fields), set[int](), set[str]()
         for name, role in self.converter.fields:
             if role == "number":
                 prepared[name] = decode_numbers(fields[name], self.framing.tokenizer.eos_id)
@@ -54,17 +56,18 @@ class ExampleMaker:
                 limit = self.framing.limits[role]
                 if overlong := np.flatnonzero(fields[name].lengths > limit).tolist():
                     truncated.update(overlong)
-                    too_short.add(f"data.{role}_length={self.framing.lengths[role]}")
+                    exceeded_settings.add(f"data.{role}_length={self.framing.lengths[role]}")
                 prepared[name] = self.framing.frame(role, fields[name].truncate(limit))
         sequences = self.converter.examples(prepared, self.framing, rng)
         features = self.converter.features(sequences, self.framing)
         if fault := _fault_in_features(features, self.groups):
             raise UserError(f"{type(self.converter).__name__}.features: {fault}.")
         examples = Examples.from_features(features, self.groups)
-        return Conversion(sequences, examples, len(truncated), sorted(too_short))
+        return Conversion(sequences, examples, len(truncated), sorted(exceeded_settings))
 
 
 def _fault_in_features(features: Sequences, groups: tuple[FeatureGroup, ...]) -> str | None:
+    """What is wrong with the features that a converter returned, if anything is."""
     declared = [name for group in groups for name in group.features]
     if sorted(features) != sorted(declared):
         return f"it gives {sorted(features)}, but feature_groups declares {sorted(declared)}"

@@ -16,11 +16,13 @@ class Holdout:
     is_eval: bool
 
     @classmethod
-    def by_chance(cls, fraction: float, *, is_eval: bool) -> Self:
+    def with_probability(cls, fraction: float, *, is_eval: bool) -> Self:
+        """Holds out about this share of any texts, without seeing them first."""
         return cls(int(fraction * 2**64), is_eval)
 
     @classmethod
     def exactly(cls, fraction: float, texts: Iterable[str], *, is_eval: bool) -> Self:
+        """Holds out this share of the given texts, except that equal ones stay together."""
         hashes = sorted(map(_hash, texts))
         last = hashes[max(1, round(fraction * len(hashes))) - 1]
         if last == hashes[-1]:

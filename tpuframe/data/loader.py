@@ -1,4 +1,9 @@
-"""Endless training batches whose order does not depend on the number of hosts."""
+"""Endless training batches whose order does not depend on the number of hosts.
+
+The rows of a global batch are divided among virtual shards, whose number depends only on the batch
+size. Each shard reads its own part of every stream, through a cursor. A host runs the shards that
+its rows belong to, so the same batches come out of any number of hosts.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from tpuframe.data.config import DataConfig
+from tpuframe.data.corpus.base import Fetched
 from tpuframe.data.features import Batch
 from tpuframe.data.packing import BatchBuffer, Rows, host_rows
 from tpuframe.data.streams import Window, WindowTask, open_streams
@@ -21,29 +27,35 @@ logger = logging.getLogger(__name__)
 
 STATE_VERSION = 1
 
+#: A position in the data, as JSON values.
 State = dict[str, Any]
 
+# A batch has up to this many virtual shards, or more if it is large.
 _SHARDS = 64
 _ROWS_PER_SHARD_OF_LARGE_BATCHES = 16
-# Without workers, a batch makes one window ahead for this many rows: twice what it uses up.
+# Without workers, each batch prepares one future window for every 16 of its rows. A window has
+# about 32 rows, so windows are prepared twice as fast as they are used up.
 _ROWS_PER_WINDOW_AHEAD = 16
+# A source is refused once a whole epoch of windows, and this many more, have given no row.
 _SPARE_EMPTY_WINDOWS = 100
-_FEWEST_SAMPLED = 4096
+_MIN_SAMPLED_LENGTHS = 4096
 
 
 @dataclass(eq=False)
 class _Cursor:
-    """How far one virtual shard has come in one stream."""
+    """One virtual shard's position in one stream."""
 
     stream: int
     shard: int
+    #: The number of the current window, and the index of the next row to take from it.
     window: int = 0
     row: int = 0
+    #: The current window's rows, once it has been made.
     rows: Rows | None = None
     #: Waits for the window that is needed next: `window` until `rows` is set, then the one after.
     upcoming: Callable[[], Window] | None = None
     #: That window's blocks, on their way from remote storage.
-    fetching: Future[Any] | None = None
+    fetching: Future[Fetched] | None = None
 
     @property
     def rows_left(self) -> int:
@@ -53,8 +65,8 @@ class _Cursor:
 class TrainingBatches:
     """An endless iterator over this host's rows of each global batch.
 
-    The rows of a global batch belong to a fixed number of virtual shards, each of which reads and
-    packs its own part of the data. A host runs the shards that its rows belong to.
+    A batch maps each of the objective's features, and the segment ids of each feature group, to an
+    array [this host's rows, the group's length]. Segment id 0 marks padding.
     """
 
     def __init__(
@@ -80,18 +92,23 @@ class TrainingBatches:
         self._shard_rows = size = global_batch_size // self._num_shards
         # A shard on the edge between two hosts is run by both, and each keeps its own rows.
         self._shards = range(own.start // size, -(-own.stop // size))
-        self._made = slice(self._shards.start * size, self._shards.stop * size)
-        self._kept = slice(own.start - self._made.start, own.stop - self._made.start)
+        # The first slice is of the global batch, and the second of the rows that the first selects.
+        self._generated_rows = slice(self._shards.start * size, self._shards.stop * size)
+        self._own_rows = slice(
+            own.start - self._generated_rows.start, own.stop - self._generated_rows.start
+        )
 
         self._streams = open_streams(config, tokenizer, seed)
         #: The arrays of a batch. The sources of a mixture all give the same.
         self.groups = self._streams[0].maker.groups
         weights = np.array([stream.weight for stream in self._streams])
+        #: [streams]: the probability that a row comes from each.
         self._shares = weights / weights.sum()
         self._maker = WindowMaker(self._streams, config.workers)
         self._skipped_records = 0
-        self._too_short: set[str] = set()
-        self._batches = 0
+        self._exceeded_settings: set[str] = set()
+        self._batch_number = 0
+        #: [this host's shards][streams]
         self._cursors = [
             [_Cursor(stream, shard) for stream in range(len(self._streams))]
             for shard in self._shards
@@ -101,14 +118,14 @@ class TrainingBatches:
         return self
 
     def __next__(self) -> Batch:
-        cursors = self._cursors_of_rows()
-        self._start_windows(cursors)
+        cursors = self._cursor_for_each_row()
+        self._prefetch_windows(cursors)
         buffer = BatchBuffer(len(cursors), self.groups, self.pad_id)
         for row, cursor in enumerate(cursors):
-            self._rows_at(cursor).write(cursor.row, buffer, row)
+            self._current_rows(cursor).write(cursor.row, buffer, row)
             cursor.row += 1
-        self._batches += 1
-        return buffer.batch(self._kept)
+        self._batch_number += 1
+        return buffer.batch(self._own_rows)
 
     def get_state(self) -> State:
         """This host's position after the batches given so far, as plain JSON values."""
@@ -116,7 +133,7 @@ class TrainingBatches:
             str(shard): [[cursor.window, cursor.row] for cursor in cursors]
             for shard, cursors in zip(self._shards, self._cursors, strict=True)
         }
-        return self._state_header() | {"batches": self._batches, "shards": shards}
+        return self._state_header() | {"batches": self._batch_number, "shards": shards}
 
     def set_state(self, state: State) -> None:
         """Goes to the position in this host's own state, or in the merged state of any hosts."""
@@ -128,7 +145,7 @@ class TrainingBatches:
                 )
         if any(str(shard) not in state["shards"] for shard in self._shards):
             raise DataError("the data position lacks this host's rows; merge all hosts' states")
-        self._batches = state["batches"]
+        self._batch_number = state["batches"]
         self._cursors = [
             [_Cursor(i, shard, *place) for i, place in enumerate(state["shards"][str(shard)])]
             for shard in self._shards
@@ -159,7 +176,7 @@ class TrainingBatches:
             facts[f"data.train{of}"] = stream.corpus.fingerprint()
             facts[f"data.objective{of}"] = stream.source.objective
             facts[f"data.prefix{of}"] = stream.source.prefix
-            if not stream.corpus.totals:  # Where no hash of all tokens covers these.
+            if not stream.corpus.totals:  # A streamed corpus has no hash of all its tokens.
                 facts[f"the fields and templates{of}"] = repr((*stream.source.templates.values(),))
                 facts["data.holdout"] = self._config.holdout
             if of:
@@ -176,7 +193,7 @@ class TrainingBatches:
     def sample_lengths(self) -> np.ndarray:
         """The [examples, groups] lengths of a sample of all streams, the same on every host."""
         samples = [stream.sample().converted.examples.lengths for stream in self._streams]
-        total = max(sum(map(len, samples)), _FEWEST_SAMPLED)
+        total = max(sum(map(len, samples)), _MIN_SAMPLED_LENGTHS)
         counts = np.ceil(self._shares * total).astype(int)
         parts = [
             lengths[np.arange(count) * len(lengths) // count]
@@ -203,19 +220,26 @@ class TrainingBatches:
             "streams": len(self._streams),
         }
 
-    def _cursors_of_rows(self) -> list[_Cursor]:
+    def _cursor_for_each_row(self) -> list[_Cursor]:
         """Draws a stream for each row of the global batch, the same on every host."""
-        rng = np.random.default_rng([self._seed, self._batches])
-        streams = rng.choice(len(self._shares), self._batch_size, p=self._shares)[self._made]
+        rng = np.random.default_rng([self._seed, self._batch_number])
+        streams = rng.choice(len(self._shares), self._batch_size, p=self._shares)[
+            self._generated_rows
+        ]
         return [self._cursors[row // self._shard_rows][s] for row, s in enumerate(streams.tolist())]
 
-    def _start_windows(self, cursors: list[_Cursor]) -> None:
-        """Keeps the workers busy or, with none, spreads the work evenly over the batches."""
+    def _prefetch_windows(self, cursors: list[_Cursor]) -> None:
+        """Prepares the next windows of these cursors before they are needed.
+
+        Workers start on all of them. Without workers, only the few most urgent are made now, so
+        that every batch takes about the same time.
+        """
         idle = [cursor for cursor in dict.fromkeys(cursors) if cursor.upcoming is None]
         if not self._config.workers:
             for cursor in idle:
                 if cursor.fetching is None and self._streams[cursor.stream].corpus.is_remote:
                     cursor.fetching = self._maker.fetch(self._next_task(cursor))
+            # A cursor is due once it has used half of its window.
             due = (cursor for cursor in idle if cursor.rows_left <= cursor.row)
             idle = [cursor for cursor in due if cursor.fetching is None or cursor.fetching.done()]
             idle.sort(key=lambda cursor: cursor.rows_left)
@@ -232,8 +256,8 @@ class TrainingBatches:
         fetching, cursor.fetching = cursor.fetching, None
         return self._maker.start(self._next_task(cursor), fetching)
 
-    def _rows_at(self, cursor: _Cursor) -> Rows:
-        """The rows that hold the cursor's next one, moving it on to a new window if need be."""
+    def _current_rows(self, cursor: _Cursor) -> Rows:
+        """The cursor's current window, after moving it on past any that has no row left."""
         first = cursor.window
         while cursor.rows is None or cursor.rows_left <= 0:
             if cursor.rows is not None:
@@ -241,23 +265,24 @@ class TrainingBatches:
             wait, cursor.upcoming = cursor.upcoming or self._start(cursor), None
             window = wait()
             cursor.rows = window.rows
-            self._report(window)
+            self._warn_of_losses(window)
             stream = self._streams[cursor.stream]
             epoch = stream.blocks.count // stream.window_blocks
             if cursor.window - first > epoch + _SPARE_EMPTY_WINDOWS:
                 raise DataError(f"there is no usable record in {stream.source.name}")
         return cursor.rows
 
-    def _report(self, window: Window) -> None:
-        """Warns of each kind of loss the first time that it is met."""
-        for setting in sorted(set(window.too_short) - self._too_short):
+    def _warn_of_losses(self, window: Window) -> None:
+        """Warns of truncated examples and skipped records, the first time that each occurs."""
+        for setting in sorted(set(window.exceeded_settings) - self._exceeded_settings):
             logger.warning("some training examples are cut to fit %s", setting)
-            self._too_short.add(setting)
+            self._exceeded_settings.add(setting)
         if window.tally["skipped"] and not self._skipped_records:
             logger.warning("skipping bad records; their number is given when the run ends")
         self._skipped_records += window.tally["skipped"]
 
 
 def _count_shards(global_batch_size: int) -> int:
+    """The largest number of virtual shards, up to the limit, that divides the batch evenly."""
     most = max(_SHARDS, global_batch_size // _ROWS_PER_SHARD_OF_LARGE_BATCHES)
     return next(count for count in range(most, 0, -1) if global_batch_size % count == 0)

@@ -37,6 +37,7 @@ class BatchBuffer:
                 array[: len(group.tokens)] = pad_id
 
     def batch(self, rows: slice = slice(None)) -> Batch:
+        """The named arrays, [rows, length]. Float features were held as their int32 bits."""
         return {
             name: values[rows].view(dtype)
             for group, array in zip(self._groups, self.arrays, strict=True)
@@ -57,6 +58,7 @@ class Rows:
         return len(self.offsets[0]) - 1
 
     def write(self, row: int, buffer: BatchBuffer, into: int) -> None:
+        """Copies one of these rows into row `into` of the buffer, whose rest stays padding."""
         for array, offsets, padded in zip(self.arrays, self.offsets, buffer.arrays, strict=True):
             start, stop = offsets[row : row + 2]
             padded[:, into, : stop - start] = array[:, start:stop]

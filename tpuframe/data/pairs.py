@@ -14,6 +14,7 @@ from tpuframe.data.templates import Template
 class Pair(NamedTuple):
     #: All of the record's fields, as its file has them.
     own: dict[str, Any]
+    #: The file and the line, for messages.
     where: str
     #: Without the prefix.
     input: str

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.features import Sequences
-from tpuframe.data.findings import text_findings
 from tpuframe.data.streams import Stream
+from tpuframe.data.text_checks import check_texts
 from tpuframe.data.tokenizers import Tokenizer
 
 _SAMPLE_WINDOWS = 4
@@ -27,7 +27,7 @@ def summarize(
         facts = list(_facts(stream, tokenizer, packing, config.pack))
         if source not in inspected:
             inspected.append(source)
-            facts += text_findings(source, tokenizer, config)
+            facts += check_texts(source, tokenizer, config)
         lines += [f"  {name:<10} {value}" for name, value in facts]
     return "\n".join(lines)
 

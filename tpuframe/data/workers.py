@@ -7,18 +7,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
 
+from tpuframe.data.corpus.base import Fetched
 from tpuframe.data.streams import Stream, Window, WindowTask
 from tpuframe.errors import RunError
 
-# They only wait for the network. Each has a window's requests in flight.
+# The threads that fetch blocks from remote storage. Each waits for one window's requests.
 _THREADS = 16
 
 _worker_streams: list[Stream] = []
 
 
 class WindowMaker:
+    """With `workers=0`, `start` makes the window at once. Otherwise a worker process does."""
+
     def __init__(self, streams: Sequence[Stream], workers: int) -> None:
         self._streams = streams
         self._pool = None
@@ -28,11 +30,11 @@ class WindowMaker:
             context = multiprocessing.get_context("spawn")
             self._pool = ProcessPoolExecutor(workers, context, _start_worker, (streams,))
 
-    def fetch(self, task: WindowTask) -> Future[Any]:
+    def fetch(self, task: WindowTask) -> Future[Fetched]:
         """Asks remote storage for a window's blocks."""
         return self._threads.submit(self._streams[task.stream].blocks.fetch, task.blocks)
 
-    def start(self, task: WindowTask, fetching: Future[Any] | None) -> Callable[[], Window]:
+    def start(self, task: WindowTask, fetching: Future[Fetched] | None) -> Callable[[], Window]:
         """Starts on a window, and returns the function that waits for it."""
         if self._pool is None:
             window = _make(self._streams, task, fetching and fetching.result())
@@ -57,7 +59,7 @@ def _reporting_death() -> Iterator[None]:
         ) from error
 
 
-def _make(streams: Sequence[Stream], task: WindowTask, fetched: Any = None) -> Window:
+def _make(streams: Sequence[Stream], task: WindowTask, fetched: Fetched = None) -> Window:
     return streams[task.stream].window(task.shard, task.number, task.blocks, fetched)
 
 

@@ -39,13 +39,13 @@ class RecordEncoder:
     limits: Mapping[str, int] | None = None
     holdout: Holdout | None = None
     #: Whether a list of targets is several references, or else a bad record.
-    takes_lists: bool = True
+    allows_target_lists: bool = True
 
     @property
     def wanted(self) -> Fields:
-        """What the templates need from a file."""
+        """The file's columns that the templates refer to."""
         wanted = fields_of(self.fields, self.templates)
-        return wanted if self.takes_lists else replace(wanted, listed=())
+        return wanted if self.allows_target_lists else replace(wanted, listed=())
 
     def read(
         self, source: Source, config: DataConfig, bad: BadRecords | None = None
@@ -57,11 +57,12 @@ class RecordEncoder:
         return self.templates[self.fields[0].name].render(record)
 
     def kept(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Those on this side of the holdout."""
+        """The records on the wanted side of the holdout split."""
         side = self.holdout
         return (x for x in records if side is None or side.keeps(self.holdout_key(x)))
 
     def encode(self, records: Sequence[Record], threads: int = 1) -> Documents:
+        """Fills each field's template from each record, and tokenises the texts."""
         fields = {field.name: self._encode_field(field, records, threads) for field in self.fields}
         if self.limits:
             self._refuse_overlong(fields, records, self.limits)

@@ -37,7 +37,11 @@ def find_sources(spec: DataSpec, config: DataConfig, split: str = "train") -> li
 def find_holdout(
     source: Source, encoder: RecordEncoder, config: DataConfig, *, is_eval: bool
 ) -> Holdout | None:
-    """Small files give up just their share. Large ones cannot be counted first."""
+    """One side of the `data.holdout` split, or None if there is no holdout.
+
+    For small files the share is exact, except that equal inputs are never separated. Large ones
+    cannot be read first, so each of their records is held out with that probability.
+    """
     if config.holdout is None:
         return None
     if any(map(is_prepared, source.paths)):
@@ -45,12 +49,13 @@ def find_holdout(
     parts = find_parts(source.paths, config, source.split)
     size = sum(part.size for part in parts if isinstance(part, DataFile))
     if size > SMALL_BYTES or any(path.startswith(GRAIN) for path in source.paths):
-        return Holdout.by_chance(config.holdout, is_eval=is_eval)
+        return Holdout.with_probability(config.holdout, is_eval=is_eval)
     records = encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True))
     return Holdout.exactly(config.holdout, map(encoder.holdout_key, records), is_eval=is_eval)
 
 
 def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> Corpus:
+    """Small sources are tokenised into memory. Large ones are streamed, if their format allows."""
     if prepared := find_prepared(source, encoder):
         return prepared
     parts = find_parts(source.paths, config, source.split)
@@ -90,7 +95,7 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
             "{path: FOLDER, weight: W}"
         )
     corpus = open_prepared(source.paths[0], encoder.tokenizer, encoder.fields)
-    for (name, role), longest in zip(encoder.fields, corpus.facts.longest, strict=True):
+    for (name, role), longest in zip(encoder.fields, corpus.stats.longest, strict=True):
         if encoder.limits and longest > encoder.limits.get(role, longest):
             raise DataError(
                 f"{source.name} has {name}s of up to {longest} tokens, but there is room for "
@@ -100,17 +105,18 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
 
 
 def load_corpus(records: Iterable[Record], encoder: RecordEncoder) -> TokenCorpus:
+    """Tokenises records into memory, in the same layout as a prepared corpus has on disk."""
     tokens, offsets = io.BytesIO(), io.BytesIO()
-    facts = write_tokens(encoder.encode_chunks(records), encoder, tokens, offsets)
-    ids = np.frombuffer(tokens.getvalue(), facts.dtype)
+    stats = write_tokens(encoder.encode_chunks(records), encoder, tokens, offsets)
+    ids = np.frombuffer(tokens.getvalue(), stats.dtype)
     index = np.frombuffer(offsets.getvalue(), OFFSET_TYPE)
     has_index = not are_documents(encoder.fields)
     eos_id = encoder.tokenizer.eos_id
-    return TokenCorpus(encoder.fields, ids, index if has_index else None, facts, eos_id)
+    return TokenCorpus(encoder.fields, ids, index if has_index else None, stats, eos_id)
 
 
 def within_limit(records: Iterable[Record], name: str, remedy: str) -> Iterator[Record]:
-    """Counts the text itself, as a file's size says little once it is compressed."""
+    """Passes records on, and refuses too much text. A compressed file's size cannot tell that."""
     size = 0
     for record in records:
         before, size = size, size + sum(map(len, record.values()))

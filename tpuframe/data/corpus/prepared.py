@@ -19,7 +19,7 @@ from tpuframe.data.corpus.tokens import (
     OFFSET_TYPE,
     FileArray,
     TokenCorpus,
-    TokenFacts,
+    TokenStats,
     write_tokens,
 )
 from tpuframe.data.features import DOCUMENT_FIELDS, PAIR_FIELDS, Field, are_documents
@@ -115,10 +115,10 @@ def open_prepared(path: str, tokenizer: Tokenizer, fields: tuple[Field, ...]) ->
         )
     try:
         prepared_with, stored = manifest["tokenizer"], manifest["tokens"]
-        facts = TokenFacts(
+        stats = TokenStats(
             **stored | {"totals": Counter(stored["totals"]), "longest": tuple(stored["longest"])}
         )
-        listed = manifest.get("fields") or _VERSION_1_FIELDS[len(facts.longest)]
+        listed = manifest.get("fields") or _VERSION_1_FIELDS[len(stats.longest)]
         held = tuple(Field(*field) for field in listed)
     except (KeyError, TypeError) as error:
         raise _corrupt(root / _MANIFEST) from error
@@ -133,14 +133,14 @@ def open_prepared(path: str, tokenizer: Tokenizer, fields: tuple[Field, ...]) ->
             "Change data.objective, or prepare it again"
         )
 
-    is_small = facts.num_tokens <= _MOST_TOKENS_LOADED
-    tokens = _array(root / _TOKENS, facts.dtype, facts.num_tokens, load=is_small)
-    if isinstance(tokens, np.ndarray) and hashlib.sha256(tokens.data).hexdigest() != facts.digest:
+    is_small = stats.num_tokens <= _MOST_TOKENS_LOADED
+    tokens = _array(root / _TOKENS, stats.dtype, stats.num_tokens, load=is_small)
+    if isinstance(tokens, np.ndarray) and hashlib.sha256(tokens.data).hexdigest() != stats.digest:
         raise _corrupt(root / _TOKENS)
     if are_documents(fields):
-        return TokenCorpus(fields, tokens, None, facts, tokenizer.eos_id)
-    offsets = _array(root / _OFFSETS, OFFSET_TYPE, facts.totals["records"] + 1, load=is_small)
-    return TokenCorpus(fields, tokens, offsets, facts, tokenizer.eos_id)
+        return TokenCorpus(fields, tokens, None, stats, tokenizer.eos_id)
+    offsets = _array(root / _OFFSETS, OFFSET_TYPE, stats.totals["records"] + 1, load=is_small)
+    return TokenCorpus(fields, tokens, offsets, stats, tokenizer.eos_id)
 
 
 def _describe(fields: tuple[Field, ...]) -> str:
@@ -166,17 +166,17 @@ def _prepare_source(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MANIFEST).unlink(missing_ok=True)
     with (folder / _TOKENS).open("wb") as tokens, (folder / _OFFSETS).open("wb") as offsets:
-        facts = write_tokens(reported(chunks), encoder, tokens, offsets)
+        stats = write_tokens(reported(chunks), encoder, tokens, offsets)
         if not storage.is_remote(folder):
             for file in (tokens, offsets):
                 file.flush()
                 os.fsync(file.fileno())
-    facts.totals.update(skipped=bad.count)
-    content: dict[str, Any] = {"tokenizer": tokenizer.fingerprint, "tokens": vars(facts)}
+    stats.totals.update(skipped=bad.count)
+    content: dict[str, Any] = {"tokenizer": tokenizer.fingerprint, "tokens": vars(stats)}
     if encoder.fields not in _VERSION_1_FIELDS.values():
         content |= {"format_version": FORMAT_VERSION, "fields": encoder.fields}
     _write_manifest(folder, content)
-    return facts.totals
+    return stats.totals
 
 
 def _check_unused(root: epath.Path) -> None:

@@ -8,11 +8,11 @@ import itertools
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tpuframe import storage
 from tpuframe.data.config import DataConfig
-from tpuframe.data.corpus.base import Blocks, Documents, spread
+from tpuframe.data.corpus.base import Blocks, Documents, Fetched, evenly_spaced
 from tpuframe.data.corpus.encoding import RecordEncoder
 from tpuframe.data.records.files import HUB, DataFile, compression_of, read_ranges
 from tpuframe.data.records.indexed import IndexedRecords
@@ -21,8 +21,9 @@ from tpuframe.data.records.lines import decode_lines, detect_encoding
 from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Record
 
 _BLOCK_BYTES = 16 << 10
+# A block's last line usually runs past its end, so this many more bytes are read with it.
 _LOOK_AHEAD = 2 << 10
-# A second request costs more than these bytes do.
+# Remote reads look further, since a second request costs more than the extra bytes.
 _REMOTE_LOOK_AHEAD = 48 << 10
 _BYTES_PER_SUBWORD = 4
 _SAMPLES = 64
@@ -35,6 +36,8 @@ class _Block(NamedTuple):
 
 
 class StreamedCorpus(abc.ABC):
+    """A subclass says what a block is and reads its records. This class tokenises them."""
+
     totals = None
     in_memory = False
     is_remote = False
@@ -44,14 +47,14 @@ class StreamedCorpus(abc.ABC):
         self._config = config
         self._fields = encoder.wanted
 
-    def _read(self, blocks: Any) -> Documents:
+    def _read(self, blocks: Fetched) -> Documents:
         bad = BadRecords(self._config.skip_bad_records, quiet=True)
         documents = self._encoder.encode(list(self._encoder.kept(self._records(blocks, bad))))
         documents.tally.update(skipped=bad.count)
         return documents
 
     @abc.abstractmethod
-    def _records(self, blocks: Any, bad: BadRecords) -> Iterator[Record]:
+    def _records(self, blocks: Fetched, bad: BadRecords) -> Iterator[Record]:
         """The records of some blocks."""
 
 
@@ -76,14 +79,16 @@ class IndexedCorpus(StreamedCorpus):
         return f"{len(self._indexed)} records, sampled sha256 {digest.hexdigest()[:16]}"
 
     def blocks(self, text_length: int) -> Blocks:
-        tokens_each = self._sample().tally["tokens"] / max(1, min(len(self._indexed), _SAMPLES))
-        return Blocks(len(self._indexed), tokens_each + 1, self._read)
+        tokens_per_block = self._sample().tally["tokens"] / max(
+            1, min(len(self._indexed), _SAMPLES)
+        )
+        return Blocks(len(self._indexed), tokens_per_block + 1, self._read)
 
     def _sample(self) -> Documents:
-        return self._read(spread(len(self._indexed), _SAMPLES))
+        return self._read(evenly_spaced(len(self._indexed), _SAMPLES))
 
     def _records(self, blocks: Sequence[int], bad: BadRecords) -> Iterator[Record]:
-        # Of many files, each read looks at some.
+        # Checking every file on every read would be slow, so each read checks a few of them.
         stride = 1 + len(self._files) // _SAMPLES
         for file in self._files[sum(blocks) % stride :: stride]:
             file.check_unchanged()
@@ -115,8 +120,8 @@ class LineCorpus(StreamedCorpus):
     def fingerprint(self) -> str:
         sizes = [file.size for file in self._files]
         digest = hashlib.sha256(repr((sizes, self._fields.required)).encode())
-        places = map(self._locate, spread(self._first_blocks[-1], _SAMPLES))
-        digest.update(b"".join(read_ranges([(f, at, at + _BLOCK_BYTES) for f, at in places])))
+        starts = map(self._locate, evenly_spaced(self._first_blocks[-1], _SAMPLES))
+        digest.update(b"".join(read_ranges([(f, at, at + _BLOCK_BYTES) for f, at in starts])))
         return f"{len(sizes)} files, {sum(sizes)} bytes, sampled sha256 {digest.hexdigest()[:16]}"
 
     def blocks(self, text_length: int) -> Blocks:
@@ -129,16 +134,16 @@ class LineCorpus(StreamedCorpus):
         return self._files[index], (block - self._first_blocks[index]) * _BLOCK_BYTES
 
     def _fetch(self, blocks: Sequence[int]) -> list[_Block]:
-        places = list(map(self._locate, blocks))
-        reach = _REMOTE_LOOK_AHEAD if self.is_remote else _LOOK_AHEAD
+        starts = list(map(self._locate, blocks))
+        look_ahead = _REMOTE_LOOK_AHEAD if self.is_remote else _LOOK_AHEAD
         # A line starts just after a newline, so each range begins one byte early.
-        ranges = [(f, max(0, at - 1), at + _BLOCK_BYTES + reach) for f, at in places]
-        for file, _ in places:
+        ranges = [(f, max(0, at - 1), at + _BLOCK_BYTES + look_ahead) for f, at in starts]
+        for file, _ in starts:
             if file.path not in self._encodings:
                 self._encodings[file.path] = detect_encoding(file, self._config.encoding, search=0)
         return [
             _Block(file, *_lines_starting_in(file, start, start + _BLOCK_BYTES, content))
-            for (file, start), content in zip(places, read_ranges(ranges), strict=True)
+            for (file, start), content in zip(starts, read_ranges(ranges), strict=True)
         ]
 
     def _records(self, blocks: Sequence[_Block], bad: BadRecords) -> Iterator[Record]:
@@ -163,7 +168,10 @@ def _is_line_based(file: DataFile) -> bool:
 
 
 def _lines_starting_in(file: DataFile, start: int, stop: int, content: bytes) -> tuple[int, bytes]:
-    """Where the first such line starts, and all of them up to the end of the last."""
+    """The offset and the bytes of the whole lines that start between `start` and `stop`.
+
+    `content` was read from one byte before `start`. More is read if the last line runs past it.
+    """
     first = max(0, start - 1)
     begin = content.find(b"\n", 0, stop - 1 - first) + 1 if start else 0
     if start and not begin:

@@ -19,13 +19,13 @@ from tpuframe.data.records.files import DataFile, read_ranges
 
 OFFSET_TYPE = "<i8"
 
-# A block of a file is worth a request, and still small enough to shuffle well.
+# A block of a file is large enough to be worth a request, and small enough to shuffle well.
 _FILE_BLOCK_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class FileArray:
-    """An array that stays in its file. Unlike a memory map, it keeps nothing resident."""
+    """An array that stays in its file. Unlike a memory map, it adds nothing to resident memory."""
 
     file: DataFile
     dtype: str
@@ -38,8 +38,8 @@ class FileArray:
 
 
 @dataclass(frozen=True)
-class TokenFacts:
-    """What is known of a corpus once all of it is written."""
+class TokenStats:
+    """A tokenised corpus's size and checksum. The fields' names are keys of its manifest."""
 
     dtype: str
     num_tokens: int
@@ -51,21 +51,20 @@ class TokenFacts:
 
 @dataclass(frozen=True)
 class TokenCorpus:
-    """Every field of every record, each followed by EOS.
-
-    `offsets` says where each record starts and where the last one ends. Running text has none,
-    since it is read in pieces of equal size.
-    """
+    """The token ids of every field of every record, end to end, with EOS after each field."""
 
     fields: tuple[Field, ...]
+    #: [tokens]
     tokens: np.ndarray | FileArray
+    #: [records + 1]: where each record starts, then the total. Running text has none, since it is
+    #: read in blocks of equal size, whatever its documents.
     offsets: np.ndarray | FileArray | None
-    facts: TokenFacts
+    stats: TokenStats
     eos_id: int
 
     @property
     def totals(self) -> Counter[str]:
-        return self.facts.totals
+        return self.stats.totals
 
     @property
     def in_memory(self) -> bool:
@@ -77,13 +76,13 @@ class TokenCorpus:
 
     def fingerprint(self) -> str:
         layout = "" if self.in_memory else ", read in blocks"
-        return f"{self.totals['records']} records, sha256 {self.facts.digest[:16]}{layout}"
+        return f"{self.totals['records']} records, sha256 {self.stats.digest[:16]}{layout}"
 
     def blocks(self, text_length: int) -> Blocks:
         wanted = 0 if self.in_memory else _FILE_BLOCK_TOKENS
         if self.offsets is None:
             size = text_length * max(1, wanted // text_length)
-            read = partial(self._read_text, size=size, reach=text_length)
+            read = partial(self._read_text, size=size, max_shift=text_length)
             return Blocks(-(-self.tokens.size // size), size, read)
         records = self.offsets.size - 1
         size = max(1, wanted * records // self.tokens.size)
@@ -95,7 +94,7 @@ class TokenCorpus:
         return Documents(self._split(tokens), self.totals)
 
     def _split(self, tokens: np.ndarray) -> Sequences:
-        """Takes the fields of some whole records apart."""
+        """Splits the tokens of whole records at each EOS, into one `Ragged` for each field."""
         is_end = tokens == self.eos_id
         lengths = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
         every = Ragged.from_lengths(tokens[~is_end], lengths)
@@ -106,22 +105,26 @@ class TokenCorpus:
             for place, field in enumerate(self.fields)
         }
 
-    def _read_text(self, blocks: Sequence[int], size: int, reach: int) -> Documents:
-        """Each edge of a block moves back to the start of a document, if one is within `reach`,
-        so that no document is cut unless it is too long for an example."""
-        ranges = [(max(0, block * size - reach), (block + 1) * size) for block in blocks]
+    def _read_text(self, blocks: Sequence[int], size: int, max_shift: int) -> Documents:
+        """Reads blocks of `size` tokens of running text.
+
+        Each edge of a block moves back to the start of a document, if one is within `max_shift`
+        tokens. So a document is cut only if it is too long for an example anyway.
+        """
+        ranges = [(max(0, block * size - max_shift), (block + 1) * size) for block in blocks]
         pieces = []
-        end = np.array([self.eos_id], self.facts.dtype)
+        end = np.array([self.eos_id], self.stats.dtype)
         for block, (first, _), tokens in zip(
             blocks, ranges, _read(self.tokens, ranges), strict=True
         ):
             starts = np.flatnonzero(tokens == self.eos_id) + 1
             edges = (block * size - first, len(tokens))
-            start, stop = (_moved_back(edge, starts, reach) for edge in edges)
+            start, stop = (_snap_to_document_start(edge, starts, max_shift) for edge in edges)
             pieces += [tokens[start:stop], end]
         return Documents(self._split(np.concatenate(pieces)))
 
     def _read_records(self, blocks: Sequence[int], size: int) -> Documents:
+        """Reads blocks of `size` records."""
         assert self.offsets is not None
         indexes = _read(self.offsets, [(block * size, (block + 1) * size + 1) for block in blocks])
         pieces = _read(self.tokens, [(index.item(0), index.item(-1)) for index in indexes])
@@ -130,7 +133,7 @@ class TokenCorpus:
 
 def write_tokens(
     chunks: Iterable[Documents], encoder: RecordEncoder, tokens: IO[bytes], offsets: IO[bytes]
-) -> TokenFacts:
+) -> TokenStats:
     """Writes the arrays of a `TokenCorpus`. For running text, `offsets` stays empty."""
     tokenizer = encoder.tokenizer
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
@@ -150,7 +153,7 @@ def write_tokens(
         longest = tuple(
             map(max, itertools.zip_longest(longest, lengths.max(0).tolist(), fillvalue=0))
         )
-    return TokenFacts(dtype, written, digest.hexdigest(), totals, longest)
+    return TokenStats(dtype, written, digest.hexdigest(), totals, longest)
 
 
 def _interleave(fields: list[Ragged], lengths: np.ndarray, eos_id: int) -> np.ndarray:
@@ -162,9 +165,11 @@ def _interleave(fields: list[Ragged], lengths: np.ndarray, eos_id: int) -> np.nd
     return np.insert(values, np.cumsum(lengths), eos_id)
 
 
-def _moved_back(edge: int, starts: np.ndarray, reach: int) -> int:
+def _snap_to_document_start(edge: int, starts: np.ndarray, max_shift: int) -> int:
     before = starts.searchsorted(edge, "right")
-    return starts.item(before - 1) if before and starts.item(before - 1) > edge - reach else edge
+    return (
+        starts.item(before - 1) if before and starts.item(before - 1) > edge - max_shift else edge
+    )
 
 
 def _read(array: np.ndarray | FileArray, ranges: Sequence[tuple[int, int]]) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.tfrecord import starts_a_record
 from tpuframe.errors import DataError
 
-_FIRST_FORMATS: dict[str, FileFormat] = {
+_VERSION_1_FORMATS: dict[str, FileFormat] = {
     "txt": "text",
     "text": "text",
     "jsonl": "jsonl",
@@ -20,7 +20,7 @@ _FIRST_FORMATS: dict[str, FileFormat] = {
     "arrayrecord": "array_record",
     "array_record": "array_record",
 }
-_FORMATS: dict[str, FileFormat] = _FIRST_FORMATS | {
+_FORMATS: dict[str, FileFormat] = _VERSION_1_FORMATS | {
     "jsonlines": "jsonl",
     "jl": "jsonl",
     "pq": "parquet",
@@ -30,7 +30,7 @@ _FORMATS: dict[str, FileFormat] = _FIRST_FORMATS | {
     "tfrecords": "tfrecord",
     "tfrec": "tfrecord",
 }
-_FIRST_EXTENSION = re.compile(r"\.(\w+?)(-\d+-of-\d+)?(\.(gz|gzip|zstd?))?$", re.IGNORECASE)
+_VERSION_1_EXTENSION = re.compile(r"\.(\w+?)(-\d+-of-\d+)?(\.(gz|gzip|zstd?))?$", re.IGNORECASE)
 _SHARD = r"([-._]?(part[-._]?)?\d+(-of-\d+)?|\.a[a-z])"
 _COMPRESSION = r"\.(gz|gzip|zstd?|xz|bz2)"
 _EXTENSION = re.compile(
@@ -45,9 +45,11 @@ _HEAD = 4096
 
 
 def format_by_name(path: str, reader_version: int) -> FileFormat | None:
-    is_first = reader_version == 1
-    match = (_FIRST_EXTENSION if is_first else _EXTENSION).search(path)
-    return (_FIRST_FORMATS if is_first else _FORMATS).get(match[1].lower()) if match else None
+    is_version_1 = reader_version == 1
+    match = (_VERSION_1_EXTENSION if is_version_1 else _EXTENSION).search(path)
+    return (
+        (_VERSION_1_FORMATS if is_version_1 else _FORMATS).get(match[1].lower()) if match else None
+    )
 
 
 def format_of(file: DataFile, reader_version: int) -> FileFormat:
@@ -55,7 +57,8 @@ def format_of(file: DataFile, reader_version: int) -> FileFormat:
         return named
     if reader_version > 1:
         return _format_by_content(file)
-    # Version 1 took any other file for text, and no run can have begun on one that is none.
+    # Version 1 read any other file as text. That failed for binary formats, so no old run depends
+    # on it, and those can be read properly.
     named = format_by_name(file.path, 2)
     is_binary = named in ("parquet", "arrow", "tfrecord") or file.path.endswith((".xz", ".bz2"))
     return named if named and is_binary else "text"

@@ -43,7 +43,7 @@ def read_lines(
 def read_long_documents(
     file: DataFile, lines: Iterable[str], encoding: str, fields: Fields, bad: BadRecords, unit: str
 ) -> Iterator[Record]:
-    """A text file's paragraphs, which blank lines part, or the whole of it. Line breaks stay."""
+    """One record for each paragraph of a text file, or for the whole file. Line breaks stay."""
     _check_fields(file, fields)
 
     def is_gap(numbered: tuple[int, str]) -> bool:
@@ -109,7 +109,7 @@ def read_json_document(
 
 
 def is_json_document(first_line: str) -> bool:
-    """Whether a file's first line with anything on it rules out one object a line."""
+    """Whether a file's first non-blank line shows that it is JSON rather than JSON Lines."""
     line = first_line.strip()
     return line in ("{", "[", "[]") or (line[:1] == "[" and line[1:].lstrip().startswith("{"))
 

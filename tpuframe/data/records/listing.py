@@ -13,11 +13,12 @@ from tpuframe import storage
 from tpuframe.data.config import DataConfig
 from tpuframe.data.records.files import HUB, DataFile, filesystem, reading, stat_file, version_of
 from tpuframe.data.records.formats import format_by_name, format_of, is_bare_shard
-from tpuframe.data.records.splits import choose_split, is_foreign
+from tpuframe.data.records.splits import choose_split, is_from_other_split
 from tpuframe.errors import DataError, suggestion
 
 logger = logging.getLogger(__name__)
 
+#: Files by their path.
 Found = dict[str, DataFile]
 
 # What people and libraries keep beside their data.
@@ -101,16 +102,18 @@ def _in_folder(folder: str, config: DataConfig, split: str | None) -> Found:
     if others := set(visible) - set(names):
         is_expected = all(_is_companion(name, relative) for name in others)
         remedy = "" if is_expected else ". To read them, name them or set data.format"
-        message = f"{folder}: leaving out {_some(others)}{remedy}"
-        _say(logging.INFO if is_expected else logging.WARNING, message)
+        message = f"{folder}: leaving out {_first_few(others)}{remedy}"
+        _log_once(logging.INFO if is_expected else logging.WARNING, message)
     if split and config.reader_version > 1:
         every, has_splits = names, "dataset_dict.json" in relative
         names, taken = choose_split(folder, every, split, has_splits=has_splits)
         if taken:
-            rest = _some(set(every) - set(names)) or "nothing"
-            _say(logging.INFO, f"{folder}: taking the {taken} split, {_some(names)}; not {rest}")
-        elif foreign := [name for name in names if is_foreign(name, split)]:
-            _say(logging.WARNING, f"{folder}: its {split} data includes {_some(foreign)}")
+            rest = _first_few(set(every) - set(names)) or "nothing"
+            _log_once(
+                logging.INFO, f"{folder}: taking the {taken} split, {_first_few(names)}; not {rest}"
+            )
+        elif foreign := [name for name in names if is_from_other_split(name, split)]:
+            _log_once(logging.WARNING, f"{folder}: its {split} data includes {_first_few(foreign)}")
     return {relative[name].path: relative[name] for name in names}
 
 
@@ -142,12 +145,12 @@ def _matches(pattern: str) -> Found:
     return {name: stat_file(name) for name in names if os.path.isfile(name)}
 
 
-def _some(names: Iterable[str]) -> str:
+def _first_few(names: Iterable[str]) -> str:
     names = sorted(names)
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     return ", ".join(names[:_NAMED]) + more
 
 
-@functools.lru_cache(maxsize=256)  # A folder is listed several times, and speaks once.
-def _say(level: int, message: str) -> None:
+@functools.lru_cache(maxsize=256)  # A run lists the same folder several times.
+def _log_once(level: int, message: str) -> None:
     logger.log(level, "%s", message)

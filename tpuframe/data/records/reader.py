@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 Paths = str | os.PathLike[str] | Sequence[str]
 
-# A file that opens with this many bad records is wrong as a whole.
+# If a file starts with this many bad records, its settings are wrong and skipping will not help.
 _MOST_BAD_AT_FIRST = 100
 
 
@@ -68,6 +68,7 @@ def read_records(
 def read_fields(
     paths: Paths, fields: Fields, config: DataConfig, bad: BadRecords | None, split: str | None
 ) -> Iterator[Record]:
+    """`read_records`, with its options gathered in `fields`."""
     names = [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else list(paths)
     bad = bad or BadRecords(config.skip_bad_records)
     is_empty = True
@@ -84,7 +85,7 @@ def read_fields(
 def find_parts(
     names: Sequence[str], config: DataConfig, split: str | None = None
 ) -> list[DataFile | str]:
-    """The files behind some names, after the names that stand for no file."""
+    """The `builtin:` and `grain:` names as they are, then the files that the others stand for."""
     named: list[DataFile | str] = [name for name in names if name.startswith((BUILTIN, GRAIN))]
     return [*named, *find_files([name for name in names if name not in named], config, split)]
 
@@ -92,6 +93,7 @@ def find_parts(
 def read_part(
     part: DataFile | str, fields: Fields, bad: BadRecords, config: DataConfig
 ) -> Iterator[Record]:
+    """The records of one result of `find_parts`."""
     try:
         yield from _records(part, fields, bad, config)
     except BadRecordError as error:
@@ -106,6 +108,8 @@ def class_names_of(file: DataFile, fields: Fields, config: DataConfig) -> ClassN
 
 
 class _FewBadRecords(BadRecords):
+    """Skips only the first bad records, to find out whether a good one follows."""
+
     def add(self, where: str, cause: object) -> None:
         self.skip = self.count < _MOST_BAD_AT_FIRST
         super().add(where, cause)
@@ -121,6 +125,7 @@ def _has_a_good_record(part: DataFile | str, fields: Fields, config: DataConfig)
 def _records(
     part: DataFile | str, fields: Fields, bad: BadRecords, config: DataConfig
 ) -> Iterator[Record]:
+    """Chooses the reader for the part's format."""
     if isinstance(part, str) and part.startswith(BUILTIN):
         return read_builtin(part, fields)
     if isinstance(part, str):

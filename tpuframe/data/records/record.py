@@ -22,7 +22,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Record(dict[str, Any]):
-    """Field values by name. `where` says where they stand, such as "a.csv, line 7"."""
+    """Field values by name. `where` is the record's location, such as "a.csv, line 7"."""
 
     __slots__ = ("own", "where")
     #: All of the record's fields as its file has them, if it was read whole.

@@ -32,7 +32,7 @@ def choose_split(folder: str, names: Sequence[str], wanted: str, *, has_splits: 
         word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])", re.IGNORECASE)
         chosen = list(filter(word.search, names))
     else:
-        # A few such words among the names of many documents are chance.
+        # If only a few of many names hold a word such as "test", they are not splits.
         if not has_splits and (len(set(found)) < 2 or 2 * len(found) < len(names)):
             return Choice(list(names), None)
         only_test = "test" in found and "validation" not in found
@@ -47,7 +47,7 @@ def choose_split(folder: str, names: Sequence[str], wanted: str, *, has_splits: 
     return Choice(chosen, wanted)
 
 
-def is_foreign(name: str, wanted: str) -> bool:
+def is_from_other_split(name: str, wanted: str) -> bool:
     """Whether a file is named as training data where held-out data is wanted, or the reverse."""
     split = split_of(name)
     return split is not None and (split == "train") != (_SPLITS.get(wanted) == "train")

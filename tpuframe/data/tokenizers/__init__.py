@@ -4,7 +4,7 @@ from tpuframe.data.tokenizers.added import with_added_tokens
 from tpuframe.data.tokenizers.base import Tokenizer
 from tpuframe.data.tokenizers.byte import ByteTokenizer
 from tpuframe.data.tokenizers.loading import load_tokenizer
-from tpuframe.data.tokenizers.losses import lost_characters
+from tpuframe.data.tokenizers.round_trip import lost_characters
 from tpuframe.data.tokenizers.subword import SentencePieceTokenizer
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What every tokenizer shares: control ids, sentinels and the saved form."""
+"""What every tokenizer shares: special tokens, sentinels and the saved form."""
 
 import abc
 import copy
@@ -20,8 +20,8 @@ FORMAT_VERSION = 2
 SENTINEL_PIECE = re.compile(r"▁?<extra_id_(\d+)>")
 
 
-class Controls(NamedTuple):
-    """The ids that frame a text. The defaults are T5's."""
+class SpecialTokenIds(NamedTuple):
+    """The special tokens that go around a text. The defaults are T5's."""
 
     pad_id: int = 0
     eos_id: int = 1
@@ -35,9 +35,16 @@ class Controls(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        """Empty for T5's. The decoder's start is the model's affair, so it is left out."""
+        """A suffix for the tokenizer's fingerprint, which is empty for T5's special tokens.
+
+        The decoder's start id belongs to the model rather than the tokenizer, so it is left out.
+        """
         framing = self._replace(start_id=0)
-        return "" if framing == Controls() else "-" + ".".join(re.findall(r"\d+", str([*framing])))
+        return (
+            ""
+            if framing == SpecialTokenIds()
+            else "-" + ".".join(re.findall(r"\d+", str([*framing])))
+        )
 
 
 class Tokenizer(abc.ABC):
@@ -68,8 +75,8 @@ class Tokenizer(abc.ABC):
         self.num_sentinels = len(sentinel_ids)
 
     @property
-    def controls(self) -> Controls:
-        return Controls(*(getattr(self, name) for name in Controls._fields))
+    def controls(self) -> SpecialTokenIds:
+        return SpecialTokenIds(*(getattr(self, name) for name in SpecialTokenIds._fields))
 
     @property
     def target_start(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from tpuframe.data.tokenizers.base import Controls
+from tpuframe.data.tokenizers.base import SpecialTokenIds
 from tpuframe.data.tokenizers.pipeline import FIRST_STAND_IN, Pipeline, added_token
 from tpuframe.data.tokenizers.subword import Piece, SentencePieceTokenizer, parse_model
 
@@ -53,7 +53,7 @@ def is_like_t5(tokenizer: SentencePieceTokenizer) -> bool:
     model = parse_model(tokenizer.model_bytes)
     trainer, own = model.trainer_spec, [p for p in model.pieces if p.type == Piece.USER_DEFINED]
     return (
-        (tokenizer.controls._replace(start_id=0), tokenizer.unk_id) == (Controls(), 2)
+        (tokenizer.controls._replace(start_id=0), tokenizer.unk_id) == (SpecialTokenIds(), 2)
         and (trainer.model_type, trainer.byte_fallback) == (trainer.UNIGRAM, False)
         and tokenizer.normalize(" a \n\tb ") == "▁a▁b"
         and not any("▁" in piece.piece[1:] for piece in model.pieces)
@@ -62,7 +62,7 @@ def is_like_t5(tokenizer: SentencePieceTokenizer) -> bool:
     )
 
 
-def template(controls: Controls, names: Mapping[int, str]) -> dict[str, Any]:
+def template(controls: SpecialTokenIds, names: Mapping[int, str]) -> dict[str, Any]:
     """The post-processor that frames a text with these control ids."""
 
     def framed(text: str) -> list[dict[str, Any]]:

@@ -8,7 +8,12 @@ from typing import Any
 from etils import epath
 
 from tpuframe import storage
-from tpuframe.data.tokenizers.base import DESCRIPTION_FILE, FORMAT_VERSION, Controls, Tokenizer
+from tpuframe.data.tokenizers.base import (
+    DESCRIPTION_FILE,
+    FORMAT_VERSION,
+    SpecialTokenIds,
+    Tokenizer,
+)
 from tpuframe.data.tokenizers.byte import ByteTokenizer
 from tpuframe.data.tokenizers.pipeline import PIPELINE_FILE, PipelineTokenizer, pipeline_tokenizer
 from tpuframe.data.tokenizers.published import SETTINGS_FILES, read_published
@@ -79,10 +84,12 @@ def _saved(folder: epath.Path, description: Mapping[str, Any]) -> Tokenizer:
     if description["format_version"] == 1:
         if is_bytes:
             return ByteTokenizer()
-        return SentencePieceTokenizer((folder / MODEL_FILE).read_bytes(), controls=Controls())
+        return SentencePieceTokenizer(
+            (folder / MODEL_FILE).read_bytes(), controls=SpecialTokenIds()
+        )
     files = {name: (folder / name).read_bytes() for name in description["files"]}
     saved = description["controls"].items()
-    controls = Controls(**{key: tuple(x) if isinstance(x, list) else x for key, x in saved})  # type: ignore[arg-type]
+    controls = SpecialTokenIds(**{key: tuple(x) if isinstance(x, list) else x for key, x in saved})  # type: ignore[arg-type]
     if description["kind"] == PipelineTokenizer.kind:
         return pipeline_tokenizer(files, controls)
     sentinels = description["sentinels"]

@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 
 from tpuframe.data.ragged import Ragged
-from tpuframe.data.tokenizers.base import SENTINEL_PIECE, Controls, Tokenizer, as_ragged
+from tpuframe.data.tokenizers.base import SENTINEL_PIECE, SpecialTokenIds, Tokenizer, as_ragged
 from tpuframe.data.tokenizers.subword import T5_SENTINELS, fingerprint_of
 from tpuframe.errors import DataError
 
@@ -38,7 +38,7 @@ class PipelineTokenizer(Tokenizer):
 
     kind = "tokenizers"
 
-    def __init__(self, files: Mapping[str, bytes], controls: Controls) -> None:
+    def __init__(self, files: Mapping[str, bytes], controls: SpecialTokenIds) -> None:
         self.files = dict(files)
         vars(self).update(controls._asdict())
         pipeline = self.pipeline()
@@ -112,13 +112,15 @@ class PipelineTokenizer(Tokenizer):
         return decoder.decode(tokens) if decoder and tokens else " ".join(tokens)
 
 
-def pipeline_tokenizer(files: Mapping[str, bytes], controls: Controls) -> PipelineTokenizer:
+def pipeline_tokenizer(files: Mapping[str, bytes], controls: SpecialTokenIds) -> PipelineTokenizer:
     """Remembers the last two, since a vocabulary of 256K takes seconds to build."""
     return _remembered(tuple(sorted(files.items())), controls)
 
 
 @lru_cache(maxsize=2)
-def _remembered(files: tuple[tuple[str, bytes], ...], controls: Controls) -> PipelineTokenizer:
+def _remembered(
+    files: tuple[tuple[str, bytes], ...], controls: SpecialTokenIds
+) -> PipelineTokenizer:
     return PipelineTokenizer(dict(files), controls)
 
 

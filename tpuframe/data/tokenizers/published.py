@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tpuframe.data.tokenizers.base import SENTINEL_PIECE, Controls, Tokenizer
+from tpuframe.data.tokenizers.base import SENTINEL_PIECE, SpecialTokenIds, Tokenizer
 from tpuframe.data.tokenizers.byte import ByteTokenizer
 from tpuframe.data.tokenizers.conversion import from_merges, from_sentencepiece, template
 from tpuframe.data.tokenizers.pipeline import (
@@ -69,7 +69,9 @@ class _Settings:
         found = self.model.get(f"{role}_token_id")
         return found[0] if isinstance(found, list) else found
 
-    def controls(self, ids: Mapping[str, int], unk_id: int, pipeline: Pipeline | None) -> Controls:
+    def controls(
+        self, ids: Mapping[str, int], unk_id: int, pipeline: Pipeline | None
+    ) -> SpecialTokenIds:
         pad, eos, bos = (self.id_of(role, ids) for role in ("pad", "eos", "bos"))
         before, after = framing(pipeline) if pipeline else ((), ())
         if eos is None and not after:
@@ -84,7 +86,7 @@ class _Settings:
             after = (eos,) if is_t5s or is_roberta or self.values.get("add_eos_token") else ()
         if (start := self.model_id("decoder_start")) is None:
             start = before[0] if before and not after else pad  # T5Gemma's starts with its BOS.
-        return Controls(pad, eos, start, before, after)
+        return SpecialTokenIds(pad, eos, start, before, after)
 
     def special_tokens(self) -> Iterator[dict[str, Any]]:
         """Each as a name and its flags."""
@@ -171,7 +173,7 @@ def _take_added(pipeline: Pipeline, settings: _Settings) -> bool:
     return bool(new)
 
 
-def _original_of(pipeline: Pipeline, content: bytes, controls: Controls) -> Tokenizer | None:
+def _original_of(pipeline: Pipeline, content: bytes, controls: SpecialTokenIds) -> Tokenizer | None:
     """The SentencePiece model, if the pipeline has the same vocabulary and adds nothing to it."""
     pieces, ids = parse_model(content).pieces, token_ids(pipeline)
     extra_ids = max(ids.values()) + 1 - len(pieces)

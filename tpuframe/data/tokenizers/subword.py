@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from tpuframe.data.ragged import Ragged
-from tpuframe.data.tokenizers.base import SENTINEL_PIECE, Controls, Tokenizer, as_ragged
+from tpuframe.data.tokenizers.base import SENTINEL_PIECE, SpecialTokenIds, Tokenizer, as_ragged
 from tpuframe.errors import DataError
 
 MODEL_FILE = "spiece.model"
@@ -29,7 +29,11 @@ class SentencePieceTokenizer(Tokenizer):
     kind = "sentencepiece"
 
     def __init__(
-        self, model_bytes: bytes, *, extra_ids: int = T5_SENTINELS, controls: Controls | None = None
+        self,
+        model_bytes: bytes,
+        *,
+        extra_ids: int = T5_SENTINELS,
+        controls: SpecialTokenIds | None = None,
     ) -> None:
         self.model_bytes = model_bytes
         self.files = {MODEL_FILE: model_bytes}
@@ -99,7 +103,7 @@ def fingerprint_of(character_map: bytes, pieces: Sequence[Sequence[Any]]) -> str
     return f"sentencepiece-{digest.hexdigest()[:16]}"
 
 
-def _own_controls(model: Any) -> Controls:
+def _own_controls(model: Any) -> SpecialTokenIds:
     """A model with no padding piece pads with its unknown one."""
     ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
     names = model.trainer_spec
@@ -109,7 +113,7 @@ def _own_controls(model: Any) -> Controls:
             "without eos_id=-1"
         )
     pad = ids.get(names.pad_piece, ids.get(names.unk_piece, eos))
-    return Controls(pad, eos, pad, (), (eos,))
+    return SpecialTokenIds(pad, eos, pad, (), (eos,))
 
 
 def _reserve(model: Any, control_ids: set[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""What the first records of a source show to be amiss, for its summary."""
+"""Looks for common mistakes in a source's first records, to warn of them in the data summary."""
 
 import json
 import re
@@ -19,9 +19,10 @@ _NAMED_CHARACTERS = 8
 _LONGEST_WRAPPED_LINE = 100
 
 
-def text_findings(
+def check_texts(
     source: Source, tokenizer: Tokenizer, config: DataConfig
 ) -> Iterator[tuple[str, str]]:
+    """Yields a label and a message for each problem that is found."""
     if field := re.search(r"\{[\w.]+\}", source.prefix):
         remedy = "to put a field into the input, use data.input_template"
         yield "hint", f"data.prefix is taken as it is, {field[0]} too; {remedy}"

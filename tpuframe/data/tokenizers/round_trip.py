@@ -1,4 +1,4 @@
-"""What a tokenizer cannot give back."""
+"""Finds the characters that are lost when a text is encoded and then decoded."""
 
 import unicodedata
 from collections import Counter
