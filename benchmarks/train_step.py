@@ -44,7 +44,7 @@ CASES = {
     "D": Case("v5e 2x4, 1 a chip, 16384/1024", base("v5e", 1, "memory", (16_384, 1024))),
     "D-long": Case("v5e 2x4, 1 a chip, 65536/1024", base("v5e", 1, "memory", (65_536, 1024))),
     "E": Case("v6e 2x4, 16 a chip, 512/114", base("v6e", 16, "speed"), 83.4e6, 5.35),
-    # The meshes are those on which the figures in docs/planning.md were compiled.
+    # The meshes are those on which the figures in docs/benchmarks.md were compiled.
     "XXL-v5e": Case("T5 1.1 XXL, v5e 16x16", "t5_1_1_xxl_v5e_256 mesh.fsdp=32 mesh.tensor=1"),
     "XXL-v5p": Case("T5 1.1 XXL, v5p 4x4x4", "t5_1_1_xxl_v5p_128 mesh.fsdp=4 mesh.tensor=1"),
 }

@@ -26,7 +26,7 @@ from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.optimizer import OptimizerConfig
 
-# How far a rough peak may be from the compiled one in the cases of docs/planning.md.
+# How far a rough peak may be from the compiled one in the cases of docs/benchmarks.md.
 ROUGH_ERROR = 0.2
 _SHARE_OF_PEAK_FLOPS = 0.5
 
