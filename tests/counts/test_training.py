@@ -34,6 +34,14 @@ def test_a_scanned_model_with_a_large_vocabulary():
     check_counts(__file__, "scanned, large vocabulary", count(lower_step("v5e", settings).lowered))
 
 
+def test_float32_gradients_gather_no_more_weights_than_compressed_ones():
+    settings = f"""{NARROW} {depth(1)} model.spec=local tpu.memory_optimization=memory
+        mesh.data=1 mesh.fsdp=8 tpu.gradient_compression="""
+    plain, compressed = (count(lower_step("v5e", settings + x).lowered) for x in ("false", "true"))
+    gathered = plain.collective_bytes_by_kind["all-gather"]
+    assert gathered == compressed.collective_bytes_by_kind["all-gather"]
+
+
 def test_repacked_fine_tuning_with_dropout():
     settings = f"""model.preset=tiny {NARROW} {depth(2)} model.dropout_rate=0.1
         tpu.tpu_version=v5e tpu.memory_optimization=speed mesh.data=8 mesh.fsdp=1"""

@@ -1,6 +1,7 @@
 """A matrix multiplication with float32 weights and a chosen type for their gradient."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def matmul(
     axes, out_dtype = "oi" if transposed else "io", jnp.dtype(out_dtype or execution.dtype)
     if x.dtype == out_dtype == jnp.dtype(execution.gradient_dtype):
         return _contract(f"...i,{axes}->...o", x, kernel, out_dtype)
-    return _product(x, kernel, axes, out_dtype, execution.gradient_dtype)
+    return _product(x, kernel, axes, _Types(out_dtype, kernel.dtype, execution.gradient_dtype))
 
 
 def _contract(equation: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike) -> jax.Array:
@@ -66,32 +67,35 @@ def _contract(equation: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike) -
     )
 
 
+class _Types(NamedTuple):
+    result: DTypeLike
+    kernel: DTypeLike
+    gradient: DTypeLike
+    """The type in which the devices sum the kernel's gradient."""
+
+
 # The compiler sums a weight's gradient over devices in the type that its matmul produces, which
 # autodiff would tie to the compute type.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
-def _product(
-    x: jax.Array, kernel: jax.Array, axes: str, out_dtype: DTypeLike, _gradient_dtype: DTypeLike
-) -> jax.Array:
-    return _contract(f"...i,{axes}->...o", x, kernel, out_dtype)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _product(x: jax.Array, kernel: jax.Array, axes: str, types: _Types) -> jax.Array:
+    return _forward(x, kernel, axes, types)[0]
 
 
 def _forward(
-    x: jax.Array, kernel: jax.Array, axes: str, out_dtype: DTypeLike, _gradient_dtype: DTypeLike
+    x: jax.Array, kernel: jax.Array, axes: str, types: _Types
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return _contract(f"...i,{axes}->...o", x, kernel, out_dtype), (x, kernel)
+    # If the backward pass rounded the kernel again, the fsdp axis would gather it again too.
+    rounded = kernel.astype(x.dtype)
+    return _contract(f"...i,{axes}->...o", x, rounded, types.result), (x, rounded)
 
 
 def _backward(
-    axes: str,
-    _out_dtype: DTypeLike,
-    gradient_dtype: DTypeLike,
-    saved: tuple[jax.Array, jax.Array],
-    dy: jax.Array,
+    axes: str, types: _Types, saved: tuple[jax.Array, jax.Array], dy: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    x, kernel = saved
+    x, rounded = saved
     dy = dy.astype(x.dtype)
-    dx = _contract(f"...o,{axes}->...i", dy, kernel, x.dtype)
-    return dx, _contract(f"...i,...o->{axes}", x, dy, gradient_dtype).astype(kernel.dtype)
+    dx = _contract(f"...o,{axes}->...i", dy, rounded, x.dtype)
+    return dx, _contract(f"...i,...o->{axes}", x, dy, types.gradient).astype(types.kernel)
 
 
 _product.defvjp(_forward, _backward)
