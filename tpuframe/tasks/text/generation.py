@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
+from jax.sharding import Mesh
 
 from tpuframe.errors import UserError
 from tpuframe.generation.inference import DEFAULT_NEW_TOKENS
@@ -16,7 +17,7 @@ from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.family import TextModel
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.mesh import arrange_mesh
-from tpuframe.tasks.resolution import Hardware, Reading, resolve
+from tpuframe.tasks.resolution import Hardware, Reading, least_split_mesh, resolve
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.optimizer import OptimizerConfig
 from tpuframe.training.weights import ModelLayout
@@ -30,8 +31,18 @@ def max_new_tokens(config: TextRunConfig) -> int:
     return config.generate.max_new_tokens or default
 
 
+def mesh_for_commands(config: TextRunConfig, devices: Sequence[jax.Device]) -> tuple[Mesh, int]:
+    """The mesh that a command reads the float32 weights onto, and its default batch size.
+
+    Training's fastest mesh may not hold them. It counts on splitting them over `data` along with
+    the optimizer's state, which a command does not do.
+    """
+    sizes, batch_size = least_split_mesh(config, Hardware.of(devices, config.tpu))
+    return arrange_mesh(config.tpu, sizes, devices), batch_size
+
+
 def placed_for_commands(config: TextRunConfig, model: TextModel) -> TextModel:
-    """A `tensor` axis that the user set stays. One that `auto` chose for training need not."""
+    """A `tensor` axis that the user set stays. One that `auto` chose need not."""
     is_set = (config.mesh.data, config.mesh.tensor) != ("auto", "auto")
     return place_for_generation(
         model, chip=config.tpu.chip, keeps_tensor=is_set, frees_original=True
@@ -49,13 +60,12 @@ def decode_inputs(config: TextRunConfig, devices: Sequence[jax.Device]) -> Decod
     config = dataclasses.replace(
         read, lora=LoraConfig(), train=TrainConfig(), optimizer=OptimizerConfig()
     )
-    placed = resolve(config, Reading.NOTHING, Hardware.of(devices, config.tpu))
-    mesh = arrange_mesh(placed.tpu, placed.mesh, devices)
+    mesh, default_batch_size = mesh_for_commands(config, devices)
     layout = ModelLayout(config.text_task(mesh).build, mesh)
     return DecodeInputs(
         placed_for_commands(config, layout.merge(layout.shapes)),
         dataclasses.replace(config.generate, max_new_tokens=max_new_tokens(config)),
-        batch_size or placed.train.global_batch_size or 0,
+        batch_size or default_batch_size,
         config.data.lengths()[0],
         compiler_options(config.tpu.xla_optimization_level, devices[0].platform),
     )

@@ -24,13 +24,12 @@ from tpuframe.models.loading import open_pretrained
 from tpuframe.models.warm_start import read_matching
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
-from tpuframe.parallel.mesh import arrange_mesh
 from tpuframe.pretrained.saved_run import open_run
 from tpuframe.tasks.config import TrainedModel
-from tpuframe.tasks.resolution import Hardware, Reading, resolve
+from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
-from tpuframe.tasks.text.generation import max_new_tokens, placed_for_commands
+from tpuframe.tasks.text.generation import max_new_tokens, mesh_for_commands, placed_for_commands
 from tpuframe.tasks.text.inheritance import with_inherited
 from tpuframe.tasks.text.job import held_out_batches
 from tpuframe.tasks.text.jobs import TextJobs
@@ -192,7 +191,7 @@ class TrainedTextModel(TrainedModel):
 
     @functools.cached_property
     def _as_stored(self) -> TextModel:
-        """The model with its float32 weights, split as in training."""
+        """The model with its float32 weights, split as far as they need to be."""
         mesh = self._mesh_and_batch_size[0]
         task = self.config.text_task(mesh)
         layout = ModelLayout(task.build, mesh)
@@ -209,8 +208,7 @@ class TrainedTextModel(TrainedModel):
         if not pod.is_leader():
             logging.getLogger("tpuframe").setLevel(logging.ERROR)
         # `__init__` has read the model and its tokenizer.
-        config = resolve(self.config, Reading.NOTHING, Hardware.of(devices, self.config.tpu))
-        return arrange_mesh(config.tpu, config.mesh, devices), config.train.global_batch_size or 0
+        return mesh_for_commands(resolve(self.config, Reading.NOTHING), devices)
 
 
 def _inherited(name: str) -> dict[str, Any]:
