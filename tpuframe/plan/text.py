@@ -104,8 +104,8 @@ def cost_lines(report: dict[str, Any], unit: str) -> dict[str, str]:
     kinds = report["collective_bytes_by_kind"].items()
     lines = {
         "Collectives": "; ".join(
-            [f"{_megabytes(report['collective_bytes'])} a {unit}"]
-            + [f"{kind} {_megabytes(size)}" for kind, size in kinds]
+            [f"{_traffic_size(report['collective_bytes'])} a {unit}"]
+            + [f"{kind} {_traffic_size(size)}" for kind, size in kinds]
         ),
         "Estimated": (
             f"compute {duration(report['compute_seconds'])}, "
@@ -157,10 +157,9 @@ def _search_text(report: dict[str, Any]) -> list[str]:
         fits = "fits" if tried["fits"] else "does not fit"
         step = duration(tried["step_seconds"]) if tried["step_seconds"] else fits
         rows += [(first, hbm_size(tried["peak_hbm_bytes"]), step), *((x, "", "") for x in rest)]
-    last = "Rough verdict" if report["rough"] else "Estimated step"
-    sections = [table(["Tried", "HBM", last], rows)] if len(rows) > 1 else []
+    sections = [table(["Tried", "HBM", "Estimated step"], rows)] if len(rows) > 1 else []
     if words := report["overrides"]:
-        best = "The best by arithmetic" if report["rough"] else "The fastest that fits"
+        best = "The fastest that fits" + " by arithmetic" * report["rough"]
         sections.append(f"{best}; add these overrides:\n" + " ".join(words))
     return sections
 
@@ -176,7 +175,9 @@ def hbm_size(size: int) -> str:
     return f"{size / GIB:,.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"
 
 
-def _megabytes(size: int) -> str:
+def _traffic_size(size: int) -> str:
+    if size < 100:
+        return f"{size} bytes"
     return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
 
 
