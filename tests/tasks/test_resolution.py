@@ -1,7 +1,11 @@
+import pathlib
+
 import jax
 import pytest
 
+from tpuframe.doctor.config_checks import check_fit
 from tpuframe.errors import ConfigError, UserError
+from tpuframe.parallel.chips import CHIPS
 from tpuframe.run import load_config
 from tpuframe.tasks.resolution import Hardware, Reading, resolve
 
@@ -29,3 +33,13 @@ def test_a_named_slice_sets_the_batch_and_the_mesh_once_and_for_all():
     assert placed.mesh.data * placed.mesh.fsdp * placed.mesh.tensor == 8
     assert resolve(placed, Reading.MODEL, hardware) == placed
     assert config.placed_on(jax.devices())[0] == placed
+
+
+def test_a_vocabulary_that_added_tokens_have_grown_is_not_read_again(tmp_path):
+    source = pathlib.Path(__file__).parents[1] / "formats/v1/run"
+    added = ",".join(f"word{number}" for number in range(10))
+    words = [f"model.pretrained={source}", f"data.added_tokens=[{added}]", f"run_dir={tmp_path}"]
+    config = load_config("finetune", [*words, "data.train=pairs.jsonl"])
+    grown = resolve(config, Reading.EVERYTHING, Hardware(1, CHIPS["v5e"]))
+    assert grown.model.vocab_size > resolve(config, Reading.MODEL).model.vocab_size
+    assert "roughly" in check_fit(grown, 1, CHIPS["v5e"])
