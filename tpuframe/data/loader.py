@@ -92,7 +92,7 @@ class TrainingBatches:
         self._shard_rows = size = global_batch_size // self._num_shards
         # A shard on the edge between two hosts is run by both, and each keeps its own rows.
         self._shards = range(own.start // size, -(-own.stop // size))
-        # The first slice is of the global batch, and the second of the rows that the first selects.
+        # Of the global batch, this host generates its shards' rows. Of those, it keeps its own.
         self._generated_rows = slice(self._shards.start * size, self._shards.stop * size)
         self._own_rows = slice(
             own.start - self._generated_rows.start, own.stop - self._generated_rows.start

@@ -82,8 +82,9 @@ def make_rows(examples: Examples, groups: Sequence[FeatureGroup], *, pack: bool)
 def _first_fit(sizes: np.ndarray, row_lengths: Sequence[int]) -> np.ndarray:
     """The row of each example, given their [examples, groups] sizes. It must fit in every group."""
 
-    # One integer holds a row's free positions, in 32 bits for each group, under a guard bit.
-    # Subtracting an example's sizes clears a guard bit exactly where the example does not fit.
+    # To test all groups with one subtraction, one integer holds a row's free positions. Each group
+    # has 32 bits of it, and the highest is a guard that starts at 1. Subtracting an example's sizes
+    # borrows from a guard, and so clears it, exactly in the groups where the example does not fit.
     def as_integer(counts: Sequence[int]) -> int:
         return sum(count << (32 * group) for group, count in enumerate(counts))
 

@@ -40,7 +40,7 @@ class FileJob:
     """Reports on the records that this run has processed."""
 
     def results(self) -> Iterator[tuple[Row, Any, Row]]:
-        """Each record's two parts and its new fields, as they become known."""
+        """For each record: its own fields, what `process` was given of it, and its new fields."""
         for first, chunk in self._chunks(self._opened(), 0):
             found = self.process([item for _, item in chunk], first)
             for (own, item), new in zip(chunk, found, strict=True):
@@ -137,6 +137,7 @@ def _stoppable(out: str) -> Iterator[Callable[[], None]]:
 
 
 def _after(position: Position, records: Iterable[tuple[Row, Any]]) -> Position:
+    """`position` moved past `records`: their count, and the running checksum of their fields."""
     count, checksum = position
     for own, _ in records:
         count, checksum = count + 1, zlib.crc32(json_line(own).encode(), checksum)

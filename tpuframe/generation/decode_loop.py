@@ -122,9 +122,10 @@ def decode(
     """Steps until every queued input has a slot or, for the last queue, until all have ended.
 
     It stops early if an output has filled the cache. The second result is the new `queue.taken`.
+    `kernels` are transposed weight matrices, which only a single CPU device uses; else it is empty.
     """
     search = shapes.search
-    queued = (queue.input_indices >= 0).reshape(len(queue.taken), -1).sum(axis=1)
+    queued = (queue.input_indices >= 0).reshape(len(queue.taken), -1).sum(axis=1)  # [shards]
 
     def should_continue(loop: _LoopState) -> jax.Array:
         searches = loop.refill_state.searches

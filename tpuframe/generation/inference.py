@@ -141,7 +141,8 @@ def _decode_all(
         input_indices[: len(indices)] = np.add(indices, first_index)
         queue = Queue(encoded, input_indices[row_order], np.zeros(runner.shards, np.int32))  # type: ignore[arg-type]
         unqueued -= len(indices)
-        values: Any = np.uint32(seed), np.int32(limit), np.bool_(not unqueued)
+        is_last_queue = np.bool_(not unqueued)
+        values: Any = np.uint32(seed), np.int32(limit), is_last_queue
 
         # The cache may start short. When an output fills it, the loop returns and it is enlarged.
         cache_is_full = True

@@ -136,9 +136,10 @@ class Search:
         # Take enough candidates that `beams` of them go on, however many stop.
         candidates = (1 + len(self.stop_ids)) * beams
         per_beam = min(candidates, vocab_size)
-        top, tokens = jax.vmap(lambda scores: top_k(scores, per_beam))(logits)
+        top, tokens = jax.vmap(lambda scores: top_k(scores, per_beam))(logits)  # [beams, per_beam]
         totals = top + log_normalisers + state.log_probs[:, None]
         log_probs, ranked = jax.lax.top_k(totals.ravel(), min(candidates, totals.size))
+        # Each is [candidates], best first. A candidate is a parent beam and the id that extends it.
         parents, tokens = ranked // per_beam, tokens.ravel()[ranked]
         ids, length = self._appended(state.ids[parents], tokens, state.position), state.position + 1
 

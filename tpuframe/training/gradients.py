@@ -13,7 +13,10 @@ from tpuframe.training.task import Loss
 from tpuframe.training.weights import Arrays
 
 SumFunction = Callable[[Arrays, Any, jax.Array], tuple["Sums", Arrays]]
-"""(buffers, batch, key) to the batch's sums and the buffers after it."""
+"""(buffers, batch, key) to the batch's sums and the buffers after it.
+
+Buffers are the model's arrays that the optimizer leaves alone, such as frozen weights.
+"""
 
 
 class Sums(NamedTuple):

@@ -59,6 +59,7 @@ class TrainProgram:
     ) -> None:
         self.task, self.optimizer, self.mesh, self.tpu = task, optimizer, mesh, tpu
         self._microbatches, self._seed = microbatches, seed
+        # A sparse task has embedding tables, whose rows it reads and updates outside optax.
         self._is_sparse = hasattr(task, "apply_gradients")
         if self._is_sparse != hasattr(task, "lookup"):
             raise UserError("a task with embedding tables needs both lookup and apply_gradients.")
@@ -151,10 +152,12 @@ class TrainProgram:
         return names
 
     def _initial_rest(self, weights: Arrays) -> State:
+        """The "rest" is all of the state except the model."""
         counters = {name: jnp.zeros((), jnp.int32) for name in _COUNTERS}
         return {"optimizer": self.optimizer.init(weights), "counters": counters}
 
     def _describe_state(self, shard_over_data: bool) -> State:
+        """The state as sharded `ShapeDtypeStruct`s. It also traces `_rest`, for `initial_state`."""
         model = dict(self.layout.shapes)
         for name in self.trainable if shard_over_data else ():
             spec = spread(model[name].sharding.spec, "data", model[name].shape, self.mesh)
@@ -178,6 +181,7 @@ class TrainProgram:
         optimizer, trainable = self.optimizer, set(self.trainable)
 
         def kind(name: str) -> Hashable | None:
+            """What the weights of one stack must have in common. None keeps a weight apart."""
             variable, used = self.layout.variables[name], self.layout.shapes[name]
             # Another optimizer may go by a weight's name, shape or norm, so it gets each layer's.
             is_foreign = name in trainable and not isinstance(optimizer, StackingOptimizer)
@@ -217,6 +221,7 @@ class TrainProgram:
         return checked_loss(self.task.loss(model, batch, key))
 
     def _lookup(self, arrays: Arrays, batch: Any) -> Any:
+        """The "activations": what a sparse task reads from its tables. None for any other task."""
         task: Any = self.task
         with jax.named_scope("embedding"):
             return task.lookup(self._merge(arrays), batch) if self._is_sparse else None
@@ -229,10 +234,13 @@ class TrainProgram:
         return self._loss(model, batch, self._lookup(arrays, batch), None)
 
     def _sum_function(self, params: Arrays, activations: Any) -> SumFunction:
+        """Its gradients are a pair: dense ones of `params`, and sparse ones of `activations`."""
+
         @remembering_stacks()
         def objective(inputs: Any, buffers: Arrays, batch: Any, key: jax.Array) -> Any:
-            model = self._merge(buffers | inputs[0])
-            loss = self._loss(model, batch, inputs[1], key)
+            weights, looked_up = inputs
+            model = self._merge(buffers | weights)
+            loss = self._loss(model, batch, looked_up, key)
             after = self._arrays(model) if buffers else {}
             return loss.total, (loss, {name: after[name] for name in buffers})
 

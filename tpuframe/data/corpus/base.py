@@ -15,7 +15,7 @@ Fetched = Any
 
 @dataclass(frozen=True)
 class Documents:
-    """Tokenised records."""
+    """Tokenised records of any kind: pairs as well as running text."""
 
     #: For each field of the objective, one sequence of token ids for each record, without EOS.
     fields: Sequences

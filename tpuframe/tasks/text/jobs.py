@@ -28,7 +28,10 @@ _TARGET_KEYS = ("target_field", "target_template", "target_length")
 
 @dataclasses.dataclass(frozen=True)
 class TextJobs:
-    """Makes one job. `load` starts the devices, which nothing needs until the job runs."""
+    """Each public method makes a job, and an instance serves only one, whose warnings it counts.
+
+    `load` starts the devices, which nothing needs until the job runs.
+    """
 
     data: DataConfig
     tokenizer: Tokenizer
@@ -40,10 +43,12 @@ class TextJobs:
     def generate(
         self, texts: Sequence[str], file: str | None, limit: int, n_best: int | None, with_ids: bool
     ) -> FileJob:
+        """Outputs of up to `limit` ids, for `texts` and then for the records of `file`."""
+
         def process(pairs: list[Pair], first: int) -> Iterable[Row]:
-            model, text = self.load()
+            model, generator = self.load()
             options = {"n_best": n_best, "first_index": first}
-            for found in text.generate(model, self._inputs(pairs), limit, **options):
+            for found in generator.generate(model, self._inputs(pairs), limit, **options):
                 ids = found[0].ids if n_best else found
                 if len(ids) == limit and ids[-1] not in stop_ids(model):
                     self._warnings[f"outputs stop at --max-new-tokens {limit}"] += 1
@@ -54,10 +59,10 @@ class TextJobs:
                 yield row | ({"output_ids": ids} if with_ids else {})
 
         def settings() -> Row:
-            text = self.load()[1]
-            chosen = dataclasses.replace(text.settings, max_new_tokens=limit)
+            generator = self.load()[1]
+            chosen = dataclasses.replace(generator.settings, max_new_tokens=limit)
             return {f"generate.{key}": x for key, x in chosen.to_mapping().items()} | {
-                "seed": text.seed if chosen.samples else None,
+                "seed": generator.seed if chosen.samples else None,
                 "--n-best": n_best,
                 "--json": with_ids,
             }
@@ -71,12 +76,14 @@ class TextJobs:
 
     def score(self, file: str) -> FileJob:
         def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
-            model, text = self.load()
+            model, generator = self.load()
             several = sum(len(pair.references) > 1 for pair in pairs)
             self._warnings["records have several targets; log_prob is the first one's"] += several
             targets = self._targets([(pair.where, pair.references[0]) for pair in pairs])
             ids = list(zip(self._inputs(pairs), targets, strict=True))
-            found = scoring.target_log_probs(model, ids, text.batch_size, text.compiler_options)
+            found = scoring.target_log_probs(
+                model, ids, generator.batch_size, generator.compiler_options
+            )
             return ({"log_prob": x} for x in found.tolist())
 
         pairs = read_pairs(file, self.data, targets=True)
@@ -91,9 +98,13 @@ class TextJobs:
                 raise UserError(f"--choices: {both} are the same to the tokenizer; change one.")
 
         def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
-            model, text = self.load()
+            model, generator = self.load()
             found = scoring.choice_log_probs(
-                model, self._inputs(pairs), targets, text.batch_size, text.compiler_options
+                model,
+                self._inputs(pairs),
+                targets,
+                generator.batch_size,
+                generator.compiler_options,
             )
             return ({"choice": choices[x.argmax()], "log_probs": x.tolist()} for x in found)
 
@@ -103,9 +114,9 @@ class TextJobs:
 
     def embed(self, file: str, pool: str) -> FileJob:
         def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
-            model, text = self.load()
+            model, generator = self.load()
             found = scoring.embeddings(
-                model, self._inputs(pairs), pool, text.batch_size, text.compiler_options
+                model, self._inputs(pairs), pool, generator.batch_size, generator.compiler_options
             )
             return ({"embedding": x} for x in found)
 
@@ -126,7 +137,7 @@ class TextJobs:
             return list(process(pairs, first))
 
         def finish() -> None:
-            for message, count in (+self._warnings).items():
+            for message, count in (+self._warnings).items():  # `+` drops the counts of 0.
                 logger.warning("%d of %d %s", count, processed, message)
 
         def every_setting() -> Row:

@@ -65,9 +65,11 @@ class TextTask:
         return self.config.training_flops(*self.objective.stack_lengths(lengths))
 
     def loss(self, model: Any, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
+        """Sums over a batch of [rows, length] features. `key` is None in evaluation."""
         segment_ids = [batch[group.segment_ids] for group in self.groups]
         example_ids = batch.get("example_ids")
-        # Only repacked batches state a limit. Elsewhere, an example may be a single position.
+        # A repacked batch's `example_ids` is [rows, the most examples in a row]. In any other
+        # batch, a row may hold as many examples as its shortest group has positions.
         bounds = segment_ids if example_ids is None else [example_ids]
         context = LossContext(
             dropout_key=key,

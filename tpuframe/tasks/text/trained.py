@@ -91,8 +91,8 @@ class TrainedTextModel(TrainedModel):
             metrics = self._cross_entropy(examples)
         if not examples:
             return metrics, ""
-        model, text = self._loaded
-        scores, samples = text.score(model, [examples], self.config.eval)
+        model, generator = self._loaded
+        scores, samples = generator.score(model, [examples], self.config.eval)
         metrics |= scores
         if 0 < (scored := len(scored_examples(examples, self.config.eval))) < len(examples):
             metrics["scored_examples"] = scored
@@ -130,9 +130,10 @@ class TrainedTextModel(TrainedModel):
             raise ConfigError([(f"data.{key}", why) for key, why in error.problems]) from None
 
     def _cross_entropy(self, examples: Sequence[EvalExample]) -> dict[str, float]:
-        model, text = self._loaded
+        model, generator = self._loaded
         pairs = [(example.input_ids, example.target_ids) for example in examples]
-        total = -float(target_log_probs(model, pairs, text.batch_size, text.compiler_options).sum())
+        log_probs = target_log_probs(model, pairs, generator.batch_size, generator.compiler_options)
+        total = -float(log_probs.sum())
         tokens = sum(len(example.target_ids) for example in examples)
         return {"loss": total / tokens, "examples": len(examples), "tokens": tokens}
 
@@ -167,6 +168,7 @@ class TrainedTextModel(TrainedModel):
 
     @property
     def _pair_data(self) -> DataConfig:
+        """How a command reads records: as pairs, whatever the model's own objective was."""
         own = self.config.data
         return dataclasses.replace(
             own,
