@@ -19,6 +19,14 @@ from tpuframe.parallel.mesh_config import AXES
 from tpuframe.run import RunConfig
 
 
+class _Memory(str):
+    """A memory that equals its kind: for a device of our own, JAX compares the one to the other."""
+
+    @property
+    def kind(self) -> str:
+        return str(self)
+
+
 @dataclasses.dataclass(frozen=True)
 class AbsentDevice:
     """What JAX reads of a device to lay out a mesh, trace a program and lower it."""
@@ -31,10 +39,15 @@ class AbsentDevice:
     core_on_chip: int = 0
     process_index: int = 0
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("client", "default_memory", "addressable_memories"):
-            raise AttributeError(name)
-        return getattr(jax.devices("cpu")[0], name)
+    @property
+    def client(self) -> Any:
+        return jax.devices("cpu")[0].client
+
+    def default_memory(self) -> _Memory:
+        return _Memory(jax.devices("cpu")[0].default_memory().kind)
+
+    def addressable_memories(self) -> list[_Memory]:
+        return [_Memory(memory.kind) for memory in jax.devices("cpu")[0].addressable_memories()]
 
 
 def absent_devices(chip: Chip, count: int) -> list[Any]:

@@ -10,9 +10,6 @@ import sys
 import jax
 import numpy as np
 from jax.extend import backend
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
-from jaxlib import xla_client
 
 
 def main(folder: pathlib.Path, devices: int) -> None:
@@ -22,9 +19,7 @@ def main(folder: pathlib.Path, devices: int) -> None:
     options = backend.get_compile_options(1, devices, np.arange(devices)[None])
     debug = options.executable_build_options.debug_options
     debug.xla_dump_to, debug.xla_dump_hlo_pass_re = str(folder), "spmd-partitioning"
-    with mlir.make_ir_context():
-        module = ir.Module.parse((folder / "program.mlir").read_bytes())
-        client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
+    client.compile_and_load((folder / "program.mlir").read_bytes(), client.devices(), options)
 
 
 if __name__ == "__main__":
