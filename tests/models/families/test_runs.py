@@ -2,7 +2,9 @@
 
 import copy
 import json
+import math
 import pathlib
+import re
 
 import jax
 import numpy as np
@@ -93,16 +95,17 @@ def test_a_sharded_step_lowers_for_a_tpu(preset):
     assert kernels(lower_step("v5e", words).lowered)
 
 
-def test_the_default_loss_never_holds_whole_logits():
+def test_the_default_loss_holds_at_most_512_mib_of_logits():
     sizes = {"num_encoder_layers": 1, "num_decoder_layers": 1}
     task = TextTask(ModelConfig.from_mapping({"preset": "t5gemma-s-s", **sizes}).architecture())
     layout = ModelLayout(task.build, one_device_mesh(jax.devices()[0]))
     keys = [key for group in task.groups for key in group.dtypes]
-    batch = dict.fromkeys(keys, jax.ShapeDtypeStruct((2, 72), np.int32))
+    batch = dict.fromkeys(keys, jax.ShapeDtypeStruct((16, 200), np.int32))
 
     def loss(weights, batch):
         return task.loss(layout.merge(weights), batch, None).total
 
     program = str(jax.make_jaxpr(jax.grad(loss))(layout.shapes, batch))
-    assert "[2,9,256000]" in program
-    assert "[2,72,256000]" not in program and "[8,2,9,256000]" not in program
+    leading = re.findall(r"\[([\d,]+),256000\]", program)
+    tokens = max(math.prod(map(int, sizes.split(","))) for sizes in leading)
+    assert 256 < tokens <= 2**29 // (4 * 256000)
