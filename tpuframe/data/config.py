@@ -33,6 +33,8 @@ class SourceConfig(Section):
     target_template: str | None = None
     name: str | None = None
     split: str | None = None
+    chosen_field: str | None = None
+    rejected_field: str | None = None
 
     def problems(self) -> Iterator[tuple[str, str]]:
         yield from _template_problems(self)
@@ -97,6 +99,8 @@ class DataConfig(Section):
     added_tokens: tuple[str, ...] = ()
     repack: bool = True
     reader_version: Literal[1, 2] = 2
+    chosen_field: str = "chosen"
+    rejected_field: str = "rejected"
 
     @property
     def has_eval(self) -> bool:

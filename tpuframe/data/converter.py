@@ -44,6 +44,8 @@ class FeatureConverter(abc.ABC):
     #: For a part of a `mixture`: its share of the rows, and a text that precedes `data.prefix`.
     share: float = 1.0
     tag: str = ""
+    #: Why `features` may leave an example out, for the messages that count such examples.
+    left_out_because: ClassVar[str] = "the objective makes no features of them"
 
     def __init__(self, data: DataConfig) -> None:
         self.data = data

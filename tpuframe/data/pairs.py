@@ -28,7 +28,11 @@ def fields_of(fields: Sequence[Field], templates: Mapping[str, Template]) -> Fie
     targets = [templates[field.name] for field in fields if field.role == "target"]
     listed = [x.only_field for x in targets if x.only_field]
     listed = [name for name in listed if sum(name in templates[f.name].fields for f in fields) == 1]
-    return Fields(tuple(dict.fromkeys(used)), listed=tuple(listed), is_pair=bool(targets))
+    wanted = Fields(tuple(dict.fromkeys(used)), listed=tuple(listed), is_pair=bool(targets))
+    keys = [f"data.{name}_field" for name, _ in fields if hasattr(DataConfig, f"{name}_field")]
+    if all(key in wanted.config_keys for key in keys):
+        return wanted
+    return replace(wanted, config_keys=" or ".join(keys))
 
 
 def read_pairs(paths: Paths, config: DataConfig, *, targets: bool = False) -> Iterator[Pair]:

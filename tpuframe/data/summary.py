@@ -49,7 +49,11 @@ def _facts(
     yield "tokens", show(totals["tokens"])
     yield "unknown", f"{_rate(totals['unknown'], totals['tokens'])} of tokens"
     yield "examples", f"{estimate(len(examples))} an epoch"
-    rate = _rate(truncated, len(next(iter(sequences.values()))))
+    made = len(next(iter(sequences.values())))
+    if (left_out := made - len(examples)) > 0:
+        reason = stream.maker.converter.left_out_because
+        yield "left out", f"{estimate(left_out)} ({_rate(left_out, made)}), because {reason}"
+    rate = _rate(truncated, made)
     yield "truncated", f"{estimate(truncated) if truncated else 0} ({rate})"
     if packing:
         yield _filling(stream, packs)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from tpuframe.config import Section
 from tpuframe.data.converter import FeatureConverter
 from tpuframe.data.features import DOCUMENT_FIELDS, PAIR_FIELDS, Sequences
 from tpuframe.data.features import FeatureGroup as FeatureGroup
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
     from tpuframe.training.task import Loss
 
 
+class ObjectiveSettings(Section):
+    """A top-level section of the config, such as `dpo`, that only one objective reads."""
+
+
 class Objective(FeatureConverter):
     """What a run learns: the fields of a record, the features of a batch, and the loss.
 
@@ -28,6 +33,10 @@ class Objective(FeatureConverter):
     """
 
     fields: ClassVar[tuple[Field, ...]] = PAIR_FIELDS
+    #: The name of this objective's own section of the config, if it has one.
+    section: ClassVar[str | None] = None
+    #: That section. Only the objective that computes the loss has it, not those of input workers.
+    settings: Any = None
 
     def feature_groups(self, input_length: int, target_length: int) -> tuple[FeatureGroup, ...]:
         return (

@@ -23,7 +23,7 @@ from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import Pretrained, fastest_spec
 from tpuframe.models.loading import from_run, open_pretrained
 from tpuframe.models.registry import family_of
-from tpuframe.objectives import Objective
+from tpuframe.objectives.base import Objective, ObjectiveSettings
 from tpuframe.parallel.chips import Chip
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.memory import MemoryConfig, Work
@@ -51,6 +51,16 @@ class TextRunConfig(RunConfig):
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     generate: GenerationConfig = dataclasses.field(default_factory=GenerationConfig)
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+
+    def checks(self) -> list[Iterator[Problem]]:
+        return [*super().checks(), self._unread_sections()]
+
+    def _unread_sections(self) -> Iterator[Problem]:
+        used = self.objective.section
+        for name, section in self.objective_sections().items():
+            if name != used and section != type(section)():
+                unread = f"data.objective={self.data.objective} does not read this section"
+                yield name, f"{unread}; remove it, or set data.objective={name}."
 
     def problems(self) -> Iterator[Problem]:
         if self.data.tokenizer is None and self.model.pretrained is None:
@@ -150,7 +160,14 @@ class TextRunConfig(RunConfig):
 
     @property
     def objective(self) -> Objective:
-        return typing.cast(Objective, self.data.converter())
+        objective = typing.cast(Objective, self.data.converter())
+        if objective.section:
+            objective.settings = getattr(self, objective.section)
+        return objective
+
+    def objective_sections(self) -> dict[str, ObjectiveSettings]:
+        """The sections that belong to one objective each, by name."""
+        return {name: x for name, x in vars(self).items() if isinstance(x, ObjectiveSettings)}
 
     def job(self, context: JobContext) -> Job:
         return job.text_job(self, context)

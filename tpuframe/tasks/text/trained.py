@@ -42,7 +42,8 @@ from tpuframe.training.weights import ModelLayout
 # A pair is cut here, with a warning, when nothing else sets its length.
 _LONGEST = 4096
 # What a run hands on: how it read data and computed, but not where it ran.
-_INHERITED_SECTIONS = ("seed", "data", "eval", "memory")
+_OBJECTIVE_SECTIONS = tuple(TextRunConfig().objective_sections())
+_INHERITED_SECTIONS = ("seed", "data", "eval", "memory", *_OBJECTIVE_SECTIONS)
 _INHERITED_TPU_KEYS = ("mixed_precision", "batch_size_per_core", "memory_optimization")
 
 
@@ -66,7 +67,9 @@ class TrainedTextModel(TrainedModel):
         # Checked apart from the mesh, since any batch size will do where rows can be padded.
         self._train = _TrainSection.from_mapping({"train": given.pop("train", None)}).train
         values = merge(merge(_inherited(name), given), {"model": {"pretrained": name}})
-        # Only `evaluate` needs a user's own objective, whose module may not be at hand.
+        # Only `evaluate` needs the objective's own section, or a user's own objective, whose module
+        # may not be at hand.
+        self._sections = {x: values.pop(x) for x in _OBJECTIVE_SECTIONS if x in values}
         self._objective = str(values["data"].get("objective", DataConfig.objective))
         if is_import_path(self._objective):
             values["data"]["objective"] = "seq2seq"
@@ -85,8 +88,9 @@ class TrainedTextModel(TrainedModel):
         data = self._eval_data(file)
         held_out = EvalBatches(data, self.tokenizer, batch_size=1)
         examples = held_out.examples()
-        if dataclasses.replace(self.config, data=data).objective.has_own_loss:
-            metrics = self._objectives_loss(data) | {"examples": held_out.num_examples}
+        config = dataclasses.replace(self.config, data=data, **self._sections)
+        if config.objective.has_own_loss:
+            metrics = self._objectives_loss(config) | {"examples": held_out.num_examples}
         else:
             metrics = self._cross_entropy(examples)
         if not examples:
@@ -137,9 +141,8 @@ class TrainedTextModel(TrainedModel):
         tokens = sum(len(example.target_ids) for example in examples)
         return {"loss": total / tokens, "examples": len(examples), "tokens": tokens}
 
-    def _objectives_loss(self, data: DataConfig) -> dict[str, float]:
+    def _objectives_loss(self, config: TextRunConfig) -> dict[str, float]:
         """The loss and its metrics, found by a trainer just as in a run's evaluation."""
-        config = dataclasses.replace(self.config, data=data)
         mesh, batch_size = self._mesh_and_batch_size
         task, context = config.text_task(mesh), config.context(mesh, batch_size)
         trainer = Trainer(
@@ -150,7 +153,8 @@ class TrainedTextModel(TrainedModel):
             memory=config.memory,
             axis_rules=config.mesh.rules,
         )
-        return trainer.evaluate(held_out_batches(data, task, self.tokenizer, batch_size, context))
+        held_out = held_out_batches(config.data, task, self.tokenizer, batch_size, context)
+        return trainer.evaluate(held_out)
 
     def _check_has_decoder(self) -> None:
         if getattr(self._source.config, "num_decoder_layers", 1) == 0:
