@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metrics",
         metavar="NAMES",
-        help="score generated text too, from 0 to 100: exact_match, f1, bleu, chrf, rouge_1, "
-        "rouge_2, rouge_l or rouge_lsum, with commas between them",
+        help="score generated text too, from 0 to 100: exact_match, exact_match_squad, f1, bleu, "
+        "bleu_zh, chrf, rouge_1, rouge_lsum_stemmed and others, with commas between them",
     )
     parser.add_argument("--samples", metavar="N", help="show N outputs on stderr")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

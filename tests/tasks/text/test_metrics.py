@@ -10,6 +10,7 @@ from tpuframe.tasks.text.metrics import (
     chrf,
     exact_match,
     f1,
+    missing_package,
     rouge_1,
     rouge_l,
 )
@@ -45,8 +46,15 @@ def test_rouge_equals_rouge_score_with_several_references():
         return " ".join(rng.choices(words, k=rng.randrange(14)))
 
     pairs = [(text(), [text() for _ in range(rng.randint(1, 3))]) for _ in range(300)]
-    found = [METRICS[f"rouge_{x}"](*zip(*pairs, strict=True)) for x in (1, 2, "lsum")]
-    assert found == pytest.approx([27.882297064382, 10.515711850937, 25.086455346054])
+    found = [METRICS[f"rouge_{x}"](*zip(*pairs, strict=True)) for x in (1, 2)]
+    assert found == pytest.approx([27.882297064382, 10.515711850937])
+    outputs, references = zip(*pairs, strict=True)
+    # With no full stops, only the line breaks end sentences.
+    lines = (
+        [x.replace(".", "") for x in outputs],
+        [[x.replace(".", "") for x in r] for r in references],
+    )
+    assert METRICS["rouge_lsum"](*lines) == pytest.approx(25.086455346054)
     scorer = RougeScorer(["rougeL"])
     best = [scorer.score_multi(wanted, output)["rougeL"].fmeasure for output, wanted in pairs]
     assert rouge_l(*zip(*pairs, strict=True)) == pytest.approx(100 * sum(best) / len(best))
@@ -61,7 +69,8 @@ def test_f1_drops_articles_and_punctuation_and_takes_the_best_reference():
 
 def test_outputs_may_differ_in_their_number_of_references():
     outputs, references = ["a b c d", "e f g h i"], [["x y", "z", "a b c d"], "e f g h i"]
-    assert [score(outputs, references) for score in METRICS.values()] == pytest.approx([100] * 8)
+    for name in METRICS.keys() - set(filter(missing_package, METRICS)):
+        assert METRICS[name](outputs, references) == pytest.approx(100), name
 
 
 def test_bleu_pools_the_corpus_and_penalises_brevity():

@@ -1,22 +1,35 @@
-"""Scores generated text against references. Every metric runs from 0 to 100."""
+"""Scores generated text against references. Every metric runs from 0 to 100.
+
+Each variant of a metric has a name of its own, so a logged figure says how it was computed.
+"""
 
 import functools
 import itertools
 import re
 import statistics
 import string
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
+
+from tpuframe.tasks.text.rouge import rouge
 
 Texts = Sequence[str]
 References = Sequence[str | Texts]
 """For each output, one text or several."""
 Metric = Callable[[Texts, References], float]
 
+BLEU_TOKENIZERS = {
+    "bleu": "13a",
+    "bleu_intl": "intl",
+    "bleu_zh": "zh",
+    "bleu_ja_mecab": "ja-mecab",
+    "bleu_ko_mecab": "ko-mecab",
+    "bleu_char": "char",
+    "bleu_none": "none",
+}
+"""sacrebleu's name for the tokenizer of each BLEU metric."""
+
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_LETTERLIKE_SIGNS = re.compile("[\x80-\xbf\u2070-\u24ff]")  # Such as ², ª and ½.
-_ACCENTED_LATIN = re.compile("[\xc0-\u036f\u1e00-\u1eff\ufb00-\ufb06]")
 
 
 def _mean_of_best(score: Callable[[str, str], float]) -> Metric:
@@ -24,7 +37,7 @@ def _mean_of_best(score: Callable[[str, str], float]) -> Metric:
 
     @functools.wraps(score)
     def metric(outputs: Texts, references: References) -> float:
-        pairs = zip(outputs, _listed(references), strict=True)
+        pairs = zip(outputs, listed(references), strict=True)
         return 100 * statistics.fmean(max(score(x, y) for y in wanted) for x, wanted in pairs)
 
     return metric
@@ -36,23 +49,24 @@ def exact_match(output: str, reference: str) -> float:
     return output.strip() == reference.strip()
 
 
-@_mean_of_best
-def f1(output: str, reference: str) -> float:
-    """SQuAD's: shared words, without case, ASCII punctuation and English articles."""
-    a, b = (
-        re.sub(r"\b(an?|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
-        for text in (output, reference)
-    )
-    shared = (Counter(a) & Counter(b)).total()
-    return 2 * shared / (len(a) + len(b)) if a or b else 1
+def exact_match_squad(outputs: Texts, references: References) -> float:
+    """SQuAD's exact match: equal without case, ASCII punctuation and English articles."""
+    are_equal = _mean_of_best(lambda a, b: _squad_words(a) == _squad_words(b))
+    return are_equal(outputs, _squad_answers(references))
 
 
-def bleu(outputs: Texts, references: References) -> float:
-    """Corpus BLEU with sacrebleu's defaults."""
+def f1(outputs: Texts, references: References) -> float:
+    """SQuAD's F1 of shared words, without case, ASCII punctuation and English articles."""
+    return _mean_of_best(_squad_f1)(outputs, _squad_answers(references))
+
+
+def bleu(outputs: Texts, references: References, tokenizer: str = "13a") -> float:
+    """Corpus BLEU from sacrebleu, with one of its tokenizers."""
     import sacrebleu
 
     # `force` only silences a warning about text that looks tokenised.
-    return sacrebleu.BLEU(force=True).corpus_score(outputs, _streams(references)).score
+    scorer = sacrebleu.BLEU(force=True, tokenize=tokenizer)
+    return scorer.corpus_score(outputs, _streams(references)).score
 
 
 def chrf(outputs: Texts, references: References) -> float:
@@ -62,61 +76,67 @@ def chrf(outputs: Texts, references: References) -> float:
     return sacrebleu.CHRF().corpus_score(outputs, _streams(references)).score
 
 
-@_mean_of_best
-def rouge_1(output: str, reference: str) -> float:
-    """The F1 of shared words."""
-    return _rouge("rouge1", output, reference)
+def _rouge(kind: str, *, stemmed: bool = False) -> Metric:
+    return _mean_of_best(functools.partial(rouge, kind, stemmed=stemmed))
 
 
-@_mean_of_best
-def rouge_2(output: str, reference: str) -> float:
-    """The F1 of shared pairs of consecutive words."""
-    return _rouge("rouge2", output, reference)
-
-
-@_mean_of_best
-def rouge_l(output: str, reference: str) -> float:
-    """The F1 of the longest common subsequence of words."""
-    return _rouge("rougeL", output, reference)
-
-
-@_mean_of_best
-def rouge_lsum(output: str, reference: str) -> float:
-    """ROUGE-L for summaries, in which each line is a sentence."""
-    return _rouge("rougeLsum", output, reference)
-
+rouge_1 = _rouge("rouge1")
+"""The F1 of shared words."""
+rouge_2 = _rouge("rouge2")
+"""The F1 of shared pairs of consecutive words."""
+rouge_l = _rouge("rougeL")
+"""The F1 of the longest common subsequence of words."""
+rouge_lsum = _rouge("rougeLsum")
+"""ROUGE-L for summaries, which matches sentences in any order."""
 
 METRICS: dict[str, Metric] = {
-    metric.__name__: metric
-    for metric in (exact_match, f1, bleu, chrf, rouge_1, rouge_2, rouge_l, rouge_lsum)
+    "exact_match": exact_match,
+    "exact_match_squad": exact_match_squad,
+    "f1": f1,
+    **{name: functools.partial(bleu, tokenizer=x) for name, x in BLEU_TOKENIZERS.items()},
+    "chrf": chrf,
+    "rouge_1": rouge_1,
+    "rouge_2": rouge_2,
+    "rouge_l": rouge_l,
+    "rouge_lsum": rouge_lsum,
+    **{
+        f"rouge_{kind.lower()}_stemmed": _rouge(f"rouge{kind}", stemmed=True)
+        for kind in ("1", "2", "L", "Lsum")
+    },
 }
 
 
-class _RougeTokenizer:
-    """Splits text as rouge_score does, but keeps the words that it would drop altogether.
-
-    rouge_score keeps only a-z and digits, so it reads "größe" as "gr" and "e". Published scores
-    depend on that. But it also gives no word at all for "à" or "мир", and those are kept here.
-    """
-
-    def tokenize(self, text: str) -> list[str]:
-        runs = itertools.groupby(
-            _LETTERLIKE_SIGNS.sub(" ", text.lower()), lambda c: unicodedata.category(c)[0] in "LMN"
-        )
-        words = ("".join(run) for is_word, run in runs if is_word)
-        return [part for word in words for part in _ACCENTED_LATIN.sub(" ", word).split() or [word]]
+def missing_package(name: str) -> str | None:
+    """What to install before this metric can run, if anything."""
+    if not name.endswith("_mecab"):
+        return None
+    try:
+        METRICS[name]([""], [""])
+    except RuntimeError:  # How sacrebleu reports that MeCab or its dictionary is absent.
+        return f"sacrebleu[{name.split('_')[1]}]"
+    return None
 
 
-def _rouge(kind: str, output: str, reference: str) -> float:
-    from rouge_score.rouge_scorer import RougeScorer
-
-    return RougeScorer([kind], tokenizer=_RougeTokenizer()).score(reference, output)[kind].fmeasure
-
-
-def _listed(references: References) -> list[Texts]:
+def listed(references: References) -> list[Texts]:
+    """A list of references for each output."""
     return [[x] if isinstance(x, str) else x for x in references]
+
+
+def _squad_words(text: str) -> list[str]:
+    return re.sub(r"\b(an?|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _squad_answers(references: References) -> list[Texts]:
+    """As in SQuAD 2.0, the empty output is right only where no answer has a word."""
+    return [[x for x in answers if _squad_words(x)] or [""] for answers in listed(references)]
+
+
+def _squad_f1(output: str, answer: str) -> float:
+    a, b = _squad_words(output), _squad_words(answer)
+    shared = (Counter(a) & Counter(b)).total()
+    return 2 * shared / (len(a) + len(b)) if a or b else 1
 
 
 def _streams(references: References) -> list[Texts]:
     """sacrebleu takes every first reference, then every second, with None where there is none."""
-    return list(itertools.zip_longest(*_listed(references)))
+    return list(itertools.zip_longest(*listed(references)))

@@ -12,7 +12,7 @@ from tpuframe.config import (
     Section,
 )
 from tpuframe.errors import suggestion
-from tpuframe.tasks.text.metrics import METRICS
+from tpuframe.tasks.text.metrics import METRICS, missing_package
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,3 +44,5 @@ class EvalConfig(Section):
             if name not in METRICS:
                 known = f"the metrics are {', '.join(METRICS)}.{suggestion(name, METRICS)}"
                 yield "metrics", f"unknown metric {name!r}; {known}"
+            elif package := missing_package(name):
+                yield "metrics", f"{name} needs MeCab; run pip install '{package}'."
