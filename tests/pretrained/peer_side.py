@@ -9,7 +9,7 @@ import torch
 import transformers
 
 
-def answer(folder, texts, base=None, rows=None, has_model=True):
+def answer(folder, texts, base=None, rows=None, has_model=True, trains=False):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer(texts)["input_ids"]
     found = {"ids": ids, "texts": tokenizer.batch_decode(ids, skip_special_tokens=True)}
@@ -20,7 +20,8 @@ def answer(folder, texts, base=None, rows=None, has_model=True):
         model.resize_token_embeddings(rows, mean_resizing=False)
         model = peft.PeftModel.from_pretrained(model, folder)
     inputs = torch.tensor(ids[:1])
-    logits = model(input_ids=inputs, decoder_input_ids=inputs).logits
+    targets = {"labels" if trains else "decoder_input_ids": inputs}
+    logits = model.train(trains)(input_ids=inputs, **targets).logits
     return found | {"logits": logits.float().tolist(), "dtype": str(logits.dtype)}
 
 

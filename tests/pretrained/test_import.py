@@ -201,7 +201,7 @@ def test_another_architecture_is_refused_by_name(tmp_path, changes, message):
         ("pytorch_model.bin", b"", "pytorch_model.bin is corrupt"),
         ("tf_model.h5", b"", "from_tf=True"),
         ("t5.gguf", b"", "gguf_file='t5.gguf'"),
-        ("notes.txt", b"", "none of model.safetensors, flax_model.msgpack, pytorch_model.bin"),
+        ("notes.txt", b"", "none of model.safetensors, pytorch_model.bin, flax_model.msgpack"),
         ("config.json", b"{", "config.json is not JSON"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("model.safetensors", b"", "corrupt"),

@@ -12,6 +12,7 @@ import pytest
 from tests.data.test_tokenizer_forms import PIECES, SENTINELS, export, framed, texts, write
 from tests.models.t5.tiny_checkpoints import FAST_COMPILE, make_tensors, write_checkpoint
 from tests.pretrained.support import CASES, QUICK, read_json, tpuframe
+from tests.pretrained.test_model_files import TINY_GEMMA
 from tpuframe.data import load_tokenizer
 from tpuframe.data.tokenizers import with_added_tokens
 from tpuframe.models.loading import load_pretrained
@@ -77,3 +78,24 @@ def test_transformers_and_peft_give_the_logits_of_a_run_with_added_tokens(tmp_pa
         np.testing.assert_allclose(
             theirs["logits"], ours, atol=0.5 if is_rounded else 1e-4, err_msg=key
         )
+
+
+@pytest.mark.exhaustive
+def test_transformers_loads_each_family_with_byte_tokens_and_agrees_in_training_mode(tmp_path):
+    models = {"untied tables": CASES / "adapter-t5-saved-embedding/adapter"}
+    for preset in ("umt5-small", "t5gemma-s-s", "t5gemma-2-270m-270m"):
+        models[preset] = tmp_path / preset
+        words = *TINY_GEMMA, f"model.preset={preset}", f"run_dir={models[preset]}", "train.steps=1"
+        words += ("model.vocab_size=384", "model.dropout_rate=0", "model.d_kv=8")
+        tpuframe("train", "finetune", *words)
+    requests = {}
+    for name, model in models.items():
+        tpuframe("export", model, tmp_path / f"{name}.out")
+        requests[name] = {"folder": tmp_path / f"{name}.out", "texts": TEXTS[:2], "trains": True}
+    for name, theirs in ask(tmp_path, requests).items():
+        assert theirs["ids"] == [framed(load_tokenizer("bytes"), text) for text in TEXTS[:2]]
+        assert theirs["texts"] == TEXTS[:2]
+        model, ids = load_pretrained(models[name]), np.array(theirs["ids"][:1])
+        shifted = np.insert(ids[:, :-1], 0, model.config.decoder_start_token_id, axis=1)
+        ours = jax.jit(type(model).__call__, compiler_options=FAST_COMPILE)(model, ids, shifted)
+        np.testing.assert_allclose(theirs["logits"], ours, atol=1e-4, err_msg=name)

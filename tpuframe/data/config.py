@@ -101,6 +101,7 @@ class DataConfig(Section):
     reader_version: Literal[1, 2] = 2
     chosen_field: str = "chosen"
     rejected_field: str = "rejected"
+    sentinels: NonNegativeInt | None = None
 
     @property
     def has_eval(self) -> bool:

@@ -44,7 +44,12 @@ class Framing:
 
     def frame(self, side: Side, texts: Ragged) -> Ragged:
         """The texts as inputs or as targets. They must be within `limits`."""
-        return texts.wrap(*self._frames[side])
+        framed = texts.wrap(*self._frames[side])
+        if framed.lengths.all():
+            return framed
+        # T5Gemma puts no token around an input, so a blank one becomes a lone EOS, as in T5.
+        values = np.insert(framed.values, framed.starts[framed.lengths == 0], self.tokenizer.eos_id)
+        return Ragged.from_lengths(values, np.maximum(framed.lengths, 1))
 
     def decoder_inputs(self, targets: Ragged) -> Ragged:
         """What the decoder reads under teacher forcing: the start id, then the target less EOS."""

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from tpuframe.config import PositiveInt, Problem, Section
 from tpuframe.config.imports import is_import_path
 from tpuframe.errors import ConfigError, suggestion
-from tpuframe.models.family import Architecture, SpecName
+from tpuframe.models.family import Architecture, SpecName, report_guesses
 from tpuframe.models.registry import DEFAULT_FAMILY, family_name, family_names, get_family
 
 _SPEC_KEYS = ("encoder_spec", "decoder_spec")
@@ -69,18 +69,29 @@ class ModelConfig(Section):
         own["family"] = family_name(architecture)
         return ModelConfig.from_mapping(own | architecture.to_mapping())
 
-    def shaped_like(self, found: Architecture) -> "ModelConfig":
-        """With the pretrained model's architecture written out. Dropout and specs may differ."""
+    def shaped_like(self, found: Architecture, guessed: Collection[str] = ()) -> "ModelConfig":
+        """With the pretrained model's architecture written out.
+
+        Dropout, the specs and any value that had to be guessed may differ from the model's.
+        """
         model = dataclasses.replace(self.written_out(found), preset=None)
         given: dict[str, Any] = self.shape | ({"family": self.family} if self.family else {})
         had = {key: getattr(model, key, None) for key in given}
+
+        def may_differ(key: str) -> bool:
+            if key not in guessed:
+                return key in _CHANGEABLE and hasattr(model, key)
+            changed = dataclasses.replace(model, **{key: given[key]}).architecture()
+            return changed.num_parameters == found.num_parameters  # The weights must fit.
+
         conflicts = [
             (f"model.{key}", f"is {value}, but {self.pretrained} has {had[key]}; remove it.")
             for key, value in given.items()
-            if value != had[key] and not (key in _CHANGEABLE and hasattr(model, key))
+            if value != had[key] and not may_differ(key)
         ]
         if conflicts:
             raise ConfigError(conflicts)
+        report_guesses(self.pretrained or "", found, [key for key in guessed if key not in given])
         return dataclasses.replace(model, **given)
 
     def named_modules(self) -> Iterator[tuple[str, str]]:

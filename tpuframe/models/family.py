@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
@@ -22,12 +23,18 @@ from tpuframe.parallel.memory import Work
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.pretrained.writer import Exported
 
+logger = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture(Section, abc.ABC):
     """The shape of a model. Each field is also a key of a config's `model` section."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    num_sentinels: ClassVar[int] = 100
+    """How many follow the pieces of a bare SentencePiece file, unless `data.sentinels` says."""
+    may_start_with_padding: ClassVar[bool] = True
+    """Whether the pad id can be the decoder's first input, as it is in T5."""
 
     vocab_size: PositiveInt
     encoder_spec: str | None = None
@@ -85,6 +92,13 @@ class Pretrained(NamedTuple):
     config: Architecture
     read: Callable[[Targets], Arrays]
     """Reads every weight, each placed as its target is."""
+    guessed: tuple[str, ...] = ()
+    """The fields of `config` that the model's files do not give, and that a key may override."""
+
+
+def report_guesses(name: str, config: Architecture, keys: Collection[str]) -> None:
+    if guesses := ", ".join(f"model.{key}={getattr(config, key)}" for key in keys):
+        logger.info("%s does not state these settings, so they are guessed: %s", name, guesses)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,13 +15,13 @@ from tpuframe.hub import ModelFiles
 from tpuframe.layers import Execution
 from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.config import ModelConfig
-from tpuframe.models.family import Pretrained, SpecName
+from tpuframe.models.family import Pretrained, SpecName, report_guesses
 from tpuframe.models.registry import DEFAULT_FAMILY, family_names, family_of, get_family
 from tpuframe.parallel.mesh import one_device_mesh, with_standard_axes
 from tpuframe.pretrained.generation_settings import SETTINGS_FILE
 from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, open_run
 from tpuframe.pretrained.sources import open_files
-from tpuframe.pretrained.tensors import read_config, refusal
+from tpuframe.pretrained.tensors import TranslatedFiles, read_config, refusal
 from tpuframe.training.weights import ModelLayout, part_of_build
 
 _DECODING_IDS = ("eos_token_id", "decoder_start_token_id")
@@ -40,6 +40,7 @@ def load_pretrained(
     With a `mesh`, each weight goes straight to its shards. `checkpoint` chooses among a run's.
     """
     source = open_pretrained(os.fspath(name_or_folder), checkpoint)
+    report_guesses(os.fspath(name_or_folder), source.config, source.guessed)
     options = source.config, spec, execution or Execution(), LoraConfig()
     build = functools.partial(family_of(source.config).build, *options)
     if (model := part_of_build(build, source.read)) is not None:
@@ -94,7 +95,12 @@ def _from_transformers(files: ModelFiles) -> Pretrained:
     known: list[str] = []
     for family in map(get_family, family_names()):
         if kind in family.model_types and family.from_transformers:
-            return family.from_transformers(files, values | {"model_type": kind})
+            found = family.from_transformers(files, values | {"model_type": kind})
+            return (
+                found._replace(guessed=files.guessed)
+                if isinstance(files, TranslatedFiles)
+                else found
+            )
         known += family.model_types
     raise UserError(
         f"{files.name} has model_type {kind!r}, which is another architecture and cannot be "

@@ -1,66 +1,68 @@
 """LoRA adapters in PEFT's form: merged into their base on import, and written on export."""
 
 import functools
-import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tpuframe.errors import UserError
-from tpuframe.hub import ModelFiles
-from tpuframe.pretrained.tensor import Box, Tensor, Tensors, are_equal, as_tensor
+from tpuframe.errors import RunError, UserError
+from tpuframe.hub import HUB_NAME, ModelFiles
+from tpuframe.pretrained.adapter_merging import PREFIX, REMEDY, Adapter
 from tpuframe.pretrained.tensors import TranslatedFiles, find_tensors, refusal
 from tpuframe.storage import to_path
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
-_PREFIX = "base_model.model."
-_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
-_TABLE = re.compile(r"(.*\.)?(shared|embed_tokens|lm_head|lm_head\.out_proj)\.weight")
-_NESTING = re.compile(r"\.(text|vision)_model\b")
-# Each changes what the factors mean, or the base that they were trained on.
-_UNSUPPORTED = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "layer_replication",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-)
-_KEEPS_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+# PEFT keeps adding variants of LoRA, so any option that is set and is not listed here is refused.
+_KNOWN_OPTIONS = {
+    # Merging applies these.
+    *("base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora"),
+    "modules_to_save",
+    # The names and shapes of the saved tensors show what these did.
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform"),
+    *("layers_pattern", "bias", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
+    # These matter only in training, or only beside an option or an initialisation that is refused.
+    *("lora_dropout", "inference_mode", "fan_in_fan_out", "auto_mapping", "peft_version"),
+    *("runtime_config", "merge_weights", "megatron_config", "megatron_core", "qalora_group_size"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_KNOWN_VALUES = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "SEQ_2_SEQ_LM", "CAUSAL_LM", "FEATURE_EXTRACTION"),
+    # Other initialisations, such as PiSSA's, also change the base's weights.
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
 
 
 def base_of(files: ModelFiles) -> str | None:
     """The model that an adapter applies to, or None if these files are no adapter."""
-    if files.folder is None and files.find("config.json") is not None:
-        return None
-    settings = files.read_json(CONFIG_FILE)
+    has_config = files.find("config.json") is not None
+    try:
+        settings = files.read_json(CONFIG_FILE)
+    except RunError:
+        if not has_config:
+            raise
+        return None  # The hub is down, and what is cached of this model is a whole one.
     if settings is None:
         return None
+    if has_config and files.folder is not None and _holds_a_model(files):
+        return files.name  # As in transformers, the weights beside an adapter are its base.
     base = str(settings.get("base_model_name_or_path") or "")
     if not base:
         raise UserError(f"{files.name}/{CONFIG_FILE} names no base_model_name_or_path; set it.")
-    beside = None if files.folder is None or "://" in base else files.folder.parent / base
-    return str(beside) if beside and not to_path(base).exists() and beside.is_dir() else base
+    if "://" in base or to_path(base).exists():
+        return base
+    if files.folder is not None and (files.folder.parent / base).is_dir():
+        return str(files.folder.parent / base)
+    return f"{base}@{settings['revision']}" if settings.get("revision") else base
 
 
 def open_adapter(files: ModelFiles, base_name: str) -> TranslatedFiles:
     """The base model, as it is once the adapter is merged."""
     settings = files.read_json(CONFIG_FILE) or {}
-    odd = [key for key in _UNSUPPORTED if settings.get(key)]
-    odd += ["peft_type"] if settings.get("peft_type") != "LORA" else []
-    odd += ["init_lora_weights"] if settings.get("init_lora_weights") not in _KEEPS_THE_BASE else []
-    if odd:
-        raise UserError(
-            f"{files.name} has {odd[0]}={settings.get(odd[0])}, and only plain LoRA is read. Merge "
-            "it with PEFT's merge_and_unload() and save the whole model."
-        )
+    _check_options(files.name, settings)
     try:
         base = ModelFiles(base_name)
         if (config := base.read_json("config.json")) is None:
@@ -70,14 +72,33 @@ def open_adapter(files: ModelFiles, base_name: str) -> TranslatedFiles:
             f"{files.name} is an adapter for {base_name}; if that has moved, mend "
             f"base_model_name_or_path in {CONFIG_FILE}. {error}"
         ) from None
-    found = find_tensors(files, ("adapter_model.safetensors", "adapter_model.bin"))
-    own = {name.removeprefix(_PREFIX).replace(".base_layer.", "."): x for name, x in found.items()}
-    for name in own:
-        if _TABLE.fullmatch(name):
-            config = _with_vocab_size(config, as_tensor(own[name]).shape[0])
-    return TranslatedFiles(
-        base_name, config, lambda: _merged(files.name, find_tensors(base), dict(own), settings)
+    adapter = Adapter(
+        files.name, find_tensors(files, (WEIGHTS_FILE, "adapter_model.bin")), settings
     )
+    resized = _with_vocab_size(config, size) if (size := adapter.vocab_size) else config
+    merged = TranslatedFiles(
+        base_name, resized, lambda: adapter.merged_into(find_tensors(base), config)
+    )
+    merged.changes_tables = adapter.changes_tables
+    return merged
+
+
+def _holds_a_model(files: ModelFiles) -> bool:
+    return any(
+        name.startswith(("model.safetensors", "pytorch_model.bin")) for name in files.names()
+    )
+
+
+def _check_options(source: str, settings: Mapping[str, Any]) -> None:
+    refused = [key for key, known in _KNOWN_VALUES.items() if settings.get(key) not in known]
+    refused += [
+        key
+        for key, value in settings.items()
+        if value and key not in _KNOWN_OPTIONS and key not in _KNOWN_VALUES
+    ]
+    if refused:
+        feature = f"{refused[0]}={settings.get(refused[0])}"
+        raise UserError(f"{source} has {feature}, and only plain LoRA is read. {REMEDY}")
 
 
 def adapter_settings(
@@ -86,10 +107,12 @@ def adapter_settings(
     """The content of adapter_config.json. `tables` names the weights that are saved whole."""
     # transformers 5 ties a head when it resizes the embedding, so PEFT must keep a copy of its own.
     heads = [name.removesuffix(".weight") for name in tables if name.startswith("lm_head")]
+    repository, _, revision = base.partition("@") if HUB_NAME.fullmatch(base) else (base, "", "")
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": repository,
+        "revision": revision or None,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": 0.0,
@@ -104,73 +127,11 @@ def adapter_tensors(
     factors: Mapping[str, tuple[Any, Any]], whole: Mapping[str, Any]
 ) -> dict[str, np.ndarray]:
     """From our two factors for each module, and any weights that replace the base's."""
-    tensors = {_PREFIX + name: np.asarray(values) for name, values in whole.items()}
+    tensors = {PREFIX + name: np.asarray(values) for name, values in whole.items()}
     for module, pair in factors.items():
         for letter, factor in zip("AB", pair, strict=True):
-            tensors[f"{_PREFIX}{module}.lora_{letter}.weight"] = np.asarray(factor).T
+            tensors[f"{PREFIX}{module}.lora_{letter}.weight"] = np.asarray(factor).T
     return tensors
-
-
-def _merged(source: str, base: Tensors, own: Tensors, settings: Mapping[str, Any]) -> Tensors:
-    own, updates = _named_as(base, own), {}
-    for match in list(filter(None, map(_FACTOR.fullmatch, own))):
-        module, is_table = match[1], bool(match[2])
-        down, up = own.pop(match[0]), own.pop(re.sub(r"A(\.weight)?$", r"B\1", match[0]), None)
-        if up is None or f"{module}.weight" not in base | own:
-            raise UserError(f"{source}: {match[0]} has no pair, or no weight in the base model.")
-        scale = _scale(module, as_tensor(down).shape[0], settings)
-        updates[f"{module}.weight"] = down, up, scale, is_table
-    for name, tensor in own.items():
-        if name in base and not name.startswith("lm_head"):  # A tied table may have several names.
-            base |= dict.fromkeys(_copies(base, name) - own.keys(), tensor)
-    base |= own
-    for name, update in updates.items():
-        base[name] = _updated(f"{source}: {name}", as_tensor(base[name]), *update)
-    return base
-
-
-def _named_as(base: Tensors, own: Tensors) -> Tensors:
-    """An adapter names the loaded model's modules, which the base's files may nest differently."""
-    modules = {name.rpartition(".")[0] for name in base}
-    stored = {_NESTING.sub("", module): module for module in modules}
-
-    def renamed(name: str) -> str:
-        module = name.partition(".lora_")[0] if ".lora_" in name else name.rpartition(".")[0]
-        return stored.get(_NESTING.sub("", module), module) + name.removeprefix(module)
-
-    return {renamed(name): tensor for name, tensor in own.items()}
-
-
-def _copies(tensors: Tensors, name: str) -> set[str]:
-    tables = list(filter(_TABLE.fullmatch, tensors))
-    if name not in tables:
-        return set()
-    return {other for other in tables if are_equal(tensors[other], tensors[name])}
-
-
-def _scale(module: str, rank: int, settings: Mapping[str, Any]) -> float:
-    patterns = (settings.get("alpha_pattern") or {}).items()
-    own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    alpha = next(own, settings.get("lora_alpha", 8))
-    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-
-
-def _updated(
-    where: str,
-    weight: Tensor,
-    down: Callable[[], np.ndarray],
-    up: Callable[[], np.ndarray],
-    scale: float,
-    is_table: bool,
-) -> Tensor:
-    def read(box: Box) -> np.ndarray:
-        a, b = down().astype(np.float32), up().astype(np.float32)
-        rows, columns = (a.T, b.T) if is_table else (b, a)
-        if (len(rows), columns.shape[1]) != weight.shape:
-            raise UserError(f"{where} does not fit the base model; is it the right one?")
-        return weight.read(box).astype(np.float32) + scale * rows[box[0]] @ columns[:, box[1]]
-
-    return Tensor(weight.shape, read)
 
 
 def _with_vocab_size(config: Mapping[str, Any], size: int) -> dict[str, Any]:

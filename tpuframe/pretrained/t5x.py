@@ -1,6 +1,5 @@
 """A T5X checkpoint, presented as the Hugging Face folder that it corresponds to."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,8 +16,6 @@ from tpuframe.pretrained.tensor import Box, Tensor, Tensors, corrupt
 from tpuframe.pretrained.tensors import TranslatedFiles
 from tpuframe.storage import is_remote, names_in
 
-logger = logging.getLogger(__name__)
-
 _STEP = re.compile(r"checkpoint_(\d+)")
 _ORBAX_MARKS = {"_METADATA", "manifest.ocdbt"}
 _WEIGHT = re.compile(r"(?:_?optimizer\.)?(?:target\.|params\.)+(.+)")
@@ -31,6 +28,14 @@ _OUTSIDE_LAYERS = {
     "decoder.decoder_norm.scale": "decoder.final_layer_norm",
     "encoder.relpos_bias.rel_embedding": f"encoder.block.0.layer.{_BIAS}",
     "decoder.relpos_bias.rel_embedding": f"decoder.block.0.layer.{_BIAS}",
+}
+# What the shapes of the weights leave open: the key in config.json, and that in `model`.
+_GUESSED = {
+    "feed_forward_proj": "feed_forward",
+    "relative_attention_max_distance": "relative_max_distance",
+    "layer_norm_epsilon": "norm_epsilon",
+    "scale_decoder_outputs": "scale_decoder_outputs",
+    "decoder_start_token_id": "decoder_start_token_id",
 }
 _ATTENTION = {
     "attention": "0.SelfAttention",
@@ -81,13 +86,9 @@ def open_t5x(name: str, path: epath.Path) -> TranslatedFiles:
     except KeyError as error:
         raise UserError(f"{path} is no T5X checkpoint of a T5: it lacks {error}.") from None
     files = TranslatedFiles(name, config, lambda: Tensors(tensors))
-    if (file := files.find("config.json")) is not None:
-        files.config = config | (files.read_json(file.name) or {})
-    else:
-        logger.info(
-            "%s is a T5X checkpoint, which has no config: taking %s and a maximum distance of 128",
-            *(path, config["feed_forward_proj"]),
-        )
+    given = files.read_json("config.json") or {}
+    files.config = config | given
+    files.guessed = tuple(ours for theirs, ours in _GUESSED.items() if theirs not in given)
     return files
 
 

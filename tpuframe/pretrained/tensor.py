@@ -36,6 +36,8 @@ def as_tensor(reader: Callable[[], np.ndarray]) -> Tensor:
 
 def are_equal(first: Callable[[], np.ndarray], second: Callable[[], np.ndarray]) -> bool:
     """Tables that differ nearly always do so in the first row, and then no more is read."""
+    if first is second:
+        return True
     a, b = as_tensor(first), as_tensor(second)
     row = (slice(0, 1), *(slice(0, size) for size in a.shape[1:]))
     return (

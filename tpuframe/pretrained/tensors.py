@@ -19,7 +19,8 @@ from tpuframe.pretrained.tensor import Tensors, corrupt, not_floats, raw_tensor,
 from tpuframe.pretrained.torch_files import torch_tensors
 from tpuframe.storage import to_path
 
-_MODEL_FILES = ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
+# In transformers' order. A folder may still hold older weights in the later forms.
+_MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "flax_model.msgpack")
 _FLOATS: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
@@ -45,6 +46,11 @@ _UNREADABLE = {
 class TranslatedFiles(ModelFiles):
     """A model in another form, with the config.json and the tensors that it would have."""
 
+    guessed: tuple[str, ...] = ()
+    """The keys of the `model` section whose values the files leave open."""
+    changes_tables = False
+    """Whether tables that the config calls tied may have come to differ."""
+
     def __init__(self, name: str, config: dict[str, Any], tensors: Callable[[], Tensors]) -> None:
         path = to_path(name)
         super().__init__(str(path.parent) if path.is_file() else name)
@@ -55,10 +61,13 @@ def read_config(files: ModelFiles) -> dict[str, Any] | None:
     return files.config if isinstance(files, TranslatedFiles) else files.read_json("config.json")
 
 
-def find_tensors(files: ModelFiles, choices: Sequence[str] = _MODEL_FILES) -> Tensors:
+def find_tensors(files: ModelFiles, choices: Sequence[str] = ()) -> Tensors:
     """The tensors of the first of these files that a model has, whole or in shards."""
     if isinstance(files, TranslatedFiles):
         return files.tensors()
+    if not choices:  # A config.json may name its weights' file, or their index.
+        named = (files.read_json("config.json") or {}).get("transformers_weights")
+        choices = (str(named).removesuffix(".index.json"),) if named else _MODEL_FILES
     readers = {"safetensors": _safetensors, "msgpack": _msgpack, "bin": torch_tensors}
     for file in choices:
         whole = files.find(file)
@@ -73,6 +82,27 @@ def find_tensors(files: ModelFiles, choices: Sequence[str] = _MODEL_FILES) -> Te
         if tensors:
             return tensors
     raise refusal(files, f"it has none of {', '.join(choices)}.")
+
+
+def tensors_at_hand(files: ModelFiles) -> Tensors:
+    """A model's tensors, to see which tables are tied, or none if that would take a download.
+
+    A fault in the weight files is left for whatever reads them: `plan` needs only the config.
+    """
+    if files.folder is None and not (isinstance(files, TranslatedFiles) and files.changes_tables):
+        return {}
+    try:
+        return find_tensors(files)
+    except UserError:
+        return {}
+
+
+def untied_on_the_hub(files: ModelFiles, table: str) -> UserError:
+    """For a table that `tensors_at_hand` could not show to differ from the one it is tied to."""
+    return UserError(
+        f"{files.name} has untied {table} from the embedding, and its config.json does not say so. "
+        "Download the model into a folder, where tpuframe compares the tables, and give that."
+    )
 
 
 def refusal(files: ModelFiles, otherwise: str) -> UserError:

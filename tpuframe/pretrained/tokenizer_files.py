@@ -11,7 +11,12 @@ import numpy as np
 from tpuframe.data.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from tpuframe.data.tokenizers.base import any_of
 from tpuframe.data.tokenizers.byte import CONTROL_TOKENS
-from tpuframe.data.tokenizers.conversion import from_sentencepiece, is_like_t5, template
+from tpuframe.data.tokenizers.conversion import (
+    from_bytes,
+    from_sentencepiece,
+    is_like_t5,
+    template,
+)
 from tpuframe.data.tokenizers.pipeline import (
     PIPELINE_FILE,
     Pipeline,
@@ -41,6 +46,8 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     files = dict(tokenizer.files)
     if isinstance(tokenizer, ByteTokenizer):
         files[CONFIG_FILE] = _byte_settings(tokenizer)
+        # For a umT5, AutoTokenizer ignores the class that is named, and reads only this file.
+        files[PIPELINE_FILE] = dump_pipeline(from_bytes(tokenizer))
     elif PIPELINE_FILE not in files or CONFIG_FILE not in files:
         files |= _written(tokenizer)
     found = read_published(files.get)

@@ -28,6 +28,7 @@ from tpuframe.data.records.builtin import BUILTIN
 from tpuframe.data.records.files import HUB, stat_file
 from tpuframe.data.records.indexed import GRAIN
 from tpuframe.data.tokenizers import Tokenizer
+from tpuframe.data.tokenizers.subword import split_fingerprint
 from tpuframe.errors import ConfigError, DataError
 
 FORMAT_VERSION = 2
@@ -122,10 +123,17 @@ def open_prepared(path: str, tokenizer: Tokenizer, fields: tuple[Field, ...]) ->
         held = tuple(Field(*field) for field in listed)
     except (KeyError, TypeError) as error:
         raise _corrupt(root / _MANIFEST) from error
-    if prepared_with != tokenizer.fingerprint:
+    (vocabulary, sentinels), wanted = map(split_fingerprint, (prepared_with, tokenizer.fingerprint))
+    # A document never holds a sentinel, so only other fields depend on how many there are.
+    if vocabulary != wanted[0] or (sentinels != wanted[1] and not are_documents(held)):
+        key = (
+            "data.tokenizer to the first"
+            if vocabulary != wanted[0]
+            else f"data.sentinels={sentinels}"
+        )
         raise DataError(
             f"{path} was prepared with the tokenizer {prepared_with}, but this run uses "
-            f"{tokenizer.fingerprint}. Set data.tokenizer to the first, or prepare the corpus again"
+            f"{tokenizer.fingerprint}. Set {key}, or prepare the corpus again"
         )
     if held != tuple(fields):
         raise DataError(

@@ -34,14 +34,16 @@ def with_added_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
     if not new:
         return tokenizer
     if isinstance(tokenizer, ByteTokenizer):
-        return tokenizer.with_tail(tokenizer.num_sentinels, {**tokenizer.added, **new})
+        grown = tokenizer.with_tail(tokenizer.num_sentinels, {**tokenizer.added, **new})
+        return grown.with_companions(tokenizer.files)
     if isinstance(tokenizer, SentencePieceTokenizer):
         pipeline = from_sentencepiece(tokenizer)
     else:
         assert isinstance(tokenizer, PipelineTokenizer)
         pipeline = tokenizer.pipeline()
     _add(pipeline, new)
-    return pipeline_tokenizer({PIPELINE_FILE: dump_pipeline(pipeline)}, tokenizer.controls)
+    converted = pipeline_tokenizer({PIPELINE_FILE: dump_pipeline(pipeline)}, tokenizer.controls)
+    return converted.with_companions(tokenizer.files)
 
 
 def ids_of(tokenizer: Tokenizer, tokens: Sequence[str]) -> tuple[int, ...]:

@@ -17,6 +17,12 @@ from tpuframe.data.ragged import Ragged
 
 DESCRIPTION_FILE = "tpuframe_tokenizer.json"
 FORMAT_VERSION = 2
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+COMPANION_FILES = (
+    *(CHAT_TEMPLATE_FILE, "chat_template.json"),
+    *("processor_config.json", "preprocessor_config.json"),
+)
+"""Files that decide no id, but that transformers' tokenizers and processors need in an export."""
 SENTINEL_PIECE = re.compile(r"▁?<extra_id_(\d+)>")
 
 
@@ -56,6 +62,8 @@ class Tokenizer(abc.ABC):
     unk_id = 2
     #: The decoder's first input.
     start_id = 0
+    #: The ids other than EOS at which the model stops, such as the end of a turn.
+    stop_ids: tuple[int, ...] = ()
     #: The ids that go before and after an input.
     input_start: tuple[int, ...] = ()
     input_end: tuple[int, ...] = (1,)
@@ -89,6 +97,27 @@ class Tokenizer(abc.ABC):
         other.start_id = start_id
         return other
 
+    def stopping_at(self, stop_ids: Sequence[int]) -> Self:
+        """This tokenizer, for a model whose outputs may also end with one of those ids."""
+        if tuple(stop_ids) == self.stop_ids:
+            return self
+        other = copy.copy(self)
+        other.stop_ids = tuple(stop_ids)
+        return other
+
+    def with_companions(self, files: Mapping[str, bytes]) -> Self:
+        """This tokenizer, carrying those of the files that are `COMPANION_FILES`."""
+        if not (companions := {name: files[name] for name in COMPANION_FILES if name in files}):
+            return self
+        other = copy.copy(self)
+        other.files = {**self.files, **companions}
+        return other
+
+    @cached_property
+    def special_names(self) -> dict[int, str]:
+        """By id, how a text spells each sentinel and special token that is no control id."""
+        return {i: name for name, i in self._markers.items()}
+
     def sentinel_id(self, n: int) -> int:
         """The id of `<extra_id_N>`."""
         if not 0 <= n < self.num_sentinels:
@@ -112,13 +141,17 @@ class Tokenizer(abc.ABC):
         return self._encode(texts, threads)
 
     def decode(self, ids: Iterable[int] | np.ndarray, *, sentinels: bool = True) -> str:
-        """The text of some ids, less control ids and a model's spare rows.
+        """The text of some ids, less control ids, a model's spare rows and a final stop token.
 
         Sentinels are written as `<extra_id_N>`, or dropped if `sentinels` is false.
         """
         hidden = self.controls.ids.union(() if sentinels else self._sentinel_ids)
         ids = ids.tolist() if isinstance(ids, np.ndarray) else map(int, ids)
-        return self._decode([i for i in ids if 0 <= i < self.vocab_size and i not in hidden])
+        shown = [i for i in ids if 0 <= i < self.vocab_size and i not in hidden]
+        # As in transformers, an ordinary token that stops an output, such as ".", stays in it.
+        if shown and shown[-1] in self.stop_ids and shown[-1] in self.special_names:
+            shown.pop()
+        return self._decode(shown)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files from which `load_tokenizer(folder)` makes this tokenizer again."""

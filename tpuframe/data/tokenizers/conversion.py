@@ -8,8 +8,10 @@ from typing import Any
 import tokenizers
 
 from tpuframe.data.tokenizers.base import SpecialTokenIds
+from tpuframe.data.tokenizers.byte import CONTROL_TOKENS, ByteTokenizer
+from tpuframe.data.tokenizers.model_proto import Piece
 from tpuframe.data.tokenizers.pipeline import FIRST_STAND_IN, Pipeline, added_token
-from tpuframe.data.tokenizers.subword import Piece, SentencePieceTokenizer, parse_model
+from tpuframe.data.tokenizers.subword import SentencePieceTokenizer, parse_model
 
 _METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 
@@ -46,6 +48,22 @@ def from_merges(vocab: bytes, merges: bytes, add_prefix_space: bool) -> Pipeline
     pipeline = json.loads(library.to_str())
     pipeline["model"] |= {"vocab": json.loads(vocab), "merges": pairs}
     return pipeline
+
+
+def from_bytes(tokenizer: ByteTokenizer) -> Pipeline:
+    """A BPE model with no merges, in which every character falls back to its bytes."""
+    names = dict(enumerate([*CONTROL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256))]))
+    special = dict(enumerate(CONTROL_TOKENS)) | tokenizer.special_names
+    added = [added_token(name, i, special=True) for i, name in special.items()]
+    added += [added_token(name, i) for name, i in tokenizer.added.items()]
+    vocab = {name: i for i, name in names.items()} | {t["content"]: t["id"] for t in added}
+    return {
+        "version": "1.0",
+        "added_tokens": added,
+        "post_processor": template(tokenizer.controls, names),
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True},
+    }
 
 
 def is_like_t5(tokenizer: SentencePieceTokenizer) -> bool:

@@ -95,7 +95,7 @@ def _saved(folder: epath.Path, description: Mapping[str, Any]) -> Tokenizer:
     sentinels = description["sentinels"]
     if is_bytes:
         found = ByteTokenizer().with_tail(sentinels, description["added"])
-        return found.starting_at(controls.start_id)
+        return found.starting_at(controls.start_id).with_companions(files)
     tokenizer = SentencePieceTokenizer(files[MODEL_FILE], extra_ids=sentinels, controls=controls)
     tokenizer.files = files
     return tokenizer

@@ -63,7 +63,7 @@ class PipelineTokenizer(Tokenizer):
         return self._ids.get(token, self._markers.get(token))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PipelineTokenizer, (self.files, self.controls)
+        return PipelineTokenizer, (self.files, self.controls), {"stop_ids": self.stop_ids}
 
     def __copy__(self) -> "PipelineTokenizer":
         other = object.__new__(PipelineTokenizer)

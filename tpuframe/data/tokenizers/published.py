@@ -4,7 +4,13 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tpuframe.data.tokenizers.base import SENTINEL_PIECE, SpecialTokenIds, Tokenizer
+from tpuframe.data.tokenizers.base import (
+    CHAT_TEMPLATE_FILE,
+    COMPANION_FILES,
+    SENTINEL_PIECE,
+    SpecialTokenIds,
+    Tokenizer,
+)
 from tpuframe.data.tokenizers.byte import ByteTokenizer
 from tpuframe.data.tokenizers.conversion import from_merges, from_sentencepiece, template
 from tpuframe.data.tokenizers.pipeline import (
@@ -97,8 +103,22 @@ class _Settings:
 
 
 def read_published(fetch: Fetch) -> Tokenizer | None:
-    """tokenizer.json decides, unless it is a mere conversion of the spiece.model beside it."""
+    """The tokenizer, with any chat template and processor settings, or None if there is none."""
     settings = _Settings(fetch)
+    if (tokenizer := _vocabulary(fetch, settings)) is None:
+        return None
+    companions = {name: content for name in COMPANION_FILES if (content := fetch(name))}
+    # Older releases kept the template in tokenizer_config.json, which an export may write anew.
+    inline = settings.values.get("chat_template")
+    if isinstance(inline, list):
+        inline = {entry["name"]: entry["template"] for entry in inline}.get("default")
+    if isinstance(inline, str):
+        companions.setdefault(CHAT_TEMPLATE_FILE, inline.encode())
+    return tokenizer.with_companions(companions)
+
+
+def _vocabulary(fetch: Fetch, settings: _Settings) -> Tokenizer | None:
+    """tokenizer.json decides, unless it is a mere conversion of the spiece.model beside it."""
     content, model = fetch(PIPELINE_FILE), fetch(MODEL_FILE)
     if settings.kind == "ByT5Tokenizer" and model is None:
         return _bytes(settings)

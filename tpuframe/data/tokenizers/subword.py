@@ -2,21 +2,21 @@
 
 import hashlib
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.tokenizers.base import SENTINEL_PIECE, SpecialTokenIds, Tokenizer, as_ragged
+from tpuframe.data.tokenizers.model_proto import ModelProto, Piece
 from tpuframe.errors import DataError
 
 MODEL_FILE = "spiece.model"
 T5_SENTINELS = 100
-Piece = ModelProto.SentencePiece
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -75,7 +75,7 @@ class SentencePieceTokenizer(Tokenizer):
         return as_ragged([self._processor.encode(text) for text in texts])
 
     def _decode(self, ids: list[int]) -> str:
-        names = {i: name for name, i in self._markers.items()}
+        names = self.special_names
         parts: list[str] = []
         for is_sentinel, group in itertools.groupby(ids, names.__contains__):
             run = list(group)
@@ -101,6 +101,14 @@ def fingerprint_of(character_map: bytes, pieces: Sequence[Sequence[Any]]) -> str
     digest.update("\0".join(piece for piece, _ in pieces).encode())
     digest.update(np.array([score for _, score in pieces], "<f4").tobytes())
     return f"sentencepiece-{digest.hexdigest()[:16]}"
+
+
+def split_fingerprint(fingerprint: str) -> tuple[str, int]:
+    """A fingerprint without its count of added sentinels, and that count."""
+    count = re.search(r"\+(\d+)", fingerprint)
+    return (
+        (fingerprint.replace(count[0], ""), int(count[1])) if count else (fingerprint, T5_SENTINELS)
+    )
 
 
 def _own_controls(model: Any) -> SpecialTokenIds:

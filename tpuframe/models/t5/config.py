@@ -64,6 +64,8 @@ class T5Config(Architecture):
     feed_forward: FeedForward = "gated-gelu"
     tie_embeddings: bool = False
     """Compute the logits with the embedding table instead of a matrix of their own."""
+    separate_decoder_embedding: bool = False
+    """Give the decoder a table of its own, as an adapter that trains `embed_tokens` does."""
     scale_decoder_outputs: bool = False
     """Multiply by d_model ** -0.5 before the logits, as only T5 1.0 does."""
     dropout_rate: Fraction = 0.1
@@ -103,7 +105,8 @@ class T5Config(Architecture):
         encoder, decoder = self.num_encoder_layers, self.num_decoder_layers
         matrices = (encoder + 2 * decoder) * self._attention_size
         matrices += (encoder + decoder) * self._mlp_size
-        embeddings = self.vocab_size * self.d_model * (1 if self.tie_embeddings else 2)
+        tables = 1 + (not self.tie_embeddings) + (self.separate_decoder_embedding and decoder > 0)
+        embeddings = self.vocab_size * self.d_model * tables
         stacks = 2 if decoder else 1
         norms = (2 * encoder + 3 * decoder + stacks) * self.d_model
         return matrices + embeddings + norms + stacks * self.relative_buckets * self.num_heads

@@ -35,10 +35,12 @@ _FEED_FORWARD = {
     (True, "silu"): "gated-silu",
     (True, "swish"): "gated-silu",
 }
+# Options of any transformers model that change its results, with the value that does nothing.
+_UNSUPPORTED = {"pruned_heads": {}, "tie_encoder_decoder": False, "is_causal": True}
 
 
 def check_supported(values: Mapping[str, Any], source: str) -> None:
-    """Refuses, by name, a head that gives no text, and quantised weights."""
+    """Refuses, by name, a head that gives no text, quantised weights and options that we lack."""
     classes = str(values.get("architectures"))
     if other := re.search(r"\w*(Classification|Answering)\w*", classes):
         raise UserError(
@@ -49,6 +51,19 @@ def check_supported(values: Mapping[str, Any], source: str) -> None:
         raise UserError(
             f"{source} is quantised. Use the original, or call dequantize() in transformers and "
             "save it again."
+        )
+    stacks = [values, *(values.get(name) for name in ("encoder", "decoder"))]
+    for key, plain in _UNSUPPORTED.items():
+        for stack in stacks:
+            if isinstance(stack, Mapping) and stack.get(key) not in (None, plain):
+                raise UserError(
+                    f"{source}: config.json has {key}={stack[key]}, which tpuframe lacks."
+                )
+    if any(name.startswith("AutoModel") for name in values.get("auto_map") or ()):
+        logger.warning(
+            "%s brings model code of its own (auto_map), which tpuframe does not run; its results "
+            "are those of transformers without trust_remote_code",
+            source,
         )
 
 
@@ -128,12 +143,12 @@ def _feed_forward(values: Mapping[str, Any], default: str, source: str) -> str:
 
 
 def _is_scaled(values: Mapping[str, Any], has_own_head: bool, source: str) -> Any:
-    if values.get("scale_decoder_outputs") is not None:
-        return values["scale_decoder_outputs"]
     says_tied = values.get("tie_word_embeddings")
     if values.get("model_type") == "mt5":
         # transformers 5 calls every mT5 tied and scales none; 4 scaled those that were.
         return bool(says_tied) and str(values.get("transformers_version")).startswith("4.")
+    if values.get("scale_decoder_outputs") is not None:
+        return values["scale_decoder_outputs"]
     if has_own_head and says_tied is not False:
         logger.warning(
             "%s has a head of its own, but its config.json calls it tied, so the outputs are "

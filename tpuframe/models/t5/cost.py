@@ -8,4 +8,5 @@ from tpuframe.parallel.memory import Work
 
 
 def row_work(config: T5Config, *settings: Any) -> Work:
-    return encoder_decoder_work(config, (config.layer_config(),) * 2, *settings)
+    options: dict[str, Any] = {"has_decoder_table": config.separate_decoder_embedding}
+    return encoder_decoder_work(config, (config.layer_config(),) * 2, *settings, **options)

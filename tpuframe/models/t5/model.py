@@ -50,6 +50,13 @@ class T5(EncoderDecoder):
             shape = config.d_model, config.vocab_size
             values = nnx.initializers.lecun_normal()(rngs.params(), shape, jnp.float32)
             self.lm_head = weight_matrix(values, ("embed", "vocab"), self.execution)
+        if config.separate_decoder_embedding:
+            self.decoder_embedding = Embed(layer_config, config.vocab_size, rngs=rngs)
+
+    def embed_targets(self, ids: jax.Array) -> jax.Array:
+        return (
+            self.decoder_embedding(ids) if hasattr(self, "decoder_embedding") else self.embed(ids)
+        )
 
     @staticmethod
     def stock_specs(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +13,16 @@ from tpuframe.models.t5 import config_json
 from tpuframe.models.t5.config import T5Config
 from tpuframe.pretrained.reader import Stored, read_weights
 from tpuframe.pretrained.tensor import Tensors, are_equal
-from tpuframe.pretrained.tensors import find_tensors
+from tpuframe.pretrained.tensors import find_tensors, tensors_at_hand, untied_on_the_hub
 from tpuframe.pretrained.writer import Exported
+
+logger = logging.getLogger(__name__)
 
 EMBEDDING = "shared.weight"
 HEAD = "lm_head.weight"
 
 _BIAS = "0.SelfAttention.relative_attention_bias.weight"
-_EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+_ENCODER_TABLE, _DECODER_TABLE = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 # The first T5 checkpoints carry this table, which no release of the network reads.
 _SPARE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
@@ -36,8 +39,12 @@ def from_transformers(
     tensors = functools.cache(lambda: _distinct_tensors(files, may_be_tied, has_decoder))
     has_own_head = has_decoder and (not may_be_tied or HEAD in tensors())
     config = config_json.from_json(values, has_own_head, files.name, cls)
+    if has_decoder and _DECODER_TABLE in _without_copies(tensors_at_hand(files), False):
+        config = dataclasses.replace(config, separate_decoder_embedding=True)
 
     def read(targets: Targets) -> Arrays:
+        if _DECODER_TABLE in tensors() and not config.separate_decoder_embedding:
+            raise untied_on_the_hub(files, _DECODER_TABLE)
         return read_weights(files.name, tensors(), stored_names(config), targets)
 
     return Pretrained(config, read)
@@ -52,6 +59,8 @@ def to_transformers(config: T5Config, weights: Arrays) -> Exported:
             head = weights["lm_head"] * config.d_model**-0.5
         config = dataclasses.replace(config, tie_embeddings=False, scale_decoder_outputs=False)
         weights = weights | {"lm_head": head}
+    if config.num_decoder_layers and config.separate_decoder_embedding:
+        logger.warning("the decoder has a table of its own, which only transformers 5 keeps apart")
     return Exported(config_json.to_json(config), weights, stored_names(config))
 
 
@@ -75,6 +84,8 @@ def stored_names(config: T5Config) -> dict[str, Stored]:
                     names[f"{ours}.{our}.kernel"] = Stored(f"{theirs}.{index}.{their}.weight", True)
     if not config.tie_embeddings:
         names["lm_head"] = Stored(HEAD, True)
+    if config.num_decoder_layers and config.separate_decoder_embedding:
+        names["decoder_embedding.table"] = Stored(_DECODER_TABLE)
     return names
 
 
@@ -97,12 +108,20 @@ def _sublayers(config: T5Config, stack: str) -> list[tuple[str, dict[str, str]]]
 
 def _distinct_tensors(files: ModelFiles, may_be_tied: bool, has_decoder: bool = True) -> Tensors:
     """Without the spare table, and with one name for an embedding stored under several."""
-    tensors = find_tensors(files)
+    tensors = _without_copies(find_tensors(files), may_be_tied)
     tensors.pop(_SPARE, None)
-    copies = [*_EMBEDDING_COPIES, *([HEAD] if may_be_tied else [])]
-    for name in filter(tensors.__contains__, copies):
-        if EMBEDDING not in tensors:
-            tensors[EMBEDDING] = tensors.pop(name)
-        elif are_equal(tensors[name], tensors[EMBEDDING]):
-            del tensors[name]
     return {n: x for n, x in tensors.items() if has_decoder or not n.startswith(("decoder.", HEAD))}
+
+
+def _without_copies(tensors: Tensors, may_be_tied: bool) -> Tensors:
+    """The encoder's table becomes `EMBEDDING`. The decoder's and the head stay if they differ.
+
+    In transformers, each of the three reads `shared` unless the files give it other values.
+    """
+    readers = [_ENCODER_TABLE, _DECODER_TABLE, *([HEAD] if may_be_tied else [])]
+    shared = next((tensors[name] for name in (EMBEDDING, *readers) if name in tensors), None)
+    if shared is None:
+        return tensors
+    tables = {name: tensors.pop(name, shared) for name in readers}
+    tensors[EMBEDDING] = encoders = tables.pop(_ENCODER_TABLE)
+    return tensors | {name: x for name, x in tables.items() if not are_equal(x, encoders)}

@@ -186,6 +186,8 @@ _PAIRS = [*((size, size) for size in _SIZES), ("9b", "2b")]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class T5GemmaConfig(GemmaStacks):
     presets = {f"t5gemma-{a}-{b}": _preset(a, b) for a, b in _PAIRS}  # noqa: RUF012
+    # In training mode, transformers masks every pad id among this decoder's inputs.
+    may_start_with_padding = False
 
     attention_soft_cap: NonNegativeFloat = 50.0
     """0 is none."""

@@ -1,10 +1,12 @@
 """T5Gemma as transformers describes, names and stores it."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from tpuframe.checkpoint.reader import Arrays, Targets
+from tpuframe.errors import UserError
 from tpuframe.hub import ModelFiles
 from tpuframe.models.family import Pretrained
 from tpuframe.models.t5.config_json import check_supported, is_encoder_only
@@ -12,8 +14,10 @@ from tpuframe.models.t5gemma import config_json
 from tpuframe.models.t5gemma.config import GemmaStacks, T5GemmaConfig
 from tpuframe.pretrained.reader import Stored, read_weights
 from tpuframe.pretrained.tensor import are_equal
-from tpuframe.pretrained.tensors import find_tensors
+from tpuframe.pretrained.tensors import find_tensors, tensors_at_hand, untied_on_the_hub
 from tpuframe.pretrained.writer import Exported
+
+logger = logging.getLogger(__name__)
 
 HEAD = "lm_head.out_proj.weight"
 _DECODER_TABLE = "model.decoder.embed_tokens.weight"
@@ -35,13 +39,21 @@ def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretraine
             "attention_soft_cap": own.get("attn_logit_softcapping", 50.0) or 0.0,
         }
 
-    encoder, is_tied = stack("encoder"), values.get("tie_word_embeddings") is not False
+    encoder = stack("encoder")
+    is_tied = values.get("tie_word_embeddings") is not False and not _has_own_head(files)
     decoder = encoder | {"depth": 0} if is_encoder_only(values) else stack("decoder")
     cap = config_json.section(values, "decoder", source).get("final_logit_softcapping", 30.0)
     others = {"logit_soft_cap": cap or 0.0, "tie_embeddings": is_tied}
     config = config_json.assemble(T5GemmaConfig, values, encoder, decoder, source, **others)
     copies = {HEAD: _DECODER_TABLE} if is_tied else {}
     return Pretrained(config, lambda targets: read(files, _names(config), copies, targets))
+
+
+def _has_own_head(files: ModelFiles) -> bool:
+    """Whatever the config says, transformers does not tie a stored head that differs."""
+    tensors = {_WRAPPERS.sub("", name): x for name, x in tensors_at_hand(files).items()}
+    head, table = tensors.get(HEAD), tensors.get(_WRAPPERS.sub("", _DECODER_TABLE))
+    return head is not None and table is not None and not are_equal(head, table)
 
 
 def to_transformers(config: T5GemmaConfig, weights: Arrays) -> Exported:
@@ -57,6 +69,11 @@ def to_transformers(config: T5GemmaConfig, weights: Arrays) -> Exported:
         }
 
     has_decoder = config.num_decoder_layers > 0
+    if has_decoder and config.decoder_start_token_id == config.pad_token_id:
+        logger.warning(
+            "this model's decoder starts with the pad id, which transformers masks in training "
+            "mode and with use_cache=False; there, pass a decoder_attention_mask of ones"
+        )
     values = {
         "architectures": [
             f"T5Gemma{'ForConditionalGeneration' if has_decoder else 'EncoderModel'}"
@@ -77,7 +94,14 @@ def read(
     usual = {_WRAPPERS.sub("", name): name for name in wanted}
     tensors = {usual.get(_WRAPPERS.sub("", n), n): x for n, x in find_tensors(files).items()}
     for copy, name in copies.items():
-        if copy in tensors and (name not in tensors or are_equal(tensors[copy], tensors[name])):
+        if copy in tensors and name in tensors and not are_equal(tensors[copy], tensors[name]):
+            if files.folder is None and name == _DECODER_TABLE:
+                raise untied_on_the_hub(files, copy)
+            raise UserError(
+                f"{files.name} has untied {copy} from {name}; tpuframe's model has one weight for "
+                "both, as published."
+            )
+        if copy in tensors:
             tensors[name] = tensors.pop(copy)
     return read_weights(files.name, tensors, names, targets)
 

@@ -15,6 +15,7 @@ _PRESETS = {
 class UMT5Config(T5Config):
     presets = _PRESETS
     bias_per_layer = True
+    num_sentinels = 300
 
     @property
     def num_parameters(self) -> int:

@@ -99,7 +99,10 @@ class TextRunConfig(RunConfig):
                 yield "data.objective", objective.partition(":")[0]
 
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
-        totals = prepare(self.data, self.open_tokenizer(), out_dir, on_progress)
+        # The number of sentinels after a bare SentencePiece file depends on the model's family.
+        needs_family = self.model.pretrained and self.data.tokenizer
+        tokenizer = (self.filled_in(Reading.MODEL) if needs_family else self).open_tokenizer()
+        totals = prepare(self.data, tokenizer, out_dir, on_progress)
         settings = f"data.train={out_dir}"
         if len(self.data.sources(self.data.train or ())) > 1 and self.data.target_length is None:
             # The config will no longer list the objectives from which the length was derived.
@@ -129,7 +132,7 @@ class TextRunConfig(RunConfig):
         model = self.model
         if reading >= Reading.MODEL and model.pretrained is not None:
             source = from_run(run) if (run := self.resumed_run()) else self.open_pretrained()
-            model = model.shaped_like(source.config)
+            model = model.shaped_like(source.config, source.guessed)
         if reading >= Reading.MODEL or model.has_architecture:
             model = model.written_out(model.architecture())  # Raises if nothing names a model.
         data = dataclasses.replace(self.data, target_length=self.data.lengths()[1])

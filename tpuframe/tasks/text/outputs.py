@@ -19,6 +19,7 @@ from tpuframe.models.family import TextModel
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import Chip
 from tpuframe.storage import write_atomically
+from tpuframe.tasks.text.metric_notices import notices
 from tpuframe.tasks.text.metrics import METRICS
 from tpuframe.tasks.text.sections import EvalConfig
 from tpuframe.training.gradients import added, means
@@ -47,6 +48,7 @@ class TextGenerator:
     compiler_options: Mapping[str, Any]
     chip: Chip | None = None
     """The one that the config names, which may be simulated."""
+    _noticed: set[str] = dataclasses.field(default_factory=set, compare=False)
 
     def generate(
         self, model: TextModel, inputs: Sequence[Ids], default_limit: int, **options: Any
@@ -85,15 +87,25 @@ class TextGenerator:
         metrics = {}
         for prefix, examples in groups.items():
             outputs = [self._as_scored(found[id(x)], x.target_text) for x in examples]
-            for name in config.metric_names:
-                metrics[prefix + name] = METRICS[name](outputs, [x.references for x in examples])
+            references = [x.references for x in examples]
+            scores = {name: METRICS[name](outputs, references) for name in config.metric_names}
+            metrics |= {prefix + name: score for name, score in scores.items()}
+            for notice in notices(scores, outputs, references):
+                if notice not in self._noticed:  # A run says it once, not at every evaluation.
+                    self._noticed.add(notice)
+                    logger.warning("%s", notice)
         decode = self.tokenizer.decode
         return metrics, [Sample(x.input_text, x.target_text, decode(found[id(x)])) for x in shown]
 
     def _as_scored(self, ids: list[int], reference: str) -> str:
-        """Special tokens are dropped, but sentinels stay where the reference has them too."""
-        known = [i for i in ids if i != self.tokenizer.unk_id]
-        return self.tokenizer.decode(known, sentinels="<extra_id_" in reference)
+        """Special tokens are dropped, except those of a kind that the reference spells out."""
+
+        def is_kept(token_id: int) -> bool:
+            name = self.tokenizer.special_names.get(token_id, "")
+            kind = "<extra_id_" if name.startswith("<extra_id_") else name
+            return token_id != self.tokenizer.unk_id and kind in reference
+
+        return self.tokenizer.stopping_at(()).decode(filter(is_kept, ids))
 
 
 def scored_examples(examples: Sequence[EvalExample], config: EvalConfig) -> list[EvalExample]:

@@ -76,7 +76,9 @@ class TrainedTextModel(TrainedModel):
         # LoRA's adapters are merged as the weights are read.
         config = dataclasses.replace(_ModelRunConfig.from_mapping(values), lora=LoraConfig())
         self._source = open_pretrained(name, config.model.checkpoint)
-        shaped = dataclasses.replace(config, model=config.model.shaped_like(self._source.config))
+        shaped = dataclasses.replace(
+            config, model=config.model.shaped_like(self._source.config, self._source.guessed)
+        )
         self.config = with_inherited(shaped)
         self.tokenizer = run_tokenizer(self.config)
         self._limits_inputs = "input_length" in values["data"]
@@ -228,7 +230,8 @@ def _inherited(name: str) -> dict[str, Any]:
         key: x for key, x in stored.get("tpu", {}).items() if key in _INHERITED_TPU_KEYS
     }
     forgotten = {
-        "data": dict.fromkeys(("train", "eval", "holdout", "tokenizer")) | {"added_tokens": []},
+        "data": dict.fromkeys(("train", "eval", "holdout", "tokenizer", "sentinels"))
+        | {"added_tokens": []},
         "eval": {"max_examples": None, "samples": 0},
     }
     # A run that does not say was trained on label numbers, not on class names.

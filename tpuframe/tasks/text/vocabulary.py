@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -9,13 +11,16 @@ import jax
 from tpuframe.checkpoint.reader import Arrays, Targets
 from tpuframe.data import DataConfig, Tokenizer, load_tokenizer
 from tpuframe.data.tokenizers.added import ids_of, with_added_tokens
+from tpuframe.data.tokenizers.base import SENTINEL_PIECE
 from tpuframe.data.tokenizers.loading import NoTokenizer
+from tpuframe.data.tokenizers.subword import T5_SENTINELS, SentencePieceTokenizer
 from tpuframe.errors import ConfigError, DataError
 from tpuframe.models.added_rows import grown, vocab_axis
 from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import Pretrained
 from tpuframe.pretrained.saved_run import SavedRun, find_run
 from tpuframe.pretrained.sources import places_of
+from tpuframe.storage import to_path
 from tpuframe.tasks.text.task import TextTask
 from tpuframe.training.weights import ModelLayout
 
@@ -39,15 +44,57 @@ _AnyRun = TypeVar("_AnyRun", bound=_Run)
 
 def run_tokenizer(config: _Run) -> Tokenizer:
     """With `data.added_tokens`. A resume takes the run's own, and so asks no hub."""
-    model, asked = config.model, config.data.tokenizer
-    tokenizer = resolve_tokenizer(asked, model.pretrained, config.resumed_run())
-    tokenizer = with_added_tokens(tokenizer, config.data.added_tokens)
-    start = getattr(model, "decoder_start_token_id", None)
-    return tokenizer if start is None or not model.pretrained else tokenizer.starting_at(start)
+    resumed = config.resumed_run()
+    tokenizer = with_added_tokens(_base_tokenizer(config, resumed), config.data.added_tokens)
+    stop_ids = getattr(config.model, "stop_token_ids", None) or ()
+    return tokenizer.starting_at(_start_id(config.model, tokenizer, resumed)).stopping_at(stop_ids)
+
+
+def _base_tokenizer(config: _Run, resumed: SavedRun | None) -> Tokenizer:
+    """Before `data.added_tokens`, but with the sentinels that a bare SentencePiece file gets."""
+    model, data = config.model, config.data
+    tokenizer = resolve_tokenizer(data.tokenizer, model.pretrained, resumed, _sentinels(config))
+    added = sum(map(bool, map(SENTINEL_PIECE.fullmatch, data.added_tokens)))
+    if data.sentinels not in (None, tokenizer.num_sentinels, tokenizer.num_sentinels - added):
+        owner = "the run that resumes" if resumed else "this tokenizer"
+        message = (
+            f"is {data.sentinels}, but {owner} has {tokenizer.num_sentinels}; remove the key. It "
+            "is for a new run whose data.tokenizer is a SentencePiece file without sentinels."
+        )
+        raise ConfigError([("data.sentinels", message)])
+    return tokenizer
+
+
+def _sentinels(config: _Run) -> Callable[[int], int]:
+    """Gives the number of sentinels to put after a SentencePiece file of so many pieces."""
+
+    def count(pieces: int) -> int:
+        if config.data.sentinels is not None:
+            return config.data.sentinels
+        model, usual = config.model, config.model.architecture_class.num_sentinels
+        # A model with no rows for its family's count was made for another vocabulary, with T5's.
+        rows = model.architecture().vocab_size if model.has_architecture else math.inf
+        return usual if pieces + usual <= rows else T5_SENTINELS
+
+    return count
+
+
+def _start_id(model: ModelConfig, tokenizer: Tokenizer, resumed: SavedRun | None) -> int:
+    """The decoder's first input. A trained model keeps its own; a new one takes the tokenizer's."""
+    if model.pretrained:
+        start = getattr(model, "decoder_start_token_id", None)
+        return tokenizer.start_id if start is None else start
+    if tokenizer.start_id != tokenizer.pad_id or model.architecture_class.may_start_with_padding:
+        return tokenizer.start_id
+    stored = resumed.values.get("model", {}) if resumed else {}
+    return stored.get("decoder_start_token_id", tokenizer.eos_id)
 
 
 def resolve_tokenizer(
-    asked: str | None, pretrained: str | None, resumed: SavedRun | None
+    asked: str | None,
+    pretrained: str | None,
+    resumed: SavedRun | None,
+    sentinels: Callable[[int], int] = lambda pieces: T5_SENTINELS,
 ) -> Tokenizer:
     """The pretrained model's own. `data.tokenizer` stands in where there is none."""
     if resumed and (pretrained or resumed.values.get("data", {}).get("tokenizer") == asked):
@@ -56,7 +103,7 @@ def resolve_tokenizer(
         except NoTokenizer:
             logger.warning("%s has lost its tokenizer folder; loading it afresh", resumed.name)
     if pretrained is None:
-        return load_tokenizer(asked or "bytes")
+        return _named_tokenizer(asked or "bytes", sentinels)
     try:
         own = _own_tokenizer(pretrained)
     except DataError as error:
@@ -68,14 +115,28 @@ def resolve_tokenizer(
             raise DataError(f"{error}; {remedy}.") from None
         if not isinstance(error, NoTokenizer):
             logger.warning("%s; using data.tokenizer", error)
-        return load_tokenizer(asked)
-    if asked is None or load_tokenizer(asked).fingerprint == own.fingerprint:
+        return _named_tokenizer(asked, sentinels)
+    if asked is None:
+        return own
+    if _named_tokenizer(asked, lambda pieces: own.num_sentinels).fingerprint == own.fingerprint:
         return own
     if asked != "bytes":
         message = f"{asked} is not the tokenizer that {pretrained} brings; remove the key."
         raise ConfigError([("data.tokenizer", message)])
     logger.warning("%s brings its own tokenizer, which replaces data.tokenizer=bytes", pretrained)
     return own
+
+
+def _named_tokenizer(name: str, sentinels: Callable[[int], int]) -> Tokenizer:
+    """A bare SentencePiece file does not say how many sentinels follow its pieces."""
+    found = load_tokenizer(name)
+    is_bare = to_path(name).is_file() and not name.endswith(".json")
+    if not (is_bare and isinstance(found, SentencePieceTokenizer) and found.added_sentinels):
+        return found
+    count = sentinels(found.vocab_size - found.added_sentinels)
+    if count == found.added_sentinels:
+        return found
+    return SentencePieceTokenizer(found.model_bytes, extra_ids=count)
 
 
 def _own_tokenizer(pretrained: str) -> Tokenizer:
@@ -138,7 +199,7 @@ def read_fitted(config: _Run, source: Pretrained, targets: Targets) -> Arrays:
     """The source's weights, with fresh rows for the tokens that it does not know."""
     if not config.data.added_tokens:
         return source.read(targets)
-    own = resolve_tokenizer(config.data.tokenizer, config.model.pretrained, None)
+    own = _base_tokenizer(config, None)
     new = range(own.vocab_size, with_added_tokens(own, config.data.added_tokens).vocab_size)
     if not new:
         return source.read(targets)
