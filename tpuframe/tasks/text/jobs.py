@@ -177,5 +177,7 @@ class TextJobs:
                     remedy = f"Raise data.{side}_length, or set data.overlong=truncate."
                     raise DataError(f"{where}: {len(ids)} tokens do not fit in {room}. {remedy}")
                 self._warnings[f"{side}s are cut to fit data.{side}_length={length}"] += 1
-            framed.append(np.concatenate([ids[:room], end]).astype(np.int32))
+            # As in training, a blank input that would have no token at all is a lone EOS.
+            tail = end if len(ids) + len(end) else [self.tokenizer.eos_id]
+            framed.append(np.concatenate([ids[:room], tail]).astype(np.int32))
         return framed
