@@ -1,5 +1,7 @@
 """Every test sees 8 simulated CPU devices, and a TPU compiler that asks no cloud service."""
 
+import gc
+import importlib.util
 import logging
 import os
 import pathlib
@@ -11,12 +13,17 @@ os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / ".pytest_cache/compiled")
 )
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Tiny programs take far longer to optimise than to run. The TPU compiler's figures need its best.
+if not importlib.util.find_spec("libtpu"):
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import pytest
 
 from tpuframe.parallel.offline import OFFLINE_ENVIRONMENT, has_tpu_compiler
 
 os.environ.update(OFFLINE_ENVIRONMENT)
+# Tracing makes many objects and little garbage.
+gc.set_threshold(100_000, 10, 10)
 
 NO_COMPILER = "libtpu is not installed; it comes with the tpu extra on Linux x86-64"
 
