@@ -1,8 +1,12 @@
 """Small corpora, and ways to read batches back that share no code with the pipeline."""
 
 import json
+import os
+import pathlib
+import subprocess
 
 import numpy as np
+import pytest
 
 from tpuframe.data import DataConfig, TrainingBatches
 from tpuframe.data.tokenizers import ByteTokenizer
@@ -104,3 +108,22 @@ def tf_example(**features):
 
     entries = (field(1, name.encode()) + field(2, feature(x)) for name, x in features.items())
     return field(1, b"".join(field(1, entry) for entry in entries))
+
+
+PEERS_PYTHON = os.environ.get("TPUFRAME_TRANSFORMERS_PYTHON")
+needs_peers = pytest.mark.skipif(not PEERS_PYTHON, reason="set TPUFRAME_TRANSFORMERS_PYTHON")
+
+
+def ask_peers(function, argument, scratch):
+    """Runs a function of peer_side.py, with no network."""
+    script = pathlib.Path(__file__).with_name("peer_side.py")
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch), "PYTHONPATH": ""}
+    done = subprocess.run(
+        [PEERS_PYTHON, script, function],
+        input=json.dumps(argument),
+        env=env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])

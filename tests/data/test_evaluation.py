@@ -75,8 +75,6 @@ def test_references_come_from_lists_and_from_repeated_inputs(tmp_path):
     assert [target for _, target in pairs_in(batches)] == list("xxzyz")
     found = [("".join(e.references), e.is_repeat) for e in batches.examples()]
     assert found == [("xy", False), ("xy", False), ("z", False), ("yx", True), ("z", False)]
-    with pytest.raises(DataError, match="line 2: 'target' is an empty list"):
-        open_eval(write_pairs(tmp_path / "b.jsonl", [("a", "x"), ("b", [])]))
 
 
 def test_each_entry_is_a_set(tmp_path):

@@ -134,10 +134,11 @@ def test_the_header_and_the_delimiter_are_found(read, kind, delimiter, title):
 
 
 @pytest.mark.parametrize("kind", TABLES)
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_quoted_newlines(read, kind, newline):
     pairs = [("a\n\nb", "c"), ("d", 'e ""\nf'), *PAIRS]
-    assert read(kind, content(kind, pairs).replace("\n", newline)) == pairs
+    as_written = [tuple(text.replace("\n", newline) for text in pair) for pair in pairs]
+    assert read(kind, content(kind, pairs).replace("\n", newline)) == as_written
 
 
 @pytest.mark.parametrize(

@@ -132,8 +132,8 @@ def test_every_shard_is_read_and_what_is_left_out_is_named(tmp_path, caplog):
         ("c4-train.0.txt c4-train.1.txt c4-dev.txt", "train", "c4-train.0.txt c4-train.1.txt"),
         ("test/a.txt train/test_b.txt extra/c.txt", "eval", "test/a.txt"),
         ("test/a.txt train/b.txt extra/c.txt", "extra", "extra/c.txt"),
-        ("a.txt b.txt c.txt test_1.txt train_2.txt", "train", None),
-        ("contest.txt training.txt", "train", None),
+        ("contest.txt training.txt", "train", "training.txt"),
+        ("contest.txt restraint.txt", "train", None),
     ],
 )
 def test_splits_go_by_names(tmp_path, caplog, names, split, taken):

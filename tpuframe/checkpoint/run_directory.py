@@ -74,9 +74,13 @@ def refuse_taken(run_dir: epath.Path, names: Collection[str], held: Collection[s
         raise ConfigError([("run_dir", message)])
 
 
+class Corrected(str):
+    """A fact that may differ from the saved one, because tpuframe has corrected a fault."""
+
+
 def refuse_changes(run_dir: epath.Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Raises if a value differs. A name that only one side has, such as a new key, is ignored."""
-    now = json.loads(json.dumps(now))
+    now = json.loads(json.dumps({k: x for k, x in now.items() if not isinstance(x, Corrected)}))
     changes = [
         f"\n  {name} was {saved[name]}, and is now {now[name]}"
         for name in saved

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
-from tpuframe.config.values import alternatives, convert
+from tpuframe.config.values import AsTyped, alternatives, convert
 from tpuframe.errors import ConfigError, suggestion
 
 Problem = tuple[str, str]
@@ -107,6 +107,8 @@ class _Reader:
     def _value(self, annotation: Any, value: Any, key: str) -> Any:
         if isinstance(value, _Refused):
             return value
+        if isinstance(value, AsTyped) and set(alternatives(annotation)) <= {str, type(None)}:
+            return value.text
         if value is None and _is_section(annotation):
             value = {}  # A heading with nothing under it.
         for option in alternatives(annotation):

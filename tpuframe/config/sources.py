@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 
 from tpuframe.config import yaml_text
-from tpuframe.config.values import Unquoted
+from tpuframe.config.values import AsTyped, NotYaml, TypedList, TypedMapping, Unquoted
 from tpuframe.errors import ConfigError, suggestion
 from tpuframe.storage import is_remote, to_path
 
@@ -52,6 +52,8 @@ def merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in top.items():
         below = merged.get(key)
+        # A template such as `{question}` reads as a mapping, but has no value to merge.
+        below = None if isinstance(below, AsTyped) and ":" not in below.text else below
         if isinstance(below, Mapping) and (value is None or isinstance(value, Mapping)):
             if key == "train" and value and value.get("steps") is not None:
                 below = {k: v for k, v in below.items() if k != "epochs"}  # The later one holds.
@@ -64,7 +66,21 @@ def merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 def _override_value(key: str, text: str) -> Any:
     # Only lists, mappings and quotes go through YAML, which would cut text at `#` or `: `.
     is_yaml = text[:1] + text[-1:] in ("[]", "{}", "''", '""') or text in ("null", "~")
-    return yaml_text.parse(text, f"the value of {key}") if is_yaml else Unquoted(text)
+    if not is_yaml:
+        return Unquoted(text)
+    # Whether it is meant as YAML depends on the key's type, which only its section knows.
+    typed: AsTyped
+    try:
+        value = yaml_text.parse(text, f"the value of {key}")
+    except ConfigError as error:
+        typed = NotYaml(text)
+        typed.error = str(error)
+    else:
+        if not isinstance(value, list | dict):
+            return value
+        typed = TypedList(value) if isinstance(value, list) else TypedMapping(value)
+    typed.text = text
+    return typed
 
 
 def _nest(values: Mapping[str, Any], source: str) -> dict[str, Any]:

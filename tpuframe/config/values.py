@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from tpuframe.errors import suggestion
+from tpuframe.errors import ConfigError, suggestion
 
 PositiveInt = Annotated[int, Field(gt=0, lt=2**63, description="a whole number above 0")]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63, description="a whole number, 0 or more")]
@@ -40,8 +40,30 @@ class Unquoted(str):
         return float(self) if _DECIMAL.fullmatch(self) else str(self)
 
 
+class AsTyped:
+    """An override that looks like YAML. A key that holds only text takes `text` in its place."""
+
+    text: str
+
+
+class TypedList(AsTyped, list[Any]):
+    """As in `data.prefix=[NLU]`."""
+
+
+class TypedMapping(AsTyped, dict[str, Any]):
+    """As in `data.input_template={question}`."""
+
+
+class NotYaml(AsTyped, Unquoted):
+    """As in `data.input_template={a} {b}`. For any other kind of key, `error` is what is wrong."""
+
+    error: str
+
+
 def untyped(value: Any) -> Any:
     """A value for a field that declares no type: bare words mean what they look like."""
+    if isinstance(value, NotYaml):
+        raise ConfigError(value.error)
     if isinstance(value, Mapping):
         return {str(key): untyped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -56,6 +78,8 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 
 def convert(annotation: Any, value: Any) -> Any:
     """Returns `value` as the annotated type, or raises a ValueError that says what fits."""
+    if isinstance(value, NotYaml):
+        raise ValueError(value.error)
     if annotation is Any:
         return untyped(value)
     # Text is tried last, so that a bare `4` in an `int | str` field is a number.

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tpuframe.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Section
+from tpuframe.config import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Section,
+)
 from tpuframe.data.converter import FeatureConverter, find_objective
 from tpuframe.data.templates import Template
 from tpuframe.errors import ConfigError
@@ -35,6 +42,12 @@ class SourceConfig(Section):
     split: str | None = None
     chosen_field: str | None = None
     rejected_field: str | None = None
+    subset: str | None = None
+    unnest: str | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path
 
     def problems(self) -> Iterator[tuple[str, str]]:
         yield from _template_problems(self)
@@ -57,9 +70,10 @@ class Source:
     #: How the text of each of the objective's fields is made from a record.
     templates: dict[str, Template]
     converter: FeatureConverter = field(compare=False)
-    #: What to take from a folder that holds several splits.
+    #: What to take from a folder that holds several splits, as SPLIT or SUBSET/SPLIT.
     split: str = "train"
     set_name: str | None = None
+    unnest: str | None = None
 
     @property
     def name(self) -> str:
@@ -102,6 +116,9 @@ class DataConfig(Section):
     chosen_field: str = "chosen"
     rejected_field: str = "rejected"
     sentinels: NonNegativeInt | None = None
+    subset: str | None = None
+    unnest: str | None = None
+    size_exponent: NonNegativeFloat = 0.0
 
     @property
     def has_eval(self) -> bool:
@@ -158,14 +175,15 @@ class DataConfig(Section):
         objective = setting("objective")
         converter = find_objective(objective)(self)
         return Source(
-            paths=(entry.path,) if isinstance(entry.path, str) else entry.path,
+            paths=entry.paths,
             weight=entry.weight,
             objective=objective,
             prefix=setting("prefix"),
             templates={name: self.template(name, entry) for name, _ in converter.fields},
             converter=converter,
-            split=entry.split or split,
+            split="/".join(filter(None, (entry.subset, entry.split or split))),
             set_name=entry.name,
+            unnest=setting("unnest"),
         )
 
     def all_sources(self) -> list[Source]:
@@ -210,8 +228,8 @@ class DataConfig(Section):
             yield "mean_span_length", "must be at least 1"
 
     def _file_problems(self) -> Iterator[tuple[str, str]]:
-        if self.delimiter is not None and not re.fullmatch(r'tab|[^"\r\n]', self.delimiter):
-            yield "delimiter", "must be the word tab, or one character that is no quote or line end"
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]+', self.delimiter):
+            yield "delimiter", "must be the word tab, or characters other than quotes and line ends"
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:

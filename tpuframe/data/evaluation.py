@@ -6,18 +6,22 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.opening import find_prepared, find_sources, load_corpus, within_limit
+from tpuframe.data.corpus.prepared import is_prepared
 from tpuframe.data.examples import Conversion
 from tpuframe.data.features import Batch, Examples, FeatureGroup, are_documents, with_lengths
 from tpuframe.data.packing import BatchBuffer, Rows, Tiling, host_rows, make_rows, round_up
+from tpuframe.data.pairs import fields_of
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.records import Record
-from tpuframe.data.streams import source_pipeline
+from tpuframe.data.records.aligned import AlignedFiles
+from tpuframe.data.records.reader import aligned_parts
+from tpuframe.data.streams import Pipeline, source_pipelines
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError
 
@@ -27,6 +31,8 @@ logger = logging.getLogger(__name__)
 _NOISE_SEED = 0
 # Longer rows would pack a little better, and spend more on attention.
 _PACKED_LENGTH = 128
+# Metrics read only the first row of an input. A full list for each row would take quadratic time.
+_MOST_REFERENCES_OF_A_REPEAT = 32
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,8 @@ class EvalExample:
     target_ids: np.ndarray
     input_text: str
     target_text: str
-    #: Every target that the set gives for this input, `target_text` first.
+    #: Every target that the set gives for this input, `target_text` first. A repeat has only some
+    #: of them if there are very many.
     references: tuple[str, ...] = ()
     set_name: str | None = None
     #: An earlier example has the same input and references, and stands for both in metrics.
@@ -49,6 +56,14 @@ class EvalExample:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "references", self.references or (self.target_text,))
+
+
+class EvalInputs(NamedTuple):
+    """Each record's first field, such as its input or its document, whole and without a prefix."""
+
+    ids: Ragged
+    #: There are none for a prepared corpus.
+    texts: list[str]
 
 
 class _Texts(NamedTuple):
@@ -107,6 +122,7 @@ class _Loaded:
     parts: list[Conversion]
     #: The records' own texts, if each record is one example.
     texts: list[_Texts] | None
+    inputs: EvalInputs
 
     @functools.cached_property
     def examples(self) -> Examples:
@@ -121,6 +137,7 @@ class EvalSet:
 
     def __init__(self, loaded: _Loaded, layout: _Layout) -> None:
         self.name = loaded.source.set_name
+        self.source, self.inputs = loaded.source, loaded.inputs
         self.num_examples = len(loaded.examples)
         self._loaded, self._layout = loaded, layout
 
@@ -163,7 +180,8 @@ class EvalBatches:
     ) -> None:
         host_rows(batch_size, process_index, process_count)
         sources = _eval_sources(config)
-        loaded = [_load(source, config, tokenizer) for source in sources]
+        side: Literal["eval"] | None = "eval" if config.eval is None else None
+        loaded = [_load(x, config) for x in source_pipelines(sources, config, tokenizer, side)]
         groups = tuple(sources[0].converter.feature_groups(*config.lengths()))
         layout = _Layout(tokenizer, groups, batch_size, (process_index, process_count))
         self._layout = layout.packed([x.examples for x in loaded], tiling) if tiling else layout
@@ -198,14 +216,22 @@ def _eval_sources(config: DataConfig) -> list[Source]:
     for source in find_sources(config.eval, config, "eval"):
         # Splitting a source of running text by its paths would change its corruption masks.
         is_whole = are_documents(source.converter.fields) or source.set_name is not None
+        is_whole = is_whole or _has_aligned_files(source, config)
         parts = [source.paths] if is_whole else [(path,) for path in dict.fromkeys(source.paths)]
         sources += [replace(source, paths=paths) for paths in parts]
     return sources
 
 
-def _load(source: Source, config: DataConfig, tokenizer: Tokenizer) -> _Loaded:
-    is_holdout = config.eval is None
-    makers, encoder = source_pipeline(source, config, tokenizer, "eval" if is_holdout else None)
+def _has_aligned_files(source: Source, config: DataConfig) -> bool:
+    if len(source.paths) == 1 or any(map(is_prepared, source.paths)):
+        return False
+    fields = fields_of(source.converter.fields, source.templates)
+    parts = aligned_parts(source.paths, fields, config, source.split)
+    return any(isinstance(part, AlignedFiles) for part in parts)
+
+
+def _load(pipeline: Pipeline, config: DataConfig) -> _Loaded:
+    (source, makers, encoder), is_holdout = pipeline, config.eval is None
     records: list[Record] = []
     if (corpus := find_prepared(source, encoder)) is None:
         stream = encoder.read(source, config)
@@ -220,7 +246,9 @@ def _load(source: Source, config: DataConfig, tokenizer: Tokenizer) -> _Loaded:
         raise DataError(f"there is no text in {source.name}")
     if is_holdout:
         logger.info("%s: holding out %s records", source.name, f"{corpus.totals['records']:,}")
-    return _Loaded(source, parts, _own_texts(source, records, parts))
+    first = encoder.fields[0].name
+    inputs = EvalInputs(fields[first], list(map(encoder.holdout_key, records)))
+    return _Loaded(source, parts, _own_texts(source, records, parts), inputs)
 
 
 def _own_texts(
@@ -246,8 +274,10 @@ def _with_shared_references(pairs: list[_Texts], name: str) -> list[_Texts]:
     shared = list(pairs)
     for rows in groups:
         every = dict.fromkeys(itertools.chain.from_iterable(pairs[i].references for i in rows))
+        few = dict.fromkeys(itertools.islice(every, _MOST_REFERENCES_OF_A_REPEAT))
         for row in rows:
-            references = tuple(dict.fromkeys(pairs[row].references) | every)
+            others = every if row == rows[0] else few
+            references = tuple(dict.fromkeys(pairs[row].references) | others)
             shared[row] = _Texts(pairs[row].input, references, row != rows[0])
     if groups:
         logger.info(

@@ -15,9 +15,11 @@ import numpy as np
 
 from tpuframe.data.config import DataConfig
 from tpuframe.data.corpus.base import Fetched
+from tpuframe.data.evaluation import EvalBatches
 from tpuframe.data.features import Batch
+from tpuframe.data.overlap import Overlap, find_overlaps
 from tpuframe.data.packing import BatchBuffer, Rows, host_rows
-from tpuframe.data.streams import Window, WindowTask, open_streams
+from tpuframe.data.streams import Window, WindowTask, open_streams, rows_per_pass
 from tpuframe.data.summary import summarize
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.data.workers import WindowMaker
@@ -179,6 +181,7 @@ class TrainingBatches:
             if not stream.corpus.totals:  # A streamed corpus has no hash of all its tokens.
                 facts[f"the fields and templates{of}"] = repr((*stream.source.templates.values(),))
                 facts["data.holdout"] = self._config.holdout
+                facts[f"data.unnest{of}"] = stream.source.unnest
             if of:
                 facts[f"weight{of}"] = round(stream.source.weight / total, 12)
         for stream in self._streams:
@@ -187,8 +190,7 @@ class TrainingBatches:
 
     def steps_per_epoch(self) -> float:
         """The batches that hold as many rows as all the sources make in one pass."""
-        rows = sum(x.rows_per_epoch() * x.maker.converter.share for x in self._streams)
-        return rows / self._batch_size
+        return rows_per_pass(self._streams) / self._batch_size
 
     def sample_lengths(self) -> np.ndarray:
         """The [examples, groups] lengths of a sample of all streams, the same on every host."""
@@ -202,9 +204,17 @@ class TrainingBatches:
         ]
         return np.concatenate(parts) if parts else np.array([[x.length for x in self.groups]])
 
-    def summary(self, *, packing: bool = True) -> str:
-        """Describes the data for a person about to train on it. The position does not move."""
-        return summarize(self._streams, self._tokenizer, self._config, packing)
+    def summary(self, *, packing: bool = True, steps: int | None = None) -> str:
+        """Describes the data for a person about to train on it. The position does not move.
+
+        For a mixture, it says how many passes each source gets in `steps`, or else in an epoch.
+        """
+        rows = steps * self._batch_size if steps else None
+        return summarize(self._streams, self._tokenizer, self._config, packing, rows)
+
+    def overlap(self, held_out: EvalBatches) -> list[Overlap]:
+        """For each set of `held_out`, how many of its inputs are also in the training data."""
+        return find_overlaps(self._streams, held_out.sets, self._config)
 
     def close(self) -> None:
         """Stops the workers."""

@@ -9,9 +9,10 @@ is just a window's number and a row in it.
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -81,7 +82,6 @@ class Stream:
         self.source = source
         self.corpus = corpus
         self.maker = maker
-        self.weight = source.weight * maker.converter.share
         self.blocks = corpus.blocks(maker.text_length)
         self._pack = pack
         self._seed = seed
@@ -99,6 +99,10 @@ class Stream:
         )
         if self._one_record_per_block and not pack:
             self.window_blocks = _WINDOW_ROWS
+
+    @property
+    def weight(self) -> float:
+        return self.source.weight * self.maker.converter.share
 
     def blocks_of(self, shard: int, num_shards: int, number: int) -> list[int]:
         """The blocks of a shard's window with this number.
@@ -131,6 +135,7 @@ class Stream:
         converted = self.maker(documents.fields, np.random.default_rng(0))
         return Sample(documents, converted, self.blocks.count / len(blocks))
 
+    @functools.cached_property
     def rows_per_epoch(self) -> float:
         """The rows of one pass: exact for unpacked records in memory, else an estimate."""
         if self._one_record_per_block and not self._pack:
@@ -151,36 +156,65 @@ def open_streams(config: DataConfig, tokenizer: Tokenizer, seed: int) -> list[St
     if config.train is None:
         raise ConfigError("data.train: is not set. Give a file, a folder, a glob or builtin:NAME")
     streams: list[Stream] = []
-    for source in find_sources(config.train, config):
-        makers, encoder = source_pipeline(source, config, tokenizer, "train")
+    sources = find_sources(config.train, config)
+    for source, makers, encoder in source_pipelines(sources, config, tokenizer, "train"):
         corpus = open_corpus(source, encoder, config)
-        for maker in makers:
-            own_seed = np.random.SeedSequence([seed, len(streams)]).generate_state(1).item()
-            streams.append(Stream(source, corpus, maker, pack=config.pack, seed=own_seed))
+        own = []
+        for number, maker in enumerate(makers, start=len(streams)):
+            own_seed = np.random.SeedSequence([seed, number]).generate_state(1).item()
+            own.append(Stream(source, corpus, maker, pack=config.pack, seed=own_seed))
+        if config.size_exponent and len(sources) > 1:
+            weight = source.weight * rows_per_pass(own) ** config.size_exponent
+            for stream in own:
+                stream.source = replace(source, weight=weight)
+        streams += own
     return streams
 
 
-def source_pipeline(
-    source: Source, config: DataConfig, tokenizer: Tokenizer, side: Literal["train", "eval"] | None
-) -> tuple[list[ExampleMaker], RecordEncoder]:
-    """A source's example makers, one for each stream, and the encoder that tokenises for them.
+def rows_per_pass(streams: Iterable[Stream]) -> float:
+    """The rows that these streams make of one pass over their sources."""
+    return sum(stream.rows_per_epoch * stream.maker.converter.share for stream in streams)
 
-    `side` says which side of the `data.holdout` split to read. None reads every record.
-    """
-    parts, lengths = source.converter.mixture(), config.lengths()
-    makers = [ExampleMaker(part, source.prefix, tokenizer, lengths) for part in parts]
-    limits = makers[0].framing.limits if config.overlong == "error" else None
+
+def by_source(streams: Iterable[Stream]) -> list[list[Stream]]:
+    """The streams of each source, which share its corpus."""
+    return [list(own) for _, own in itertools.groupby(streams, lambda x: id(x.corpus))]
+
+
+class Pipeline(NamedTuple):
+    """What turns one source's records into examples."""
+
+    source: Source
+    #: One for each of the source's streams.
+    makers: list[ExampleMaker]
+    encoder: RecordEncoder
+
+
+def source_pipelines(
+    sources: Sequence[Source],
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    side: Literal["train", "eval"] | None,
+) -> list[Pipeline]:
+    """`side` says which side of the `data.holdout` split to read. None reads every record."""
     # Reader version 1 skipped a record with a list of targets, and its runs must resume alike.
     skipped_lists = side is not None and config.reader_version == 1 and config.skip_bad_records
-    encoder = RecordEncoder(
-        tokenizer,
-        source.converter.fields,
-        source.templates,
-        limits,
-        allows_target_lists=not skipped_lists,
-    )
-    holdout = find_holdout(source, encoder, config, is_eval=side == "eval") if side else None
-    return makers, replace(encoder, holdout=holdout)
+    pipelines = []
+    for source in sources:
+        parts, lengths = source.converter.mixture(), config.lengths()
+        makers = [ExampleMaker(part, source.prefix, tokenizer, lengths) for part in parts]
+        encoder = RecordEncoder(
+            tokenizer,
+            source.converter.fields,
+            source.templates,
+            makers[0].framing.limits if config.overlong == "error" else None,
+            allows_target_lists=not skipped_lists,
+            unnest=source.unnest,
+        )
+        pipelines.append(Pipeline(source, makers, encoder))
+    readers = [(x.source, x.encoder) for x in pipelines]
+    holdout = find_holdout(readers, config, is_eval=side == "eval") if side else None
+    return [x._replace(encoder=replace(x.encoder, holdout=holdout)) for x in pipelines]
 
 
 def shuffled_blocks(count: int, seed: int, positions: range) -> list[int]:

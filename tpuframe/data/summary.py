@@ -6,17 +6,23 @@ from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.features import Sequences
-from tpuframe.data.streams import Stream
+from tpuframe.data.streams import Stream, by_source, rows_per_pass
 from tpuframe.data.text_checks import check_texts
 from tpuframe.data.tokenizers import Tokenizer
 
 _SAMPLE_WINDOWS = 4
+_NEARLY_ONE = 0.95
 _SHOWN_CHARACTERS = 300
 
 
 def summarize(
-    streams: Sequence[Stream], tokenizer: Tokenizer, config: DataConfig, packing: bool
+    streams: Sequence[Stream],
+    tokenizer: Tokenizer,
+    config: DataConfig,
+    packing: bool,
+    rows: int | None,
 ) -> str:
+    """`rows` is how many the whole run takes, if that is known."""
     total = sum(stream.weight for stream in streams)
     lines: list[str] = []
     inspected: list[Source] = []
@@ -27,6 +33,7 @@ def summarize(
         facts = list(_facts(stream, tokenizer, packing, config.pack))
         if source not in inspected:
             inspected.append(source)
+            facts += _passes(stream, streams, config, rows)
             facts += check_texts(source, tokenizer, config)
         lines += [f"  {name:<10} {value}" for name, value in facts]
     return "\n".join(lines)
@@ -60,6 +67,23 @@ def _facts(
     yield from _first_example(sequences, tokenizer)
     if scale > 1:
         yield "note", f"estimates are from a sample of {1 / scale:.2%} of the data"
+
+
+def _passes(
+    stream: Stream, streams: Sequence[Stream], config: DataConfig, rows: int | None
+) -> Iterator[tuple[str, str]]:
+    """How often the run goes through the stream's source, if that is one of a mixture."""
+    sources = by_source(streams)
+    if len(sources) == 1:
+        return
+    own = next(group for group in sources if stream in group)
+    share = sum(x.weight for x in own) / sum(x.weight for x in streams)
+    in_an_epoch = share * rows_per_pass(streams) / rows_per_pass(own)
+    passes = share * rows / rows_per_pass(own) if rows else in_an_epoch
+    text = f"about {passes:,.2f} in {'this run' if rows else 'an epoch'}"
+    if max(passes, in_an_epoch) < _NEARLY_ONE and not config.size_exponent:
+        text += ", so some records go unused; data.size_exponent=1 weights the sources by size"
+    yield "passes", text
 
 
 def _filling(stream: Stream, packs: bool) -> tuple[str, str]:

@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+OPTIONAL = "?"
+
 _PART = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 
 
 @dataclass(frozen=True)
 class Template:
-    """The text is `literals[0]`, the value of `fields[0]`, `literals[1]` and so on."""
+    """The text is `literals[0]`, the value of `fields[0]`, `literals[1]` and so on.
+
+    A field whose name ends in `?` is optional: where a record lacks it, it is empty.
+    """
 
     literals: tuple[str, ...]
     fields: tuple[str, ...]
@@ -45,16 +50,34 @@ class Template:
     def only_field(self) -> str | None:
         return self.fields[0] if len(set(self.fields)) == 1 else None
 
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The fields that every record must have, each once."""
+        return tuple(field for field in dict.fromkeys(self.fields) if not field.endswith(OPTIONAL))
+
     def render(self, record: Mapping[str, Any]) -> str:
         """Of a field with several values, this takes the first."""
         text = self.literals[0]
         for field, literal in zip(self.fields, self.literals[1:], strict=True):
-            value = record[field]
+            value = _value_of(field, record)
             text += (value if isinstance(value, str) else value[0]) + literal
         return text
 
     def render_each(self, record: Mapping[str, Any]) -> tuple[str, ...]:
         """One text for each different value, where the only field holds several."""
-        if (field := self.only_field) is None or isinstance(record[field], str):
+        if (field := self.only_field) is None or isinstance(
+            values := _value_of(field, record), str
+        ):
             return (self.render(record),)
-        return tuple(self.render({field: value}) for value in dict.fromkeys(record[field]))
+        return tuple(self.render({field: value}) for value in dict.fromkeys(values))
+
+
+def names_in_records(field: str) -> tuple[str, ...]:
+    """What a template's field may be called in a record. A column's own name may end in `?`."""
+    return (field, field.removesuffix(OPTIONAL)) if field.endswith(OPTIONAL) else (field,)
+
+
+def _value_of(field: str, record: Mapping[str, Any]) -> Any:
+    if not field.endswith(OPTIONAL):
+        return record[field]
+    return next(filter(None, map(record.get, names_in_records(field))), "")

@@ -12,6 +12,7 @@ from tpuframe.data.pairs import fields_of
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.reader import find_parts, read_fields
 from tpuframe.data.records.record import BadRecords, Record
+from tpuframe.data.templates import names_in_records
 from tpuframe.data.tokenizers import Tokenizer, lost_characters
 
 _CHARACTERS = 1 << 18
@@ -49,6 +50,9 @@ def check_texts(
         remedy = "remove it, since EOS is added for you"
         yield "typed EOS", f"{typed:,} of {among} end in {ends}, which is read as text; {remedy}"
     for name, template in source.templates.items():
+        for optional in sorted(set(template.fields) - set(template.required)):
+            if not any(x in record for x in names_in_records(optional) for record in records):
+                yield "hint", f"none of {among} has {{{optional}}}; check its spelling"
         if several := sum(len(template.render_each(record)) > 1 for record in records):
             found = f"{several:,} of {among} list several {name}s"
             yield "references", f"{found}; the first is trained on"
@@ -62,7 +66,7 @@ def check_texts(
 
 def _first_records(source: Source, config: DataConfig) -> tuple[list[Record], bool]:
     bad, records, size = BadRecords(skip=True, quiet=True), list[Record](), 0
-    wanted = fields_of(source.converter.fields, source.templates)
+    wanted = fields_of(source.converter.fields, source.templates, source.unnest)
     for record in read_fields(source.paths, wanted, config, bad, source.split):
         if size > _CHARACTERS:
             return records, False

@@ -73,7 +73,7 @@ def check_first_records(config: RunConfig, key: str, hidden: Collection[str]) ->
         raise LookupError("this task opens its data only as a whole")
     for source in data.sources(getattr(data, _SPLITS[key]), _SPLITS[key]):
         if paths := [path for path in source.paths if path not in hidden and not is_prepared(path)]:
-            fields = fields_of(source.converter.fields, source.templates)
+            fields = fields_of(source.converter.fields, source.templates, source.unnest)
             next(read_fields(paths, fields, data, None, source.split))
 
 

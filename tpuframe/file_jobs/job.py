@@ -14,8 +14,16 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
+from tpuframe.data.records.record import TypedRow
 from tpuframe.errors import Preempted, UserError
-from tpuframe.file_jobs.result_files import Position, ResultFile, Row, json_line, open_results
+from tpuframe.file_jobs.result_files import (
+    Position,
+    ResultFile,
+    Row,
+    is_parquet,
+    json_line,
+    open_results,
+)
 from tpuframe.parallel import pod
 from tpuframe.throttle import Throttle
 
@@ -38,6 +46,8 @@ class FileJob:
     """A function, if the devices must start first."""
     finish: Callable[[], None] = lambda: None
     """Reports on the records that this run has processed."""
+    preview: Callable[[], Iterable[Row]] | None = None
+    """Reads the records' own fields afresh, to learn before any work whether Parquet holds them."""
 
     def results(self) -> Iterator[tuple[Row, Any, Row]]:
         """For each record: its own fields, what `process` was given of it, and its new fields."""
@@ -55,7 +65,12 @@ class FileJob:
                 if pod.is_leader():
                     print(json_line(merge(own, new)), flush=True)
             return
-        records, settings = self._opened(), json.loads(json.dumps(self.settings()))
+        records = self._opened()
+        if self.preview and is_parquet(out):
+            from tpuframe.file_jobs.parquet import check_columns
+
+            check_columns(out, self.preview)
+        settings = json.loads(json.dumps(self.settings()))
         with contextlib.ExitStack() as stack:
             file = pod.on_each(
                 lambda: (
@@ -151,13 +166,15 @@ class _Merger:
         self._reported: set[str] = set()
 
     def __call__(self, own: Row, new: Row) -> Row:
-        row = dict(own)
+        row, renamed = dict(own), {}
         for name in filter(own.__contains__, new):
             kept = name
             while kept in row:
                 kept = f"original_{kept}"
-            row[kept] = row.pop(name)
+            row[kept], renamed[name] = row.pop(name), kept
             if name not in self._reported:
                 logger.warning("the records' own field %r is kept as %r", name, kept)
                 self._reported.add(name)
-        return {**row, **new}
+        if not isinstance(own, TypedRow):
+            return {**row, **new}
+        return TypedRow({**row, **new}, own.batch, own.index, renamed)

@@ -9,7 +9,6 @@ import base64
 import contextlib
 import fcntl
 import fnmatch
-import io
 import json
 import math
 import os
@@ -61,6 +60,10 @@ def json_line(row: Row) -> str:
     return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", line)
 
 
+def is_parquet(out: str) -> bool:
+    return out.lower().endswith(".parquet")
+
+
 def check_unused(out: str, source: str | None = None) -> None:
     """Refuses at once what no job could write to, whatever its settings."""
     path = to_path(out)
@@ -85,7 +88,7 @@ def open_results(out: str, settings: Row) -> Iterator["ResultFile"]:
         if not is_remote(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_locked(path, out))
-        if path.suffix.lower() == ".parquet":
+        if is_parquet(out):
             yield _ParquetParts(out, settings)
         else:
             yield (_Parts if is_remote(path) else _Appended)(out, settings)
@@ -250,50 +253,21 @@ class _ParquetParts(_Parts):
     """A column's type may widen from part to part, as when its first values are all null."""
 
     def __init__(self, out: str, settings: Row) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        from tpuframe.file_jobs.parquet import Columns
 
         super().__init__(out, settings)
-        self._schema = pa.schema([])
-        for part in self._parts:
-            with self._files.open(str(part), "rb") as file:
-                self._widen(pq.read_schema(file))
+        self._columns = Columns(out, self._contents)
+        for content in self._contents():
+            self._columns.include(content)
 
     def _encode(self, rows: Sequence[Row]) -> bytes:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        columns, buffer = {}, io.BytesIO()
-        for name in dict.fromkeys(name for row in rows for name in row):
-            values: list[Any] = [row.get(name) for row in rows]
-            try:
-                column = pa.array([list(x) if getattr(x, "ndim", 0) > 1 else x for x in values])
-                self._widen(pa.schema({name: column.type}))
-            except (pa.ArrowException, OverflowError, UnicodeError) as error:
-                cause = f"Parquet cannot hold the values of {name!r} in one column ({error})"
-                raise UserError(f"{self._out}: {cause}; write a .jsonl instead.") from None
-            columns[name] = column
-        try:
-            pq.write_table(pa.table(columns), buffer)
-        except pa.ArrowException as error:
-            raise UserError(f"{self._out}: {error}; write a .jsonl instead.") from None
-        return buffer.getvalue()
-
-    def _widen(self, schema: Any) -> None:
-        import pyarrow as pa
-
-        self._schema = pa.unify_schemas([self._schema, schema], promote_options="permissive")
+        return self._columns.encode(rows)
 
     def _join(self, into: IO[bytes]) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        self._columns.join(into)
 
-        with pq.ParquetWriter(into, self._schema) as writer:
-            for part in self._parts:
-                with self._files.open(str(part), "rb") as file:
-                    tables = [self._schema.empty_table(), pq.ParquetFile(file).read()]
-                table = pa.concat_tables(tables, promote_options="permissive")
-                writer.write_table(table.cast(self._schema))
+    def _contents(self) -> Iterator[bytes]:
+        return (self._files.cat_file(str(part)) for part in self._parts)
 
 
 def _checksum(file: IO[bytes], size: int) -> int:

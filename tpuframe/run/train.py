@@ -25,6 +25,7 @@ from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
 from tpuframe.parallel.mesh import arrange_mesh
 from tpuframe.run import history, progress
+from tpuframe.run.corrected import allow_corrections
 from tpuframe.run.length import with_length
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import RunConfig
@@ -71,6 +72,8 @@ def train(config: RunConfig, stopwatch: Stopwatch | None = None) -> Trainer:
         directory = None if newest and _is_finished(config, newest) else claim()
         with stopwatch.phase("data"):
             job = config.job(context)
+            identity = allow_corrections(job.identity, run_dir, held, config)
+            job = dataclasses.replace(job, identity=identity)
         cleanup.callback(getattr(job.batches, "close", lambda: None))
         if config.train.steps is None:
             config = _with_jobs_epoch(config, held, job)

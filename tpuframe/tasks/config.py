@@ -131,6 +131,10 @@ class RunConfig(Section, abc.ABC):
         """What `launch` may have to ship."""
         return iter(())
 
+    def corrections(self) -> Iterator[str]:
+        """The faults by which an earlier release read other training records than this one does."""
+        return iter(())
+
     def named_modules(self) -> Iterator[tuple[str, str]]:
         """Each key that names Python code, and its module."""
         return self.optimizer.named_modules()

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files too large to load. A block is one row group."""
+"""Parquet and Arrow files too large to load. A block is a row group, or a piece of one."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -14,27 +14,33 @@ from tpuframe.data.records.columnar import RowGroup, read_row_group, records_in,
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.record import BadRecords, Record
 
-# The limit on the mean size of a row group. Every virtual shard holds several in memory.
+# The limit on the mean size of a block. Every virtual shard holds several in memory.
 _LARGEST_GROUP = 4 << 20
+# Larger row groups, such as those of about 100 MB that `datasets` writes, are cut to this size.
+_PIECE = 1 << 20
 _SAMPLES = 8
 
 _LoadedGroup = tuple[RowGroup, list[pyarrow.RecordBatch]]
 
 
 def find_row_groups(files: Sequence[DataFile]) -> list[RowGroup]:
-    """The row groups of all files, or none if they are too large to stream."""
+    """The row groups of all files, or none if any file can only be read from its start."""
     if not all(file.format in ("parquet", "arrow") for file in files):
         return []
     with ThreadPoolExecutor(16) as threads:
         each = list(threads.map(row_groups, files))
-    groups = [group for found in each for group in found or ()]
-    are_small = sum(group.size for group in groups) <= _LARGEST_GROUP * len(groups)
-    return groups if None not in each and are_small else []
+    return [] if None in each else [group for found in each for group in found or ()]
+
+
+def are_large(groups: Sequence[RowGroup]) -> bool:
+    return sum(group.size for group in groups) > _LARGEST_GROUP * len(groups)
 
 
 class ColumnarCorpus(StreamedCorpus):
     def __init__(self, groups: list[RowGroup], encoder: RecordEncoder, config: DataConfig) -> None:
         super().__init__(encoder, config)
+        if are_large(groups):
+            groups = [piece for group in groups for piece in group.pieces(_PIECE)]
         self._groups = groups
         self.is_remote = any("://" in group.file.path for group in groups)
         sampled = evenly_spaced(len(groups), _SAMPLES)

@@ -40,11 +40,12 @@ class RecordEncoder:
     holdout: Holdout | None = None
     #: Whether a list of targets is several references, or else a bad record.
     allows_target_lists: bool = True
+    unnest: str | None = None
 
     @property
     def wanted(self) -> Fields:
         """The file's columns that the templates refer to."""
-        wanted = fields_of(self.fields, self.templates)
+        wanted = fields_of(self.fields, self.templates, self.unnest)
         return wanted if self.allows_target_lists else replace(wanted, listed=())
 
     def read(

@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -35,23 +35,28 @@ def find_sources(spec: DataSpec, config: DataConfig, split: str = "train") -> li
 
 
 def find_holdout(
-    source: Source, encoder: RecordEncoder, config: DataConfig, *, is_eval: bool
+    sources: Sequence[tuple[Source, RecordEncoder]], config: DataConfig, *, is_eval: bool
 ) -> Holdout | None:
-    """One side of the `data.holdout` split, or None if there is no holdout.
+    """One side of the `data.holdout` split of these sources, or None if there is no holdout.
 
     For small files the share is exact, except that equal inputs are never separated. Large ones
     cannot be read first, so each of their records is held out with that probability.
     """
     if config.holdout is None:
         return None
-    if any(map(is_prepared, source.paths)):
-        raise DataError(f"data.holdout: {source.name} is prepared. {NO_HOLDOUT}")
-    parts = find_parts(source.paths, config, source.split)
-    size = sum(part.size for part in parts if isinstance(part, DataFile))
-    if size > SMALL_BYTES or any(path.startswith(GRAIN) for path in source.paths):
-        return Holdout.with_probability(config.holdout, is_eval=is_eval)
-    records = encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True))
-    return Holdout.exactly(config.holdout, map(encoder.holdout_key, records), is_eval=is_eval)
+    holdout, texts = Holdout(is_eval), dict[str, Iterable[str]]()
+    for number, (source, encoder) in enumerate(sources):
+        if any(map(is_prepared, source.paths)):
+            raise DataError(f"data.holdout: {source.name} is prepared. {NO_HOLDOUT}")
+        parts = find_parts(source.paths, config, source.split)
+        size = sum(part.size for part in parts if isinstance(part, DataFile))
+        if size > SMALL_BYTES or any(path.startswith(GRAIN) for path in source.paths):
+            holdout = holdout.with_probability(config.holdout)
+        else:
+            records = encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True))
+            name = f"{source.name} (source {number})" if source.name in texts else source.name
+            texts[name] = map(encoder.holdout_key, records)
+    return holdout.with_exactly(config.holdout, texts)
 
 
 def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> Corpus:
@@ -68,13 +73,18 @@ def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> C
             names = class_names_of(files[0], encoder.wanted, config)
             indexed = IndexedRecords(tuple(file.path for file in files), names)
             return IndexedCorpus(indexed, encoder, config, files)
-        if size > SMALL_BYTES and LineCorpus.can_read(files, config):
+        if size > SMALL_BYTES and LineCorpus.can_read(files, encoder.wanted, config):
             return LineCorpus(files, encoder, config)
         if size > SMALL_BYTES and config.reader_version > 1:
-            from tpuframe.data.corpus.columnar import ColumnarCorpus, find_row_groups
+            from tpuframe.data.corpus.columnar import ColumnarCorpus, are_large, find_row_groups
 
             groups = find_row_groups(files)
-            if groups and max(size, sum(group.size for group in groups)) > MOST_BYTES_LOADED // 2:
+            # Reading a piece of a large group decodes the rows before it, so loading is preferred.
+            most_loaded = MOST_BYTES_LOADED if are_large(groups) else MOST_BYTES_LOADED // 2
+            if groups and max(size, sum(group.size for group in groups)) > most_loaded:
+                if are_large(groups) and "://" in files[0].path:
+                    message = "%s has large row groups, each of which is downloaded many times. %s"
+                    logger.warning(message, source.name, _PREPARE)
                 return ColumnarCorpus(groups, encoder, config)
     if size > MOST_BYTES_LOADED:
         raise _too_large(source.name, _PREPARE)

@@ -66,7 +66,9 @@ def prepare(
     if prepared := next((path for s in sources for path in s.paths if is_prepared(path)), None):
         raise DataError(f"data.train: {prepared} is already prepared")
     entries = source_entries(config.train)
-    encoders = [RecordEncoder(tokenizer, x.converter.fields, x.templates) for x in sources]
+    encoders = [
+        RecordEncoder(tokenizer, x.converter.fields, x.templates, unnest=x.unnest) for x in sources
+    ]
     for source, encoder in zip(sources, encoders, strict=True):
         # A mistyped path should fail here, before anything is written.
         next(encoder.read(source, config, BadRecords(config.skip_bad_records, quiet=True)))

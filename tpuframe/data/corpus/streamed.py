@@ -17,8 +17,14 @@ from tpuframe.data.corpus.encoding import RecordEncoder
 from tpuframe.data.records.files import HUB, DataFile, compression_of, read_ranges
 from tpuframe.data.records.indexed import IndexedRecords
 from tpuframe.data.records.line_formats import is_json_document, read_lines
-from tpuframe.data.records.lines import decode_lines, detect_encoding
-from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Record
+from tpuframe.data.records.lines import (
+    HEAD_SIZE,
+    decode_lines,
+    detect_encoding,
+    ends_lines_with_cr,
+    text_lines,
+)
+from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecords, Fields, Record
 
 _BLOCK_BYTES = 16 << 10
 # A block's last line usually runs past its end, so this many more bytes are read with it.
@@ -27,6 +33,7 @@ _LOOK_AHEAD = 2 << 10
 _REMOTE_LOOK_AHEAD = 48 << 10
 _BYTES_PER_SUBWORD = 4
 _SAMPLES = 64
+_LONGEST_NESTED_LINE = 4 << 20
 
 
 class _Block(NamedTuple):
@@ -43,13 +50,13 @@ class StreamedCorpus(abc.ABC):
     is_remote = False
 
     def __init__(self, encoder: RecordEncoder, config: DataConfig) -> None:
-        self._encoder = encoder
+        self.encoder = encoder
         self._config = config
         self._fields = encoder.wanted
 
     def _read(self, blocks: Fetched) -> Documents:
         bad = BadRecords(self._config.skip_bad_records, quiet=True)
-        documents = self._encoder.encode(list(self._encoder.kept(self._records(blocks, bad))))
+        documents = self.encoder.encode(list(self.encoder.kept(self._records(blocks, bad))))
         documents.tally.update(skipped=bad.count)
         return documents
 
@@ -110,8 +117,12 @@ class LineCorpus(StreamedCorpus):
         self.is_remote = any(storage.is_remote(file.path) for file in files)
 
     @staticmethod
-    def can_read(files: Sequence[DataFile], config: DataConfig) -> bool:
-        if config.documents != "line" and any(file.format == "text" for file in files):
+    def can_read(files: Sequence[DataFile], fields: Fields, config: DataConfig) -> bool:
+        is_line_a_record = config.documents == "line" and fields.fit_a_line
+        if not is_line_a_record and any(file.format == "text" for file in files):
+            return False
+        # With `data.unnest`, one line may hold the whole data set.
+        if fields.unnest and b"\n" not in files[0].read(0, _LONGEST_NESTED_LINE).rstrip():
             return False
         # Threads hide the delay of asking Cloud Storage about a thousand files.
         with ThreadPoolExecutor(16) as threads:
@@ -119,13 +130,14 @@ class LineCorpus(StreamedCorpus):
 
     def fingerprint(self) -> str:
         sizes = [file.size for file in self._files]
-        digest = hashlib.sha256(repr((sizes, self._fields.required)).encode())
+        names = tuple(dict.fromkeys(x for t in self.encoder.templates.values() for x in t.fields))
+        digest = hashlib.sha256(repr((sizes, names)).encode())
         starts = map(self._locate, evenly_spaced(self._first_blocks[-1], _SAMPLES))
         digest.update(b"".join(read_ranges([(f, at, at + _BLOCK_BYTES) for f, at in starts])))
         return f"{len(sizes)} files, {sum(sizes)} bytes, sampled sha256 {digest.hexdigest()[:16]}"
 
     def blocks(self, text_length: int) -> Blocks:
-        bytes_per_token = 1 if self._encoder.tokenizer.kind == "bytes" else _BYTES_PER_SUBWORD
+        bytes_per_token = 1 if self.encoder.tokenizer.kind == "bytes" else _BYTES_PER_SUBWORD
         mean_bytes = sum(file.size for file in self._files) / self._first_blocks[-1]
         return Blocks(self._first_blocks[-1], mean_bytes / bytes_per_token, self._fetch, self._read)
 
@@ -149,7 +161,8 @@ class LineCorpus(StreamedCorpus):
     def _records(self, blocks: Sequence[_Block], bad: BadRecords) -> Iterator[Record]:
         for file, offset, content in blocks:
             encoding = self._encodings[file.path]
-            lines = decode_lines(io.BytesIO(content), encoding)
+            split = text_lines if file.format == "text" else decode_lines
+            lines = split(io.BytesIO(content), encoding)
             yield from read_lines(file, lines, encoding, self._fields, bad, offset)
 
 
@@ -158,13 +171,13 @@ def _is_line_based(file: DataFile) -> bool:
     # The hub limits the rate of requests, so it cannot serve small blocks.
     if file.format not in ("text", "jsonl") or file.path.startswith(HUB):
         return False
-    head = file.read(0, _BLOCK_BYTES)
+    head = file.read(0, HEAD_SIZE)
     is_wide = b"\0" in head[:256] or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
     if is_wide or compression_of(head):
         return False
-    first_line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
-    is_document = file.format == "jsonl" and is_json_document(first_line)
-    return not is_document and (b"\n" in head or b"\r" not in head)
+    text = head.decode("utf-8-sig", "replace")
+    is_document = file.format == "jsonl" and is_json_document(text.lstrip().partition("\n")[0])
+    return not is_document and not ends_lines_with_cr(text)
 
 
 def _lines_starting_in(file: DataFile, start: int, stop: int, content: bytes) -> tuple[int, bytes]:

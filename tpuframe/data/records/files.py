@@ -5,7 +5,7 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, Any
@@ -23,6 +23,8 @@ except ImportError:  # Python can be built without it.
     LZMAError = EOFError  # type: ignore[assignment, misc]
 
 HUB = "hf://"
+#: So many first bytes tell how a file is compressed.
+SIGNATURE_SIZE = 512
 
 _CHUNK = 16 << 20
 _PARALLEL_REQUESTS = 100  # As many connections as gcsfs's HTTP client keeps open.
@@ -32,6 +34,10 @@ _COMPRESSIONS = {
     "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",  # A frame, or pzstd's index before one.
     "xz": rb"\xfd7zXZ\0",
     "bz2": rb"BZh\d(1AY&SY|\x17rE8P\x90)",
+}
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "zstd": lambda: zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj(),
+    "zlib": zlib.decompressobj,
 }
 
 
@@ -63,14 +69,14 @@ class DataFile:
     def open(self, block_size: int | None = None) -> Iterator[IO[bytes]]:
         """The content, decompressed if its first bytes say so. Remote files come in blocks."""
         with reading(self.path), filesystem(self.path).open(self.path, "rb", block_size) as raw:
-            compression = compression_of(raw.read(10))
+            compression = compression_of(raw.read(SIGNATURE_SIZE))
             raw.seek(0)
             if compression is None:
                 yield raw
                 return
             try:
-                if compression == "zstd":
-                    yield io.BufferedReader(_ZstdFrames(raw))
+                if compression in _DECOMPRESSORS:
+                    yield io.BufferedReader(_Frames(raw, _DECOMPRESSORS[compression]))
                 else:
                     yield fsspec.compression.compr[compression](raw, mode="rb")
             except (EOFError, OSError, zlib.error, LZMAError, zstandard.ZstdError) as error:
@@ -82,14 +88,29 @@ class DataFile:
 
 
 def compression_of(head: bytes) -> str | None:
-    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    named = (name for name, magic in _COMPRESSIONS.items() if re.match(magic, head))
+    return next(named, "zlib" if _is_zlib(head[:SIGNATURE_SIZE]) else None)
 
 
-class _ZstdFrames(io.RawIOBase):
-    """fsspec's zstd reader takes a file cut short for a whole one; pyarrow's refuses `--long`."""
+def _is_zlib(head: bytes) -> bool:
+    """Its header is only two bytes, with which a text such as "x^2" or a TFRecord may start too."""
+    if not (re.match(rb"x[\x01^\x9c\xda]", head) and re.search(rb"[\0-\x08]", head)):
+        return False
+    try:
+        return bool(zlib.decompressobj().decompress(head))
+    except zlib.error:
+        return False
 
-    def __init__(self, compressed: IO[bytes]) -> None:
-        self._compressed = compressed
+
+class _Frames(io.RawIOBase):
+    """Decompresses one frame after another.
+
+    fsspec has no zlib reader, and its zstd reader takes a file cut short for a whole one. pyarrow's
+    refuses `zstd --long`.
+    """
+
+    def __init__(self, compressed: IO[bytes], decompressor: Callable[[], Any]) -> None:
+        self._compressed, self._decompressor = compressed, decompressor
         self._frame: Any = None
         self._unread = b""
         self._ready = memoryview(b"")
@@ -103,10 +124,10 @@ class _ZstdFrames(io.RawIOBase):
             data, self._unread = self._unread or self._compressed.read(4096), b""
             if not data:
                 if self._frame is not None:
-                    raise EOFError("it ends in the middle of a zstd frame")
+                    raise EOFError("it ends in the middle of a compressed frame")
                 return 0
             if self._frame is None:
-                self._frame = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+                self._frame = self._decompressor()
             self._ready = memoryview(self._frame.decompress(data))
             if self._frame.eof:
                 self._unread, self._frame = self._frame.unused_data, None

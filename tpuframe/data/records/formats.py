@@ -32,7 +32,7 @@ _FORMATS: dict[str, FileFormat] = _VERSION_1_FORMATS | {
 }
 _VERSION_1_EXTENSION = re.compile(r"\.(\w+?)(-\d+-of-\d+)?(\.(gz|gzip|zstd?))?$", re.IGNORECASE)
 _SHARD = r"([-._]?(part[-._]?)?\d+(-of-\d+)?|\.a[a-z])"
-_COMPRESSION = r"\.(gz|gzip|zstd?|xz|bz2)"
+_COMPRESSION = r"\.(gz|gzip|zstd?|xz|bz2|zlib|zz)"
 _EXTENSION = re.compile(
     rf"\.({'|'.join(_FORMATS)}){_SHARD}?({_COMPRESSION}{_SHARD}?)?$", re.IGNORECASE
 )

@@ -9,9 +9,18 @@ from functools import cached_property
 from typing import Any
 
 from tpuframe.data.records.files import HUB
-from tpuframe.data.records.labels import ClassNames, pick_labelled
+from tpuframe.data.records.labels import ClassNames
 from tpuframe.data.records.line_formats import from_json
-from tpuframe.data.records.record import BadRecord, BadRecords, Fields, Record, has_surrogates
+from tpuframe.data.records.objects import records_of
+from tpuframe.data.records.record import (
+    MAX_RECORD_SIZE,
+    TOO_LONG,
+    BadRecord,
+    BadRecords,
+    Fields,
+    Record,
+    has_surrogates,
+)
 from tpuframe.data.records.tf_example import parse_tf_example
 from tpuframe.errors import DataError
 
@@ -41,7 +50,7 @@ class IndexedRecords:
             # A Grain dataset gives None for an element that it has filtered out.
             if (element := self._elements[index]) is not None:
                 try:
-                    yield to_record(element, fields, where, self.class_names)
+                    yield from to_records(element, fields, where, bad, self.class_names)
                 except BadRecord as cause:
                     bad.add(where, cause)
 
@@ -79,18 +88,22 @@ def _import_elements(spec: str) -> Any:
     return source
 
 
-def to_record(element: Any, fields: Fields, where: str, class_names: ClassNames) -> Record:
+def to_records(
+    element: Any, fields: Fields, where: str, bad: BadRecords, class_names: ClassNames
+) -> Iterable[Record]:
     """An element is a mapping, a tf.train.Example, a JSON object or one document's text."""
     if isinstance(element, Mapping):
-        return fields.pick(element, where)
+        return records_of(element, fields, where, bad)
     if isinstance(element, bytes):
         if features := parse_tf_example(element):
-            return pick_labelled(features, fields, where, class_names)
+            return records_of(features, fields, where, bad, class_names=class_names)
         element = element.decode(errors="surrogateescape")
     if not isinstance(element, str):
         raise BadRecord(f"it is a {type(element).__name__}, not a mapping, text or bytes")
     if has_surrogates(element):
         raise BadRecord("it is not UTF-8, JSON or a tf.train.Example; decode it in a Grain source")
     if not fields.fit_a_line or element.startswith('{"'):
-        return from_json(element, fields, where)
-    return fields.of_line(element, where)
+        return from_json(element, fields, where, bad)
+    if len(element) > MAX_RECORD_SIZE:
+        raise BadRecord(TOO_LONG)
+    return [fields.of_line(element, where)]

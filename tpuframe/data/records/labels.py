@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tpuframe.data.records.files import filesystem
-from tpuframe.data.records.record import Fields, Record, Unlabelled
+from tpuframe.data.records.record import Fields, Unlabelled
 
 #: By field: a list of names, or the same again for the fields within it.
 ClassNames = Mapping[str, Any]
@@ -30,18 +30,6 @@ def names_beside(path: str, fields: Fields) -> ClassNames:
     }
 
 
-def pick_labelled(
-    values: Mapping[str, Any], fields: Fields, where: str, names: ClassNames
-) -> Record:
-    """Class names go into the fields that are wanted as text. The record's own keep the numbers."""
-    if not (names and fields.as_text):
-        return fields.pick(values, where)
-    record = fields.pick(_named(values, names), where)
-    if fields.whole:
-        record.own = dict(values)
-    return record
-
-
 def _names_of(feature: Any) -> Any:
     if isinstance(feature, list):
         return _names_of(feature[0]) if feature else None
@@ -52,11 +40,14 @@ def _names_of(feature: Any) -> Any:
     return {name: names for name, inner in feature.items() if (names := _names_of(inner))}
 
 
-def _named(value: Any, names: ClassNames | Sequence[str]) -> Any:
+def with_class_names(value: Any, names: ClassNames | Sequence[str]) -> Any:
+    """The same value, with each integer label replaced by the name of its class."""
     if isinstance(value, list):
-        return [_named(item, names) for item in value]
+        return [with_class_names(item, names) for item in value]
     if isinstance(names, Mapping) and isinstance(value, Mapping):
-        return {key: _named(x, names[key]) if key in names else x for key, x in value.items()}
+        return {
+            key: with_class_names(x, names[key]) if key in names else x for key, x in value.items()
+        }
     if isinstance(names, Sequence) and isinstance(value, int):
         return names[value] if 0 <= value < len(names) else Unlabelled(value)
     return value

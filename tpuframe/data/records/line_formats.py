@@ -7,7 +7,15 @@ from typing import Any
 
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.lines import check_line
-from tpuframe.data.records.record import MAX_RECORD_SIZE, BadRecord, BadRecords, Fields, Record
+from tpuframe.data.records.objects import records_of
+from tpuframe.data.records.record import (
+    MAX_RECORD_SIZE,
+    BadRecord,
+    BadRecordError,
+    BadRecords,
+    Fields,
+    Record,
+)
 from tpuframe.errors import DataError
 
 
@@ -29,15 +37,20 @@ def read_lines(
             continue
         where = f"{file.path}, line {number}{origin}"
         try:
-            check_line(line, encoding)
-            if file.format == "text":
-                yield fields.of_line(line.removesuffix("\n"), where)
-            else:
-                yield from_json(line, fields, where)
-        except BadRecord as cause:
-            if offset and not bad.skip:
-                where = f"{file.path}, line {file.lines_before(offset) + number}"
-            bad.add(where, cause)
+            try:
+                if file.format == "text":
+                    check_line(line, encoding)
+                    yield fields.of_line(line.removesuffix("\n"), where)
+                else:
+                    check_line(line, encoding, fields.longest_object)
+                    yield from from_json(line, fields, where, bad)
+            except BadRecord as cause:
+                bad.add(where, cause)
+        except BadRecordError as error:
+            if not offset:
+                raise
+            exact = f"{file.path}, line {file.lines_before(offset) + number}"
+            raise BadRecordError(str(error).replace(where, exact, 1)) from None
 
 
 def read_long_documents(
@@ -70,7 +83,8 @@ def _check_fields(file: DataFile, fields: Fields) -> None:
         raise DataError(
             f"{file.path} is read as plain text, one document a line, so it cannot hold "
             f"{' and '.join(map(repr, fields.required))}. Use JSONL, CSV, TSV or Parquet, and set "
-            "data.format if the file's extension does not say which"
+            "data.format if the file's extension does not say which. Or give a file for each "
+            "field, aligned by line, as in [train.source, train.target]"
         )
 
 
@@ -78,12 +92,12 @@ def read_json_document(
     file: DataFile, lines: Iterable[str], encoding: str, fields: Fields, bad: BadRecords
 ) -> Iterator[Record]:
     """The records of a JSON array, or of objects that are spread over several lines."""
-    kept, size = [], 0
+    kept, size, longest = [], 0, fields.longest_object or MAX_RECORD_SIZE
     for line in lines:
         kept.append(line)
-        if (size := size + len(line)) > MAX_RECORD_SIZE:
+        if (size := size + len(line)) > longest:
             raise DataError(
-                f"{file.path} is one JSON document of over {MAX_RECORD_SIZE >> 20} MiB. Write it "
+                f"{file.path} is one JSON document of over {longest >> 20} MiB. Write it "
                 "as JSON Lines, one object a line"
             )
     text = "".join(kept)
@@ -100,8 +114,8 @@ def read_json_document(
         except (ValueError, RecursionError) as error:
             raise DataError(f"{where}: the record here is not valid JSON ({error})") from None
         try:
-            check_line(text[counted:position], encoding)
-            yield from_json(text[counted:position], fields, where)
+            check_line(text[counted:position], encoding, longest)
+            yield from from_json(text[counted:position], fields, where, bad)
         except BadRecord as cause:
             bad.add(where, cause)
     if is_array:
@@ -114,7 +128,7 @@ def is_json_document(first_line: str) -> bool:
     return line in ("{", "[", "[]") or (line[:1] == "[" and line[1:].lstrip().startswith("{"))
 
 
-def from_json(text: str, fields: Fields, where: str) -> Record:
+def from_json(text: str, fields: Fields, where: str, bad: BadRecords) -> Iterator[Record]:
     try:
         values = (_AS_WRITTEN if fields.as_text else _TYPED).decode(text)
         own = _TYPED.decode(text) if fields.whole and fields.as_text else values
@@ -124,10 +138,7 @@ def from_json(text: str, fields: Fields, where: str) -> Record:
         raise BadRecord("the JSON is nested too deeply, or has a number too long") from None
     if not isinstance(values, dict):
         raise BadRecord(f"expected a JSON object with {' and '.join(map(repr, fields.required))}")
-    record = fields.pick(values, where)
-    if fields.whole:
-        record.own = own
-    return record
+    return records_of(values, fields, where, bad, own=own)
 
 
 def _next_value(text: str, position: int) -> int:

@@ -1,6 +1,7 @@
 """Decodes a file into lines, whatever its encoding and line ends."""
 
 import codecs
+import contextlib
 import io
 import logging
 import re
@@ -24,6 +25,8 @@ _OTHER_KINDS = {
     rb"(?s).{4}\0{4}[^\0]{2}..\n": "TFRecord; name it .tfrecord or set data.format=tfrecord",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
 }
+#: So many of a file's first bytes decide how its lines end.
+HEAD_SIZE = 16 << 10
 _SAMPLE_SIZE = 1 << 18
 _CONTROL_BYTES = re.compile(rb"[\0-\x08\x0e-\x19]")
 # Western words have few accents in a row, so this is another script read as Windows-1252.
@@ -88,22 +91,46 @@ def _refuse_binary(file: DataFile, control_characters: int, size: int) -> None:
         raise DataError(f"{file.path} is binary, not text. Check data.format and data.encoding")
 
 
-def decode_lines(stream: IO[bytes], encoding: str) -> Iterator[str]:
-    """The lines of a stream, with any line end turned into "\\n".
+def decode_lines(
+    stream: IO[bytes], encoding: str, newline: str | None = None, longest: int | None = None
+) -> Iterator[str]:
+    """The lines of a stream. `newline` says where they end, as it does for `open`.
 
-    A line that is too long or has undecodable bytes is still yielded, so that its reader can give
-    its number when `check_line` refuses it.
+    A line that is over `longest` or has undecodable bytes is still yielded, so that its reader can
+    give its number when `check_line` refuses it.
     """
-    with io.TextIOWrapper(stream, encoding, _MARK_BAD_BYTES) as text:  # type: ignore[type-var]
-        while line := text.readline(MAX_RECORD_SIZE + 1):
+    longest, ends = longest or MAX_RECORD_SIZE, ("\n", "\r") if newline == "" else "\n"
+    with io.TextIOWrapper(stream, encoding, _MARK_BAD_BYTES, newline) as text:  # type: ignore[type-var]
+        while line := text.readline(longest + 1):
             # Files that were joined have a byte-order mark at each seam.
-            yield line.lstrip("\ufeff") if len(line) <= MAX_RECORD_SIZE else line
-            while line and not line.endswith("\n"):
-                line = text.readline(MAX_RECORD_SIZE)
+            yield line.lstrip("\ufeff") if len(line) <= longest else line
+            while line and not line.endswith(ends):
+                line = text.readline(longest)
 
 
-def check_line(line: str, encoding: str) -> None:
-    if len(line) > MAX_RECORD_SIZE:
+@contextlib.contextmanager
+def open_text_lines(file: DataFile, encoding: str) -> Iterator[Iterator[str]]:
+    """The lines of a plain text file. Each ends in "\\n", except perhaps the last."""
+    with file.open(HEAD_SIZE) as stream:
+        uses_cr = ends_lines_with_cr(stream.read(HEAD_SIZE).decode(encoding, "replace"))
+    with file.open() as stream:
+        yield decode_lines(stream, encoding) if uses_cr else text_lines(stream, encoding)
+
+
+def text_lines(stream: IO[bytes], encoding: str) -> Iterator[str]:
+    """The lines of plain text, as `wc -l` counts them: a CR that no LF follows is text."""
+    for line in decode_lines(stream, encoding, "\n"):
+        # Text that was converted for Windows twice has two CRs before each LF.
+        yield line.rstrip("\r\n") + "\n" if line.endswith(("\r\n", "\r")) else line
+
+
+def ends_lines_with_cr(head: str) -> bool:
+    """Whether a file that starts like this has the line ends of classic Mac OS."""
+    return len(re.findall("\r(?![\r\n])", head)) > head.count("\n")
+
+
+def check_line(line: str, encoding: str, longest: int | None = None) -> None:
+    if len(line) > (longest or MAX_RECORD_SIZE):
         raise BadRecord(TOO_LONG)
     if has_surrogates(line):
         raise BadRecord(

@@ -6,15 +6,23 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuframe import storage
-from tpuframe.data.config import DataConfig
+from tpuframe.data.config import DataConfig, source_entries
+from tpuframe.data.records.aligned import is_side_of_a_pair
+from tpuframe.data.records.cards import CARDS, DATASET_DICT, declared_subsets
 from tpuframe.data.records.files import HUB, DataFile, filesystem, reading, stat_file, version_of
 from tpuframe.data.records.formats import format_by_name, format_of, is_bare_shard
-from tpuframe.data.records.splits import choose_split, is_from_other_split
-from tpuframe.errors import DataError, suggestion
+from tpuframe.data.records.splits import (
+    SPLIT_WORDS,
+    Choice,
+    choose_split,
+    split_words,
+    subsets_by_name,
+)
+from tpuframe.errors import DataError, first_few, suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -24,16 +32,19 @@ Found = dict[str, DataFile]
 # What people and libraries keep beside their data.
 _COMPANION = re.compile(
     r"(^|/)((readme|licen[cs]e|copying|notice|changelog|citation)([-_.][\w.-]*)?\.(txt|md|rst)"
-    r"|readme|licen[cs]e|copying|notice|(dataset_infos?|dataset_dict)\.json|cache-[0-9a-f]{16}.*"
-    r"|[^/]*\.labels\.txt)$",
+    r"|readme|licen[cs]e|copying|notice|(config|dataset_infos?|dataset_dict)\.json"
+    r"|cache-[0-9a-f]{16}.*|[^/]*\.labels\.txt)$",
     re.IGNORECASE,
 )
 _BESIDE_DATASET_INFO = ("state.json", "features.json", "metadata.json")
-_NAMED = 5
 
 
 def find_files(patterns: Sequence[str], config: DataConfig, split: str | None) -> list[DataFile]:
-    """The files that paths, folders and globs stand for, in an order that every host shares."""
+    """The files that paths, folders and globs stand for, in an order that every host shares.
+
+    `split` is what to take from a folder: `train`, `eval` or another split's name, which may follow
+    a subset's name and a slash. None takes every file.
+    """
     found: Found = {}
     for pattern in patterns:
         found |= sorted(_expand(pattern, config, split).items())
@@ -72,11 +83,6 @@ def _expand_on_hub(path: str, config: DataConfig, split: str | None) -> Found:
             found = {path: stat_file(path)}
         else:
             found = _in_folder(path, config, split)
-            subsets = sorted({name.rpartition("/")[0].removeprefix(path) for name in found})
-            if len({subset.split("/")[1] for subset in subsets if subset}) > 1 and split:
-                raise DataError(
-                    f"{path} has several subsets; name one, as in {path}{subsets[0]}, or use a glob"
-                )
     except DataError:
         raise
     except (FileNotFoundError, NotImplementedError, ValueError):
@@ -89,32 +95,76 @@ def _expand_on_hub(path: str, config: DataConfig, split: str | None) -> Found:
     return found
 
 
+def folder_files(folder: str) -> Found:
+    """Everything in a folder, by relative path."""
+    matches = _matches(f"{glob.escape(folder)}/**") | _matches(f"{glob.escape(folder)}/{CARDS[0]}")
+    return {name.removeprefix(folder).lstrip("/"): file for name, file in matches.items()}
+
+
 def _in_folder(folder: str, config: DataConfig, split: str | None) -> Found:
-    matches = _matches(f"{glob.escape(folder)}/**").items()
-    relative = {name.removeprefix(folder).lstrip("/"): file for name, file in matches}
-    visible = sorted(name for name in relative if not re.search("(^|/)[._]", name))
-    names = [name for name in visible if _is_data(name, relative, config)]
-    if not names:
+    files = folder_files(folder)
+    visible = sorted(name for name in files if not re.search("(^|/)[._]", name))
+    names = [name for name in visible if _is_data(name, files, config)]
+    names = taken = names or [name for name in visible if is_side_of_a_pair(name, config)]
+    if split and config.reader_version > 1:
+        choice = _choose(folder, files, names, config, split)
+        _log_choice(folder, choice, names, split.rpartition("/")[2])
+        taken = choice.names
+    if not taken:
         raise DataError(
             f"the folder {folder} holds no data file (.txt, .jsonl, .csv, .tsv, .parquet, .arrow, "
             ".tfrecord or .array_record). For other extensions, set data.format"
         )
-    if others := set(visible) - set(names):
-        is_expected = all(_is_companion(name, relative) for name in others)
+    if others := set(visible).difference(names, taken):
+        is_expected = all(_is_companion(name, files) for name in others)
         remedy = "" if is_expected else ". To read them, name them or set data.format"
-        message = f"{folder}: leaving out {_first_few(others)}{remedy}"
+        message = f"{folder}: leaving out {first_few(others)}{remedy}"
         _log_once(logging.INFO if is_expected else logging.WARNING, message)
-    if split and config.reader_version > 1:
-        every, has_splits = names, "dataset_dict.json" in relative
-        names, taken = choose_split(folder, every, split, has_splits=has_splits)
-        if taken:
-            rest = _first_few(set(every) - set(names)) or "nothing"
-            _log_once(
-                logging.INFO, f"{folder}: taking the {taken} split, {_first_few(names)}; not {rest}"
-            )
-        elif foreign := [name for name in names if is_from_other_split(name, split)]:
-            _log_once(logging.WARNING, f"{folder}: its {split} data includes {_first_few(foreign)}")
-    return {relative[name].path: relative[name] for name in names}
+    return {files[name].path: files[name] for name in taken}
+
+
+def _choose(folder: str, files: Found, names: list[str], config: DataConfig, split: str) -> Choice:
+    own_subset, _, wanted = split.rpartition("/")
+    subset = own_subset or config.subset
+    subsets = declared_subsets(folder, files, names)
+    inside = [name for name in names if subset and name.startswith(f"{subset}/")]
+    names = names if subsets else inside or names
+    subsets = subsets or subsets_by_name(folder, names)
+    if subset and not inside and subset not in subsets and len(subsets) < 2:
+        # The key may be meant for another folder of the run.
+        _log_once(logging.WARNING, f"{folder} has no subset {subset!r}, so that is not applied")
+    if wanted not in SPLIT_WORDS and not any(wanted in x.splits for x in subsets.values()):
+        # A split of the user's own naming: the files that have that word in their path.
+        word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])", re.IGNORECASE)
+        if chosen := list(filter(word.search, names)):
+            return Choice(chosen, wanted)
+        if names and not subsets:
+            raise DataError(f"{folder} has no {wanted} split; it holds no splits. Use a glob")
+    if not subsets:
+        return Choice(names, None)
+    strict = DATASET_DICT in files or (wanted == "eval" and _is_trained_on(folder, config))
+    return choose_split(folder, subsets, wanted, subset, strict=strict)
+
+
+def _is_trained_on(folder: str, config: DataConfig) -> bool:
+    paths = [path for entry in source_entries(config.train or ()) for path in entry.paths]
+    return any(folder == (x.rstrip("/") if "://" in x else str(storage.to_path(x))) for x in paths)
+
+
+def _log_choice(folder: str, choice: Choice, names: list[str], wanted: str) -> None:
+    if choice.split:
+        of = f" of the subset {choice.subset}" if choice.subset else ""
+        rest = first_few(set(names) - set(choice.names)) or "nothing"
+        taken = f"the {choice.split} split{of}, {first_few(choice.names)}"
+        _log_once(logging.INFO, f"{folder}: taking {taken}; not {rest}")
+    is_training = SPLIT_WORDS.get(wanted) == "train"
+    foreign = [
+        name
+        for name in choice.names
+        if any((split == "train") != is_training for split in split_words(choice.split or name))
+    ]
+    if foreign and wanted in SPLIT_WORDS:
+        _log_once(logging.WARNING, f"{folder}: its {wanted} data includes {first_few(foreign)}")
 
 
 def _is_data(name: str, siblings: Found, config: DataConfig) -> bool:
@@ -143,12 +193,6 @@ def _matches(pattern: str) -> Found:
     # Unlike fsspec's, this follows links to folders, and `*` passes over hidden files.
     names = glob.glob(pattern, recursive=True)
     return {name: stat_file(name) for name in names if os.path.isfile(name)}
-
-
-def _first_few(names: Iterable[str]) -> str:
-    names = sorted(names)
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
 
 
 @functools.lru_cache(maxsize=256)  # A run lists the same folder several times.

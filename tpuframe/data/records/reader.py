@@ -1,11 +1,13 @@
 """One way in to every kind of data file."""
 
+import dataclasses
 import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig
+from tpuframe.data.records.aligned import AlignedFiles, align, read_aligned
 from tpuframe.data.records.builtin import BUILTIN, read_builtin
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.formats import refuse_archive
@@ -17,7 +19,7 @@ from tpuframe.data.records.line_formats import (
     read_lines,
     read_long_documents,
 )
-from tpuframe.data.records.lines import decode_lines, detect_encoding
+from tpuframe.data.records.lines import decode_lines, detect_encoding, open_text_lines
 from tpuframe.data.records.listing import find_files
 from tpuframe.data.records.record import BadRecordError, BadRecords, Fields, Record
 from tpuframe.data.records.tables import read_table
@@ -27,6 +29,8 @@ from tpuframe.errors import DataError
 logger = logging.getLogger(__name__)
 
 Paths = str | os.PathLike[str] | Sequence[str]
+#: What is read in one go: a `builtin:` or `grain:` name, a file, or files side by side.
+Part = str | DataFile | AlignedFiles
 
 # If a file starts with this many bad records, its settings are wrong and skipping will not help.
 _MOST_BAD_AT_FIRST = 100
@@ -72,7 +76,7 @@ def read_fields(
     names = [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else list(paths)
     bad = bad or BadRecords(config.skip_bad_records)
     is_empty = True
-    for part in find_parts(names, config, split):
+    for part in aligned_parts(names, fields, config, split):
         for record in read_part(part, fields, bad, config):
             is_empty = False
             yield record
@@ -90,10 +94,20 @@ def find_parts(
     return [*named, *find_files([name for name in names if name not in named], config, split)]
 
 
-def read_part(
-    part: DataFile | str, fields: Fields, bad: BadRecords, config: DataConfig
-) -> Iterator[Record]:
-    """The records of one result of `find_parts`."""
+def aligned_parts(
+    names: Sequence[str], fields: Fields, config: DataConfig, split: str | None
+) -> list[Part]:
+    """Like `find_parts`, but text files that each hold one of the fields make a single part."""
+    parts = find_parts(names, config, split)
+    files = [part for part in parts if isinstance(part, DataFile)]
+    named = [part for part in parts if isinstance(part, str)]
+    return [*named, *align(files, fields, config, are_listed=len(parts) == len(names))]
+
+
+def read_part(part: Part, fields: Fields, bad: BadRecords, config: DataConfig) -> Iterator[Record]:
+    """The records of one result of `find_parts` or `aligned_parts`."""
+    if fields.unnest is None:
+        fields = dataclasses.replace(fields, unnest=config.unnest)
     try:
         yield from _records(part, fields, bad, config)
     except BadRecordError as error:
@@ -115,21 +129,21 @@ class _FewBadRecords(BadRecords):
         super().add(where, cause)
 
 
-def _has_a_good_record(part: DataFile | str, fields: Fields, config: DataConfig) -> bool:
+def _has_a_good_record(part: Part, fields: Fields, config: DataConfig) -> bool:
     try:
         return any(_records(part, fields, _FewBadRecords(True, quiet=True), config))
     except DataError:
         return False
 
 
-def _records(
-    part: DataFile | str, fields: Fields, bad: BadRecords, config: DataConfig
-) -> Iterator[Record]:
+def _records(part: Part, fields: Fields, bad: BadRecords, config: DataConfig) -> Iterator[Record]:
     """Chooses the reader for the part's format."""
     if isinstance(part, str) and part.startswith(BUILTIN):
         return read_builtin(part, fields)
     if isinstance(part, str):
         return IndexedRecords((part,)).read_all(fields, bad)
+    if isinstance(part, AlignedFiles):
+        return read_aligned(part, fields, bad, config)
     if part.format == "array_record":
         indexed = IndexedRecords((part.path,), class_names_of(part, fields, config))
         return indexed.read_all(fields, bad)
@@ -149,19 +163,25 @@ def _read_text(
         with file.open() as stream:
             refuse_archive(file, stream.read(512))
     encoding = detect_encoding(file, config.encoding)
+    if file.format == "text" and not fields.fit_a_line and (config.delimiter or config.columns):
+        file = dataclasses.replace(file, format="tsv")  # As MovieLens's `ratings.dat` is.
+    if file.format == "text":
+        with open_text_lines(file, encoding) as lines:
+            if config.documents == "line":
+                yield from read_lines(file, lines, encoding, fields, bad)
+            else:
+                yield from read_long_documents(file, lines, encoding, fields, bad, config.documents)
+        return
     with file.open() as stream:
-        lines = decode_lines(stream, encoding)
         if file.format in ("csv", "tsv"):
+            # `csv` finds the line ends itself, and leaves those within quotes as they are.
+            lines = decode_lines(stream, encoding, newline="")
             yield from read_table(file, lines, encoding, fields, bad, config)
             return
-        if file.format == "text" and config.documents != "line":
-            yield from read_long_documents(file, lines, encoding, fields, bad, config.documents)
-            return
-        head = []
+        lines, head = decode_lines(stream, encoding, longest=fields.longest_object), []
         for line in lines:
             head.append(line)
             if line.strip():
                 break
-        is_document = file.format == "jsonl" and is_json_document("".join(head))
-        read = read_json_document if is_document else read_lines
+        read = read_json_document if is_json_document("".join(head)) else read_lines
         yield from read(file, itertools.chain(head, lines), encoding, fields, bad)

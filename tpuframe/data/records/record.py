@@ -14,6 +14,7 @@ from tpuframe.errors import DataError, suggestion
 logger = logging.getLogger(__name__)
 
 MAX_RECORD_SIZE = 32 << 20
+MAX_NESTED_SIZE = 256 << 20
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_SIZE >> 20} MiB; split it into several"
 _TEXT_FIELD_KEYS = "data.text_field, data.input_field or data.target_field"
 
@@ -31,6 +32,25 @@ class Record(dict[str, Any]):
     def __init__(self, values: Iterable[tuple[str, Any]], where: str) -> None:
         super().__init__(values)
         self.where = where
+
+
+class Line(Record):
+    """A record that is a bare text, such as a line of a text file, and so has only one field."""
+
+    __slots__ = ()
+
+
+class TypedRow(dict[str, Any]):
+    """The fields of a row of Parquet or Arrow, which remembers where its typed values are."""
+
+    def __init__(
+        self, values: Mapping[str, Any], batch: Any, index: int, renamed: Mapping[str, str] = {}
+    ) -> None:
+        super().__init__(values)
+        #: A `pyarrow.RecordBatch`, and the row's index in it.
+        self.batch, self.index = batch, index
+        #: The batch's columns that have another name among these fields.
+        self.renamed = renamed
 
 
 class BadRecord(Exception):
@@ -80,9 +100,11 @@ class Fields:
     line_field: str | None = None
     #: The config keys that name these fields. The message for a missing field points to them.
     config_keys: str = _TEXT_FIELD_KEYS
+    #: The dotted path of a nested list, each of whose items is a record. See `nesting`.
+    unnest: str | None = None
 
     def of_line(self, text: str, where: str) -> Record:
-        record = Record([(self.line_field or self.required[0], text)], where)
+        record = Line([(self.line_field or self.required[0], text)], where)
         if self.whole:
             record.own = dict(record)
         return record
@@ -90,6 +112,19 @@ class Fields:
     @property
     def fit_a_line(self) -> bool:
         return self.line_field is not None or (len(self.required) == 1 and not self.is_pair)
+
+    @property
+    def longest_object(self) -> int | None:
+        """One JSON object may hold a whole data set, and then its items are the records."""
+        return MAX_NESTED_SIZE if self.unnest else None
+
+    def is_flat(self, names: Sequence[str]) -> bool:
+        """Whether an object of these names is a record as it stands, although `unnest` is set.
+
+        A model that was trained on nested records is often run on plain ones.
+        """
+        has_fields = all(first_step(field, names) for field in self.required)
+        return self.whole and has_fields and not first_step(self.unnest or "", names)
 
     def locate(self, names: Sequence[str]) -> dict[str, int]:
         """Each field's column number among a header's names, ignoring case and spacing."""
@@ -103,11 +138,16 @@ class Fields:
 
     def columns(self, names: Sequence[str]) -> list[str]:
         """Those of a table's columns that hold the fields, at any depth."""
-        found = []
-        for field in self.required + self.optional:
-            if start := _first_step(field, names):
+        found, is_nested = [], bool(self.unnest) and not self.is_flat(names)
+        if is_nested and not first_step(self.unnest or "", names):
+            raise BadRecord(missing_field(self.unnest or "", names, "data.unnest"))
+        wanted = self.required + self.optional
+        if is_nested:
+            wanted += (self.unnest or "", *(x.replace("parent_", "") for x in wanted))
+        for field in wanted:
+            if start := first_step(field, names):
                 found.append(names[start[0]])
-            elif field in self.required:
+            elif field in self.required and not is_nested:
                 raise BadRecord(missing_field(field, names, self.config_keys))
         return list(dict.fromkeys(found))
 
@@ -115,10 +155,17 @@ class Fields:
         """The record that a JSON object or a row of named values holds."""
         record = Record((), where)
         for field in self.required:
-            record[field] = self._value(field, _look_up(values, field, self.config_keys))
+            try:
+                record[field] = self._value(field, _look_up(values, field, self.config_keys))
+            except _MissingField as cause:
+                if not (self.is_pair or self.line_field):
+                    raise
+                remedy = f"If only some records have it, write {{{field}?}} in a template"
+                raise BadRecord(f"{cause}. {remedy}") from None
         for field in self.optional:
             with contextlib.suppress(_MissingField):
-                if (value := _look_up(values, field, self.config_keys)) is not None:
+                value = _look_up(values, field, self.config_keys)
+                if value is not None and (self.raw or not _is_nan(value)):
                     record[field] = self._value(field, value)
         if self.whole:
             record.own = dict(values)
@@ -128,13 +175,12 @@ class Fields:
         if self.raw:
             return value
         if field in self.listed and isinstance(value, list | tuple):
-            if not value:
-                raise BadRecord(f"{field!r} is an empty list")
-            return tuple(self._single(field, item) for item in value)
+            # A question with no answer, as in SQuAD 2.0, has the empty text for its answer.
+            return tuple(self._single(field, item) for item in value) or ("",)
         return self._single(field, value)
 
     def _single(self, field: str, value: Any) -> Any:
-        if value is None or (isinstance(value, float) and math.isnan(value)):
+        if value is None or _is_nan(value):
             raise BadRecord(f"{field!r} has no value")
         if not self.as_text:
             return value
@@ -163,6 +209,11 @@ class _MissingField(BadRecord):
     """A record lacks a field, which is an error unless the field is optional."""
 
 
+def _is_nan(value: Any) -> bool:
+    """pandas writes a missing text as NaN."""
+    return isinstance(value, float) and math.isnan(value)
+
+
 def _position(field: str, names: Sequence[str]) -> int | None:
     matches = [i for i, name in enumerate(names) if name == field]
     matches = matches or [i for i, x in enumerate(names) if plain_name(x) == plain_name(field)]
@@ -171,7 +222,7 @@ def _position(field: str, names: Sequence[str]) -> int | None:
     return matches[0] if matches else None
 
 
-def _first_step(path: str, names: Sequence[str]) -> tuple[int, str] | None:
+def first_step(path: str, names: Sequence[str]) -> tuple[int, str] | None:
     """The name that is the longest beginning of a dotted path, and the rest of the path."""
     head = path
     while (position := _position(head, names)) is None:
@@ -184,26 +235,27 @@ def _first_step(path: str, names: Sequence[str]) -> tuple[int, str] | None:
 def _look_up(value: Any, path: str, config_keys: str, above: str = "") -> Any:
     """Follows a dotted path into nested objects. `above` is the part already followed.
 
-    In a list, a number picks one item, and a name picks that field from every item.
+    In a list, a number picks one item, counting from the end if it is negative. A name picks that
+    field from every item.
     """
     if isinstance(value, Mapping):
         if path in value:
             return value[path]
         keys = list(value)
         names = [str(key) for key in keys]
-        if (step := _first_step(path, names)) is None:
+        if (step := first_step(path, names)) is None:
             raise _MissingField(
                 missing_field(above + path, [above + name for name in names], config_keys)
             )
         head, inner, rest = names[step[0]], value[keys[step[0]]], step[1]
     else:
         head, _, rest = path.partition(".")
-        is_index = head.isdecimal() and len(head) < 10
+        is_index = head.removeprefix("-").isdecimal() and len(head) < 10
         if isinstance(value, list | tuple) and not is_index:
             return [_look_up(item, path, config_keys, above) for item in value]
         # A tf.train.Example does not tell one value from a list of one.
         items = value if isinstance(value, list | tuple) else [value]
-        if not is_index or int(head) >= len(items):
+        if not is_index or not -len(items) <= int(head) < len(items):
             raise _MissingField(
                 f"there is no field {above + path!r}: {above[:-1]!r} has no such part"
             )
@@ -230,4 +282,6 @@ def missing_field(field: str, names: Sequence[str], config_keys: str = _TEXT_FIE
     hint = suggestion(field, [name[:40] for name in names[:100]])
     if field == "text" and {"input", "target"} <= set(map(plain_name, names[:100])):
         hint += " To train on these pairs, set data.objective=seq2seq."
+    if {"version", "data"} <= set(names[:100]) and "unnest" not in config_keys:
+        hint = " To read SQuAD's layout, set data.unnest=data.paragraphs.qas."
     return f"there is no field {field!r}, only {shown}.{hint} Name yours with {config_keys}"

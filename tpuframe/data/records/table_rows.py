@@ -10,12 +10,15 @@ import enum
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpuframe.data.records.record import BadRecords
 from tpuframe.errors import DataError
 
 SAMPLE_SIZE = 1 << 20
+#: No decoded text holds this character. `csv` splits at one character only, so it stands in for a
+#: longer delimiter. It is also the delimiter of a table of one column, whose commas are text.
+NO_CHARACTER = "\udfff"
 _QUOTE_REMEDY = "If quotes in this file are ordinary characters, set data.quoted=false"
 
 
@@ -31,9 +34,9 @@ class Layout:
     skip_initial_space: bool = False
 
     def reader(self, lines: Iterable[str], quoted: bool) -> Iterator[list[str]]:
-        return csv.reader(
+        return split_rows(
             lines,
-            delimiter=self.delimiter,
+            self.delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             skipinitialspace=self.skip_initial_space,
             strict=True,
@@ -135,7 +138,7 @@ class RowReader:
 
     def _writer_of_row(self, cells: list[str], lines: list[str]) -> _Writer | None:
         """Compares the `cells` that quoting gives with the same lines split at every tab."""
-        split = [line.removesuffix("\n").split("\t") for line in lines]
+        split = [line.rstrip("\r\n").split("\t") for line in lines]
         if len(lines) > 1 and len(cells) > 1 and all(map(self._layout.fits, split)):
             return _Writer.AMBIGUOUS if self._layout.fits(cells) else _Writer.JOINS_CELLS
         if len(lines) > 1 or len(split[0]) > max(1, len(cells)):
@@ -143,6 +146,19 @@ class RowReader:
         if any('"' in cell and not cell.lstrip(" ").startswith('"') for cell in split[0]):
             return _Writer.JOINS_CELLS  # A program that quotes would have quoted this cell.
         return None
+
+
+def split_rows(lines: Iterable[str], delimiter: str, **options: Any) -> Iterator[list[str]]:
+    """`csv.reader`, for a delimiter of any length."""
+    if len(delimiter) == 1:
+        return csv.reader(lines, delimiter=delimiter, **options)
+
+    def restored(cells: list[str]) -> list[str]:
+        return [cell.replace(NO_CHARACTER, delimiter) for cell in cells]
+
+    marked = (line.replace(delimiter, NO_CHARACTER) for line in lines)
+    # Unlike a generator, `map` goes on after a row that raises.
+    return map(restored, csv.reader(marked, delimiter=NO_CHARACTER, **options))
 
 
 def take_sample(lines: Iterator[str]) -> list[str]:

@@ -23,19 +23,19 @@ from tpuframe.data.records.record import (
     plain_name,
 )
 from tpuframe.data.records.table_rows import (
+    NO_CHARACTER,
     SAMPLE_SIZE,
     Layout,
     Row,
     RowReader,
     is_blank,
+    split_rows,
     take_sample,
 )
 from tpuframe.errors import DataError
 
 _HEADER_LINES = 50
-_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
-# For a table of one column, whose commas are text.
-_NO_DELIMITER = "\x1f"
+_DELIMITERS = {"csv": (",", ";", "\t", "|", "::"), "tsv": ("\t", ",", ";", "|", "::")}
 
 
 def read_table(
@@ -90,8 +90,8 @@ def _is_record(row: Row, layout: Layout, fields: Fields) -> bool:
 
 
 def _find_layout(file: DataFile, sample: list[str], fields: Fields, config: DataConfig) -> Layout:
-    given = "\t" if config.delimiter == "tab" else config.delimiter
-    delimiters = given or _DELIMITERS[file.format]
+    given = "\t" if config.delimiter in ("tab", "\\t") else config.delimiter
+    delimiters = (given,) if given else _DELIMITERS[file.format]
     if config.columns:
         first = next(line for line in sample if line.strip())
         fitting = (d for d in delimiters if len(_split(first, d)) == len(config.columns))
@@ -104,16 +104,13 @@ def _find_layout(file: DataFile, sample: list[str], fields: Fields, config: Data
         for number, line in enumerate(sample[:_HEADER_LINES], start=1)
         for delimiter in delimiters
     ]
-    headers = [entry for entry in candidates if wanted <= set(map(plain_name, entry[2]))]
+    # Where every field is optional, a header must have at least one of them.
+    known = wanted or set(map(plain_name, fields.optional))
+    named = ((entry, set(map(plain_name, entry[2]))) for entry in candidates)
+    headers = [entry for entry, names in named if wanted <= names and known & names]
     if not headers:
         number, _, names = max(candidates, key=lambda entry: _header_likeness(entry[2], wanted))
-        absent = next(f for f in fields.required if plain_name(f) not in map(plain_name, names))
-        others = [f"column_{n + 1}" for n in range(len(fields.required), min(len(names), 12))]
-        columns = ",".join([*fields.required, *others])
-        raise DataError(
-            f"{file.path}, line {number}: {missing_field(absent, names, fields.config_keys)}. "
-            f"If the file has no header, name its columns in order: data.columns=[{columns}]"
-        )
+        raise DataError(f"{file.path}, line {number}: {_no_header(names, fields)}")
     # A one-word title looks like a header of one column, unless a wider table follows it.
     tables = (
         (number, delimiter, names)
@@ -122,10 +119,24 @@ def _find_layout(file: DataFile, sample: list[str], fields: Fields, config: Data
     )
     number, delimiter, names = next(tables, headers[0])
     if len(names) == 1 and not given:
-        delimiter = "\t" if file.format == "tsv" else _NO_DELIMITER
+        delimiter = "\t" if file.format == "tsv" else NO_CHARACTER
     as_written = _split(sample[number - 1], delimiter, skip_initial_space=False)
     skip_initial_space = as_written[1:] != names[1:]
     return Layout([name.strip() for name in names], delimiter, number, skip_initial_space)
+
+
+def _no_header(cells: list[str], fields: Fields) -> str:
+    """The message for a table whose likeliest header, split into `cells`, lacks a field."""
+    wanted = fields.required or fields.optional
+    absent = next(field for field in wanted if plain_name(field) not in map(plain_name, cells))
+    remedy = f"name its columns in order: data.columns=[{','.join(wanted)}]"
+    if len(cells) > len(wanted):  # Only the user knows which of the columns are the wanted ones.
+        remedy = (
+            f"name all {len(cells)} of its columns with data.columns=[...], in the file's order. "
+            f"Call the right ones {', '.join(wanted)}, and the others anything"
+        )
+    cause = missing_field(absent, cells, fields.config_keys)
+    return f"{cause}. If the file has no header, {remedy}"
 
 
 def _has_rows(sample: list[str], header_number: int, delimiter: str) -> bool:
@@ -140,7 +151,7 @@ def _header_likeness(names: list[str], wanted: set[str]) -> tuple[int, bool]:
 
 def _split(line: str, delimiter: str, *, skip_initial_space: bool = True) -> list[str]:
     skip = skip_initial_space and delimiter != " "
-    return next(csv.reader([line[:SAMPLE_SIZE]], delimiter=delimiter, skipinitialspace=skip), [])
+    return next(split_rows([line[:SAMPLE_SIZE]], delimiter, skipinitialspace=skip), [])
 
 
 def _by_name(names: list[str], cells: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import google_crc32c
 
 from tpuframe.data.records.files import DataFile
-from tpuframe.data.records.indexed import to_record
+from tpuframe.data.records.indexed import to_records
 from tpuframe.data.records.labels import ClassNames
 from tpuframe.data.records.record import (
     MAX_RECORD_SIZE,
@@ -43,7 +43,7 @@ def read_tfrecord(
             if stream.read(4) != _checksum(content):
                 raise _corrupt(where)
             try:
-                yield to_record(content, fields, where, class_names)
+                yield from to_records(content, fields, where, bad, class_names)
             except BadRecord as cause:
                 bad.add(where, cause)
 

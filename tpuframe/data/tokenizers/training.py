@@ -26,13 +26,14 @@ def read_texts(paths: Sequence[str], config: DataConfig) -> Iterator[str]:
     pair = (config.input_field, config.target_field)
     for path in paths:
         has_pairs = config.objective == "seq2seq" or _has_fields(path, pair, config)
-        for record in read_records(path, pair if has_pairs else (config.text_field,), config):
+        fields = pair if has_pairs else (config.text_field,)
+        for record in read_records(path, fields, config, split="train"):
             yield from record.values()
 
 
 def _has_fields(path: str, fields: Sequence[str], config: DataConfig) -> bool:
     try:
-        return any(read_records(path, fields, config, bad=BadRecords(skip=False)))
+        return any(read_records(path, fields, config, bad=BadRecords(skip=False), split="train"))
     except DataError:
         return False
 

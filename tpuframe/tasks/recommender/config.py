@@ -65,6 +65,9 @@ class RecommenderRunConfig(RunConfig):
         yield NamedPath("data.train", self.data.train or "", is_data=True)
         yield NamedPath("data.eval", self.data.eval, is_data=True)
 
+    def corrections(self) -> Iterator[str]:
+        return self.data.corrections()
+
     def filled_in(self, reading: Reading) -> Self:
         if reading is Reading.NOTHING:
             return self

@@ -57,7 +57,7 @@ class TrainedRecommender(SavedRecommender):
         data, model = self.config.data, self.config.model
         if top and model.head == "binary":
             raise UserError("this run gives each record one score, and ranks no items; omit --top.")
-        parts = find_parts([file], data.file_options())
+        parts = find_parts([file], data.file_options(), "eval")
         bad = BadRecords(data.skip_bad_records)
         nothing = dict.fromkeys(["score"] if model.head == "binary" else ["items", "scores"])
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tpuframe.config import Problem, Section
 from tpuframe.data.config import DataConfig, FileFormat
+from tpuframe.data.corrections import corrections_to_files
 from tpuframe.errors import ConfigError
 
 Names = str | tuple[str, ...]
@@ -23,6 +24,7 @@ class DataFiles(Section):
     delimiter: str | None = None
     quoted: bool | None = None
     columns: tuple[str, ...] | None = None
+    subset: str | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def train_paths(self) -> Names:
@@ -33,7 +35,12 @@ class DataFiles(Section):
     def file_options(self) -> DataConfig:
         """These keys as the record reader takes them."""
         keys = ("skip_bad_records", "format", "encoding", "delimiter", "quoted", "columns")
-        return DataConfig(**{key: getattr(self, key) for key in keys})
+        return DataConfig(**{key: getattr(self, key) for key in (*keys, "subset")})
+
+    def corrections(self, *, read_every_split: bool = False) -> Iterator[str]:
+        """See `RunConfig.corrections`."""
+        paths, options = as_tuple(self.train or ()), self.file_options()
+        return corrections_to_files(paths, options, "train", read_every_split=read_every_split)
 
     def problems(self) -> Iterator[Problem]:
         for key in ("train", "eval"):

@@ -137,14 +137,14 @@ def _notes(table: pyarrow.Table) -> dict[str, Any]:
     return json.loads(table.schema.metadata[b"tpuframe"])
 
 
-def read_events(paths: Names, data: EventDataConfig) -> Events:
+def read_events(paths: Names, data: EventDataConfig, split: str = "train") -> Events:
     """Events of one user at one time keep the order of the file."""
     bad, progress = BadRecords(data.skip_bad_records), values.Progress("read")
     users: dict[str, int] = {}
     items: dict[str, int] = {}
     user_column, item_column = array("i"), array("i")
     times, are_numbers = Times(data.time_field, data.time_format), True
-    for record in event_records(paths, data, data.fields, bad=bad):
+    for record in event_records(paths, data, data.fields, bad=bad, split=split):
         progress.add(1)
         try:
             user = read_id(data.user_field, record[data.user_field])
@@ -172,13 +172,14 @@ def event_records(
     optional: Sequence[str] = (),
     whole: bool = False,
     bad: BadRecords | None = None,
+    split: str = "eval",
 ) -> Generator[Record, None, None]:
     """The log's records, with each value as the file has it."""
     keys = "data.user_field, data.item_field or data.time_field"
     fields = Fields(
         tuple(required), tuple(optional), as_text=False, raw=True, whole=whole, config_keys=keys
     )
-    yield from read_fields(paths, fields, data.file_options(), bad, split=None)
+    yield from read_fields(paths, fields, data.file_options(), bad, split)
 
 
 def read_id(field: str, value: Any) -> str:

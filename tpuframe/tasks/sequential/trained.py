@@ -145,7 +145,7 @@ class TrainedSequential(SavedRecommender):
         ]
 
     def _read_log(self, file: str) -> Events:
-        events = read_events(file, self.config.data).numbered_like(self._known)
+        events = read_events(file, self.config.data, "eval").numbered_like(self._known)
         _warn_of_unknown(int(np.sum(events.histories.values == UNKNOWN)))
         return events
 

@@ -142,6 +142,11 @@ class TextRunConfig(RunConfig):
             data = dataclasses.replace(data, reader_version=1)
         return with_inherited(dataclasses.replace(self, model=model, data=data))
 
+    def corrections(self) -> Iterator[str]:
+        from tpuframe.data.corrections import corrections_to_text
+
+        return corrections_to_text(self.data)
+
     def resumed_run(self) -> SavedRun | None:
         """The run that this config goes on with, which needs its source no longer."""
         run_dir = to_path(self.run_dir)

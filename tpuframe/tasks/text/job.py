@@ -47,9 +47,13 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
     task = text_task(config, context.mesh)
     batches = training_batches(config.data, tokenizer, config.seed, context)
     packed = _repacked(config, task, batches, context.mesh)
-    evaluation = _evaluation(config, task, tokenizer, context) if config.data.has_eval else None
+    held_out = evaluation = None
+    if config.data.has_eval:
+        held_out, evaluation = _evaluation(config, task, tokenizer, context)
     if pod.is_leader():
-        logger.info("%s", batches.summary(packing=packed is None))
+        logger.info("%s", batches.summary(packing=packed is None, steps=config.train.steps))
+        for overlap in batches.overlap(held_out) if held_out is not None else ():
+            logger.log(logging.WARNING if overlap.shared else logging.INFO, "%s", overlap)
     if packed:
         logger.info("%s", packed.describe())
     parameters = f"{task.config.num_parameters:,} parameters"
@@ -172,12 +176,13 @@ def _repacked(
 
 def _evaluation(
     config: TextRunConfig, task: TextTask, tokenizer: Tokenizer, context: JobContext
-) -> TrainingEvaluation:
+) -> tuple[EvalBatches, TrainingEvaluation]:
     rows = context.global_batch_size // config.train.microbatches
     held_out = held_out_batches(config.data, task, tokenizer, rows, context)
     generator = config.text_generator(tokenizer, context.mesh, rows)
     run_dir = to_path(config.run_dir)
-    return TrainingEvaluation(generator, held_out, config.eval, run_dir, config.train.steps)
+    steps = config.train.steps
+    return held_out, TrainingEvaluation(generator, held_out, config.eval, run_dir, steps)
 
 
 def _read_pretrained(config: TextRunConfig, targets: Targets) -> Arrays:
