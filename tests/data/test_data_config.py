@@ -60,7 +60,7 @@ def test_the_loader_checks_sentinels_when_the_config_could_not(subwords):
         ({"train": []}, "train: is empty"),
         ({"train": [{"path": "a", "weight": 0}]}, r"train\[0\].weight"),
         ({"train": [{"weight": 1}]}, r"train\[0\].path"),
-        ({"delimiter": "::"}, "delimiter"),
+        ({"delimiter": "comma"}, "delimiter"),
         ({"delimiter": '"'}, "delimiter"),
         ({"encoding": "utf-9"}, "encoding"),
         ({"encoding": "hex"}, "encoding"),

@@ -22,6 +22,7 @@ from tpuframe.errors import ConfigError
 FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record", "arrow", "tfrecord"]
 
 _BYTE_SENTINELS = 125
+_DELIMITER = r'tab|(?![a-z]{2,}$)[^"\r\n]+'
 _TEMPLATE_KEYS = ("input_template", "target_template")
 
 
@@ -228,8 +229,9 @@ class DataConfig(Section):
             yield "mean_span_length", "must be at least 1"
 
     def _file_problems(self) -> Iterator[tuple[str, str]]:
-        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]+', self.delimiter):
-            yield "delimiter", "must be the word tab, or characters other than quotes and line ends"
+        # A word such as "comma" is surely a name for a delimiter, and not the delimiter itself.
+        if self.delimiter is not None and not re.fullmatch(_DELIMITER, self.delimiter):
+            yield "delimiter", "must be the word tab, or characters such as , or :: but no quote"
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
