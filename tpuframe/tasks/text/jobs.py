@@ -72,7 +72,7 @@ class TextJobs:
             for number, text in enumerate(texts, start=1)
         ]
         read = () if file is None else read_pairs(file, self.data)
-        return self._job("generate", itertools.chain(given, read), process, settings)
+        return self._job("generate", itertools.chain(given, read), process, settings, file)
 
     def score(self, file: str) -> FileJob:
         def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
@@ -87,7 +87,7 @@ class TextJobs:
             return ({"log_prob": x} for x in found.tolist())
 
         pairs = read_pairs(file, self.data, targets=True)
-        return self._job("score", pairs, process, lambda: self._data_settings(_TARGET_KEYS))
+        return self._job("score", pairs, process, lambda: self._data_settings(_TARGET_KEYS), file)
 
     def choose(self, file: str, choices: Sequence[str]) -> FileJob:
         start, end = self.tokenizer.target_start, self.tokenizer.eos_id
@@ -109,7 +109,7 @@ class TextJobs:
             return ({"choice": choices[x.argmax()], "log_probs": x.tolist()} for x in found)
 
         return self._job(
-            "score", read_pairs(file, self.data), process, lambda: {"--choices": choices}
+            "score", read_pairs(file, self.data), process, lambda: {"--choices": choices}, file
         )
 
     def embed(self, file: str, pool: str) -> FileJob:
@@ -120,7 +120,9 @@ class TextJobs:
             )
             return ({"embedding": x} for x in found)
 
-        return self._job("embed", read_pairs(file, self.data), process, lambda: {"--pool": pool})
+        return self._job(
+            "embed", read_pairs(file, self.data), process, lambda: {"--pool": pool}, file
+        )
 
     def _job(
         self,
@@ -128,12 +130,18 @@ class TextJobs:
         pairs: Iterable[Pair],
         process: Callable[[list[Pair], int], Iterable[Row]],
         settings: Callable[[], Row],
+        file: str | None = None,
     ) -> FileJob:
+        """`file` is where the `pairs` come from."""
         processed = 0
+        # What the template makes of a record with no text, such as "question: context:".
+        blank = self.data.template("input").render(collections.defaultdict(str)).split()
 
         def counted(pairs: list[Pair], first: int) -> list[Row]:
             nonlocal processed
             processed += len(pairs)
+            blanks = sum(pair.input.split() in ([], blank) for pair in pairs)
+            self._warnings["inputs are blank, so their results rest on no text"] += blanks
             return list(process(pairs, first))
 
         def finish() -> None:
@@ -150,8 +158,13 @@ class TextJobs:
                 **settings(),
             }
 
+        def preview() -> Iterable[Row]:
+            return (pair.own for pair in (read_pairs(file, self.data) if file else ()))
+
         records = ((pair.own, pair) for pair in pairs)
-        return FileJob(records, counted, every_setting, lambda: self.load()[1].batch_size, finish)
+        return FileJob(
+            records, counted, every_setting, lambda: self.load()[1].batch_size, finish, preview
+        )
 
     def _data_settings(self, keys: Sequence[str]) -> dict[str, Any]:
         return {f"data.{key}": getattr(self.data, key) for key in keys}
