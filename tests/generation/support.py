@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from tpuframe.generation import decode_loop
+from tpuframe.generation.decoding import SearchValues
 from tpuframe.generation.search import Search
 from tpuframe.parallel.sharding import batch_shards
 
 
 def one_batch(config, length=16):
-    search = Search(config, length, start_id=0, stop_ids=(1,))
+    search = Search(length, start_id=0, stop_ids=(1,), beams=config.beams, top_k=config.top_k)
 
     def generate(model, ids):
         encoded = decode_loop.encode(model, search, ids, (ids != 0).astype(jnp.int32))
@@ -18,7 +19,7 @@ def one_batch(config, length=16):
         )
         taken = jnp.zeros(batch_shards(jax.sharding.get_abstract_mesh()), jnp.int32)
         queue = decode_loop.Queue(encoded, jnp.arange(len(ids)), taken)
-        values = decode_loop.RunTimeValues(jnp.uint32(0), jnp.int32(length), jnp.bool_(True))
+        values = decode_loop.RunTimeValues(SearchValues.of(config, 0, length), jnp.bool_(True))
         slots = decode_loop.empty_slots(model, shapes)
         return decode_loop.decode(model, shapes, slots, queue, values, {})[2]
 

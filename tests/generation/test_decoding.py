@@ -17,6 +17,8 @@ from tests.models.t5.tiny_checkpoints import (
 from tpuframe import TPUConfig, create_mesh
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.batching import bucket
+from tpuframe.generation.decoding import SearchValues
+from tpuframe.generation.inference import Session
 from tpuframe.generation.logits import sample, top_k
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import GenerationConfig, T5Config, generate, load_pretrained
@@ -46,6 +48,11 @@ def model(folder):
 def run(model, inputs=INPUTS, batch_size=8, seed=0, **settings):
     options = {"batch_size": batch_size, "seed": seed, "compiler_options": FAST_COMPILE}
     return generate(model, inputs, GenerationConfig(**settings), **options)
+
+
+def drawn(logits, key, **settings):
+    config = GenerationConfig(**settings)
+    return sample(logits, key, SearchValues.of(config, 0, 1), config.top_k)
 
 
 def reference_beams(inputs, width, limit, penalty):
@@ -138,6 +145,33 @@ def test_penalties_give_the_ids_and_scores_of_transformers(model):
     assert [x.score for x in second] == pytest.approx(scores, abs=1e-4)
 
 
+def test_other_values_of_the_same_settings_compile_nothing(model, caplog):
+    settings = {"temperature": 2.0, "top_p": 0.9, "repetition_penalty": 1.2, "max_new_tokens": 10}
+    first = run(model, no_repeat_ngram_size=3, **settings)
+    with jax.log_compiles():
+        others = {"temperature": 0.5, "top_p": 0.6, "repetition_penalty": 2, "max_new_tokens": 9}
+        second = run(model, no_repeat_ngram_size=1, **others)
+    assert not caplog.text
+    assert any(len(set(ids)) < len(ids) for ids in first)
+    assert all(len(set(ids)) == len(ids) for ids in second)
+
+
+def test_a_sessions_one_program_gives_what_each_special_one_does(model, caplog):
+    cases = [
+        {"max_new_tokens": 20},
+        {"temperature": 2.0, "max_new_tokens": 10},
+        {"repetition_penalty": 1.6, "no_repeat_ngram_size": 3, "min_new_tokens": 5},
+    ]
+    configs = [GenerationConfig(**{"max_new_tokens": 14} | settings) for settings in cases]
+    options = {"batch_size": 8, "compiler_options": FAST_COMPILE}
+    expected = [generate(model, INPUTS, config, **options) for config in configs]
+    options["session"] = Session(input_length=24, output_length=40)
+    generate(model, [[1]] * 8, GenerationConfig(max_new_tokens=2), **options)
+    with jax.log_compiles():
+        assert [generate(model, INPUTS, config, **options) for config in configs] == expected
+    assert not caplog.text
+
+
 def test_embeddings_stand_for_ids(model):
     table = np.asarray(model.embedding.table[...])
     found = run(model, [table[ids] for ids in INPUTS[:4]], max_new_tokens=6)
@@ -176,7 +210,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(model):
 def test_sampling_frequencies(settings, weights):
     draws, expected = 4000, np.divide(weights, sum(weights))
     logits = np.tile(np.log([0.1, 0.4, 0.2, 0.3], dtype=np.float32), (draws, 1))
-    draw = jax.vmap(lambda row, key: sample(row, key, GenerationConfig(**settings)))
+    draw = jax.vmap(lambda row, key: drawn(row, key, **settings))
     ids = jax.jit(draw, compiler_options=FAST_COMPILE)(
         logits, jax.random.split(jax.random.key(0), draws)
     )
@@ -186,7 +220,7 @@ def test_sampling_frequencies(settings, weights):
 
 
 def test_top_p_breaks_ties_by_id():
-    draw = jax.vmap(lambda key: sample(jnp.zeros(8), key, GenerationConfig(top_p=0.3)))
+    draw = jax.vmap(lambda key: drawn(jnp.zeros(8), key, top_p=0.3))
     ids = jax.jit(draw, compiler_options=FAST_COMPILE)(jax.random.split(jax.random.key(0), 99))
     assert set(ids.tolist()) == {0, 1, 2}
 

@@ -11,7 +11,6 @@ from flax import nnx
 from tests.models.t5.tiny_checkpoints import make_tensors, write_checkpoint
 from tpuframe import create_mesh, load_pretrained
 from tpuframe.generation.batching import ShapeBuckets
-from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.placement import place_for_generation
 from tpuframe.generation.search import Search
 from tpuframe.layers import Execution
@@ -84,7 +83,7 @@ def test_weights_move_between_devices_and_the_originals_stay(tmp_path, capfd):
 
 @pytest.mark.parametrize(("is_long_job", "expected"), [(False, {1024}), (True, {128, 512, 1024})])
 def test_a_tpu_compiles_for_few_sizes(is_long_job, expected):
-    search = Search(GenerationConfig(beams=4), 256, start_id=0, stop_ids=(1,))
+    search = Search(256, start_id=0, stop_ids=(1,), beams=4)
     buckets = ShapeBuckets(search, longest_input=900, is_long_job=is_long_job, is_tpu=True)
     lengths = range(1, 901)
     assert all(buckets.encoder_length(n) == buckets.memory_length(n) >= n for n in lengths)

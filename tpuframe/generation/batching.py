@@ -36,10 +36,12 @@ _SECONDS_BETWEEN_REPORTS = 10
 
 
 def bucket(length: int, shortest: int = 32) -> int:
-    """The padded length: a power of two, and past 512 a multiple of that."""
+    """The padded length: `shortest`, or else a power of two, and past 512 a multiple of that."""
+    if length <= shortest:
+        return shortest
     if length > _BUCKET_STEP:
         return length + -length % _BUCKET_STEP
-    return max(shortest, 1 << (length - 1).bit_length())
+    return 1 << (length - 1).bit_length()
 
 
 def mesh_of(weights: Sequence[Any]) -> Mesh | None:
@@ -108,11 +110,21 @@ class ShapeBuckets:
     is_long_job: bool
     is_tpu: bool
     is_one_cpu: bool = False
+    shortest: int = _SHORTEST
+    """All inputs up to this length share one shape."""
 
     @classmethod
-    def for_job(cls, runner: Runner, search: Search, lengths: Sequence[int], rows: int) -> Self:
+    def for_job(
+        cls,
+        runner: Runner,
+        search: Search,
+        lengths: Sequence[int],
+        rows: int,
+        shortest: int | None = None,
+    ) -> Self:
         is_long_job = len(lengths) > _BATCHES_OF_A_LONG_JOB * rows
-        return cls(search, max(lengths), is_long_job, runner.is_tpu, runner.is_one_cpu)
+        shortest = shortest if shortest and not is_long_job else _SHORTEST
+        return cls(search, max(lengths), is_long_job, runner.is_tpu, runner.is_one_cpu, shortest)
 
     def encoder_length(self, longest: int) -> int:
         """The length at which a batch is encoded, given its longest input."""
@@ -125,8 +137,8 @@ class ShapeBuckets:
     def memory_length(self, longest: int) -> int:
         """The length of the encoder outputs in the loop's slots, given the longest input there."""
         if not self.is_tpu:
-            return bucket(longest, _SHORTEST)
-        for_any_input = bucket(self.longest_input, _SHORTEST_ON_A_TPU)
+            return bucket(longest, self.shortest)
+        for_any_input = bucket(self.longest_input, max(_SHORTEST_ON_A_TPU, bucket(self.shortest)))
         length = _SHORTEST_ON_A_TPU
         while length < longest:
             length *= 4
@@ -135,7 +147,7 @@ class ShapeBuckets:
     def cache_length(self, longest_output: int, memory_length: int) -> int:
         """The cache's length, with room for one more token of the longest recent output."""
         full_length = self.search.length
-        is_small = full_length * self.search.config.beams <= _SMALL_CACHE
+        is_small = full_length * self.search.beams <= _SMALL_CACHE
         if self.is_tpu or not self.is_long_job or is_small:
             return full_length
         return min(bucket(longest_output + 1, min(memory_length, 2 * _SHORTEST)), full_length)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpuframe.generation.batching import for_host
-from tpuframe.generation.decoding import Cache, Generative, Memory
+from tpuframe.generation.decoding import Cache, Generative, Memory, Scalar, SearchValues
 from tpuframe.generation.search import FinishedBeams, Prefix, Search, SearchState
 from tpuframe.layers import kv_cache, weights_first
 from tpuframe.layers.kv_cache import Cursor
@@ -66,11 +66,8 @@ class Slots(NamedTuple):
 class RunTimeValues(NamedTuple):
     """Scalars that may change without a new compile."""
 
-    seed: jax.Array
-    """uint32[]"""
-    max_new_tokens: jax.Array
-    """int32[]: at most the search's length."""
-    is_last_queue: jax.Array
+    search: SearchValues
+    is_last_queue: Scalar
     """bool[]: whether no more inputs follow, so that the loop should finish every output."""
 
 
@@ -151,8 +148,8 @@ def decode(
             )
         if search.logits_hook:
             logits = search.logits_hook(logits, searches.ids, searches.position)
-        searches = jax.vmap(search.extend, in_axes=(0, 0, 0, None, None))(
-            searches, logits.astype(jnp.float32), inputs.prefix, values.seed, values.max_new_tokens
+        searches = jax.vmap(search.extend, in_axes=(0, 0, 0, None))(
+            searches, logits.astype(jnp.float32), inputs.prefix, values.search
         )
         return _sharded(_LoopState(refill_state._replace(searches=searches), cache, loop.step + 1))
 
@@ -223,7 +220,7 @@ def _prefill(
     model: Generative, search: Search, length: int, inputs: jax.Array, segment_ids: jax.Array
 ) -> tuple[EncodedInputs, Cache]:
     encoded = model.encode(inputs, segment_ids)
-    memory, cache = model.prefill(encoded, segment_ids, search.config.beams, length)
+    memory, cache = model.prefill(encoded, segment_ids, search.beams, length)
     start = jnp.full((len(inputs), 1), search.start_id, jnp.int32)
     if not getattr(model, "continues_input", False):
         prefix = Prefix(start, jnp.ones(len(inputs), jnp.int32))

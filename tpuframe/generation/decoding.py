@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple, Protocol, Self
 
 import jax
+import numpy as np
 from pydantic import Field
 
 from tpuframe.config import NonNegativeFloat, PositiveInt, Problem, Section
@@ -27,6 +28,8 @@ LogitsHook = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 `ids`, [batch, hypotheses, length], holds the output so far, and `positions`, [batch], its length.
 """
+Scalar = Any
+"""A NumPy number on the host, and an array of no dimensions inside a compiled function."""
 
 _Length = Annotated[int, Field(gt=0, le=2**16, description="a whole number from 1 to 65536")]
 _Exponent = Annotated[float, Field(ge=-10, le=10, description="a number from -10 to 10")]
@@ -109,3 +112,52 @@ class GenerationConfig(Section):
     def problems(self) -> Iterator[Problem]:
         if self.samples and self.beams > 1:
             yield "beams", "cannot be used with temperature, top_k or top_p; drop one or the other."
+
+
+class SearchValues(NamedTuple):
+    """The settings that a compiled search reads as scalars, so that a new value compiles nothing.
+
+    None leaves a setting's arithmetic out of the program. JAX compiles once for each pattern of
+    Nones, since they are part of the argument's structure.
+    """
+
+    seed: Scalar
+    max_new_tokens: Scalar
+    """At most the search's length."""
+    temperature: Scalar | None = None
+    """None for a search that never samples."""
+    top_p: Scalar | None = None
+    length_penalty: Scalar | None = None
+    repetition_penalty: Scalar | None = None
+    no_repeat_ngram_size: Scalar | None = None
+    min_new_tokens: Scalar | None = None
+    samples: Scalar | None = None
+    """Chooses between sampling and greedy search, in a program that can do both."""
+
+    @classmethod
+    def of(cls, config: GenerationConfig, seed: int, limit: int, *, general: bool = False) -> Self:
+        """Only the settings in use or, if `general`, all that another call could turn on."""
+
+        def unless_neutral(value: Scalar, neutral: int) -> Scalar | None:
+            return value if general or value != neutral else None
+
+        values = cls(
+            np.uint32(seed),
+            np.int32(limit),
+            length_penalty=unless_neutral(np.float32(config.length_penalty), 1),
+            repetition_penalty=unless_neutral(np.float32(config.repetition_penalty), 1),
+            no_repeat_ngram_size=unless_neutral(np.int32(config.no_repeat_ngram_size), 0),
+            min_new_tokens=unless_neutral(np.int32(config.min_new_tokens), 0),
+        )
+        if config.beams > 1 or not (config.samples or general):
+            return values
+        return values._replace(
+            temperature=np.float32(config.temperature or 1),
+            top_p=unless_neutral(np.float32(config.top_p or 1), 1),
+            samples=np.bool_(config.samples) if general else None,
+        )
+
+    @property
+    def has_penalties(self) -> bool:
+        penalties = self.repetition_penalty, self.no_repeat_ngram_size, self.min_new_tokens
+        return any(x is not None for x in penalties)

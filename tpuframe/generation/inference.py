@@ -11,7 +11,13 @@ from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation import decode_loop
 from tpuframe.generation.batching import Ids, Runner, ShapeBuckets, batches, bucket, padded
 from tpuframe.generation.decode_loop import DecodeShapes, Queue, RunTimeValues
-from tpuframe.generation.decoding import GenerationConfig, Generative, LogitsHook, stop_ids
+from tpuframe.generation.decoding import (
+    GenerationConfig,
+    Generative,
+    LogitsHook,
+    SearchValues,
+    stop_ids,
+)
 from tpuframe.generation.placement import place_for_generation
 from tpuframe.generation.search import FinishedBeams, Search
 from tpuframe.layers import weights_first
@@ -23,6 +29,22 @@ class Hypothesis(NamedTuple):
     ids: list[int]
     score: float
     """The log-probability, divided by the length to the power `length_penalty`."""
+
+
+@dataclasses.dataclass
+class Session:
+    """What many small calls of `generate` on one model share, so that only the first one compiles.
+
+    Its program is a general one, which can sample or not and apply any penalty, and its shapes
+    leave room for other inputs and limits. A single large call is faster without one.
+    """
+
+    input_length: int
+    """All inputs up to this length are padded to it."""
+    output_length: int
+    """The largest output limit so far. Smaller ones use its shapes."""
+    runner: Runner | None = None
+    """Kept from the first call, since taking a model apart is slow beside decoding a sentence."""
 
 
 @overload
@@ -49,6 +71,7 @@ def generate(  # type: ignore[misc]
     logits_hook: LogitsHook | None = None,
     n_best: int | None = None,
     first_index: int = 0,
+    session: Session | None = None,
 ) -> list[list[int]] | list[list[Hypothesis]]:
     """The new ids for each input, with their EOS if they reach one; or its `n_best` hypotheses.
 
@@ -63,20 +86,26 @@ def generate(  # type: ignore[misc]
     check_beams(config, model.config.vocab_size, n_best)
     if not arrays:
         return []
-    runner = Runner(place_for_generation(model), compiler_options)
-    limit = config.max_new_tokens or DEFAULT_NEW_TOKENS
-    search = search_for(model, config, limit, n_best, logits_hook)
+    runner = (session and session.runner) or Runner(place_for_generation(model), compiler_options)
+    limit = length = config.max_new_tokens or DEFAULT_NEW_TOKENS
+    if session:
+        length = max(limit, session.output_length)
+        session.runner, session.output_length = runner, length
+    search = search_for(model, config, length, n_best, logits_hook)
+    values = SearchValues.of(config, seed, limit, general=session is not None)
     outputs: list[list[Hypothesis]] = [[] for _ in inputs]
     rows = runner.rows(len(inputs), batch_size)
-    for finished in _decode_all(runner, search, arrays, rows, first_index, seed, limit):
+    shortest = session.input_length if session else None
+    buckets = ShapeBuckets.for_job(runner, search, [len(x) for x in arrays], rows, shortest)
+    for finished in _decode_all(runner, buckets, arrays, rows, first_index, values):
         # Outputs arrive in the order in which they end. Empty and unfinished slots are skipped.
         for row in np.flatnonzero((finished.input_index >= 0) & ~finished.is_active):
             ranked = zip(
                 finished.ids[row], finished.lengths[row], finished.scores[row], strict=True
             )
             outputs[finished.input_index[row] - first_index] = [
-                Hypothesis(ids[:length].tolist(), float(score))
-                for rank, (ids, length, score) in enumerate(ranked)
+                Hypothesis(ids[:size].tolist(), float(score))
+                for rank, (ids, size, score) in enumerate(ranked)
                 if rank == 0 or (rank < (n_best or 1) and score > -np.inf)
             ]
     return outputs if n_best else [best[0].ids for best in outputs]
@@ -90,9 +119,8 @@ def search_for(
     logits_hook: LogitsHook | None = None,
 ) -> Search:
     """The search for outputs of up to `limit` ids. Nearby limits share one, and so its compile."""
-    settings = dataclasses.replace(config, max_new_tokens=None)
-    start_id = model.config.token_ids.start
-    return Search(settings, bucket(limit), start_id, stop_ids(model), n_best, logits_hook)
+    ids = model.config.token_ids.start, stop_ids(model)
+    return Search(bucket(limit), *ids, config.beams, config.top_k, n_best, logits_hook)
 
 
 def check_beams(config: GenerationConfig, vocab_size: int, n_best: int | None) -> None:
@@ -108,23 +136,21 @@ def check_beams(config: GenerationConfig, vocab_size: int, n_best: int | None) -
 
 def _decode_all(
     runner: Runner,
-    search: Search,
+    buckets: ShapeBuckets,
     inputs: Sequence[Ids],
     rows: int,
     first_index: int,
-    seed: int,
-    limit: int,
+    search_values: SearchValues,
 ) -> Iterator[FinishedBeams]:
     """The host's side of continuous batching: encodes each batch and queues it for the loop.
 
     The loop returns once the queue is empty, while its slots may still hold unfinished outputs.
     Those go on beside the next batch. Each `FinishedBeams` that is yielded has `rows` rows.
     """
-    lengths = [len(x) for x in inputs]
-    buckets = ShapeBuckets.for_job(runner, search, lengths, rows)
+    search, lengths = buckets.search, [len(x) for x in inputs]
     # Inputs go to the shards in turn, so that every shard gets long and short ones alike.
     row_order = np.arange(rows).reshape(-1, runner.shards).T.ravel()
-    loop, unqueued = _LoopDriver(runner, rows * search.config.beams), len(inputs)
+    loop, unqueued = _LoopDriver(runner, rows * search.beams), len(inputs)
     longest_active_input = longest_output = 0
     for indices in batches(lengths, rows):
         length = buckets.encoder_length(lengths[indices[0]])
@@ -141,15 +167,14 @@ def _decode_all(
         input_indices[: len(indices)] = np.add(indices, first_index)
         queue = Queue(encoded, input_indices[row_order], np.zeros(runner.shards, np.int32))  # type: ignore[arg-type]
         unqueued -= len(indices)
-        is_last_queue = np.bool_(not unqueued)
-        values: Any = np.uint32(seed), np.int32(limit), is_last_queue
+        values = RunTimeValues(search_values, is_last_queue=np.bool_(not unqueued))
 
         # The cache may start short. When an output fills it, the loop returns and it is enlarged.
         cache_is_full = True
         while cache_is_full:
             cache_length = buckets.cache_length(longest_output, memory_length)
             shapes = shapes._replace(cache_length=cache_length)
-            queue, progress = loop.run(shapes, queue, RunTimeValues(*values))
+            queue, progress = loop.run(shapes, queue, values)
             replaced, current, positions = progress
             yield from (replaced, current)
             longest_active_output = int(positions[current.is_active].max(initial=0))

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from tpuframe.generation.decoding import GenerationConfig
+from tpuframe.generation.decoding import SearchValues
 
 _BLOCK = 128
 
@@ -13,39 +13,43 @@ def penalised(
     history: jax.Array,
     count: jax.Array,
     position: jax.Array,
-    config: GenerationConfig,
+    values: SearchValues,
     stop_ids: tuple[int, ...],
 ) -> jax.Array:
-    """One hypothesis's scores, float32[vocabulary], after the penalties that `config` sets.
+    """One hypothesis's scores, float32[vocabulary], after the penalties that `values` sets.
 
     `history` is padded. Its first `count` ids are real: a prefix, then `position` generated ids.
     """
     # A write to an index past the end is dropped, which is how the padding is skipped.
     out_of_range, indices = len(scores), jnp.arange(len(history))
-    if (penalty := config.repetition_penalty) != 1:
+    if (penalty := values.repetition_penalty) is not None:
         seen = scores[history]
         seen = jnp.where(seen < 0, seen * penalty, seen / penalty)
         scores = scores.at[jnp.where(indices < count, history, out_of_range)].set(seen, mode="drop")
-    if 0 < (size := config.no_repeat_ngram_size) <= len(history):
+    if (size := values.no_repeat_ngram_size) is not None:
         # Ban each id that once came after the same `size - 1` ids as the history now ends with.
-        back = jnp.arange(1, size)
-        follows_same_ids = (history[indices[:, None] - back] == history[count - back]).all(axis=1)
-        repeats = follows_same_ids & (indices >= size - 1) & (indices < count)
+        def match_further(back: jax.Array, matches: jax.Array) -> jax.Array:
+            return matches & (jnp.roll(history, back) == history[count - back])
+
+        may_repeat = (size > 0) & (indices >= size - 1) & (indices < count)
+        repeats = jax.lax.fori_loop(1, jnp.minimum(size, len(history)), match_further, may_repeat)
         scores = scores.at[jnp.where(repeats, history, out_of_range)].set(-jnp.inf, mode="drop")
-    if config.min_new_tokens:
-        too_soon = jnp.where(position < config.min_new_tokens, -jnp.inf, 0)
+    if values.min_new_tokens is not None:
+        too_soon = jnp.where(position < values.min_new_tokens, -jnp.inf, 0)
         scores = scores.at[jnp.array(stop_ids)].add(too_soon)
     return scores
 
 
-def sample(logits: jax.Array, key: jax.Array, config: GenerationConfig) -> jax.Array:
+def sample(logits: jax.Array, key: jax.Array, values: SearchValues, k: int | None) -> jax.Array:
     """An id for one row of logits. Temperature applies first, then top-k, then top-p."""
-    scores = (logits - logits.max()) / (config.temperature or 1.0)
+    scores = (logits - logits.max()) / values.temperature
     ids = jnp.arange(len(scores))
-    if config.top_k:
-        scores, ids = top_k(scores, min(config.top_k, len(scores)))
-    if config.top_p and config.top_p < 1:
-        scores = jnp.where(_in_nucleus(jax.nn.softmax(scores), config.top_p), scores, -jnp.inf)
+    if k:
+        scores, ids = top_k(scores, min(k, len(scores)))
+    if (top_p := values.top_p) is not None:
+        # Rounded probabilities may reach 1 before the last id, which a top-p of 1 must keep.
+        is_kept = _in_nucleus(jax.nn.softmax(scores), top_p) | (top_p == 1)
+        scores = jnp.where(is_kept, scores, -jnp.inf)
     return ids[jax.random.categorical(key, scores)]
 
 
@@ -71,7 +75,7 @@ def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     return values, chosen[indices // _BLOCK] * _BLOCK + indices % _BLOCK
 
 
-def _in_nucleus(probs: jax.Array, top_p: float) -> jax.Array:
+def _in_nucleus(probs: jax.Array, top_p: jax.Array) -> jax.Array:
     """bool[vocabulary]: the smallest set of most likely ids whose probabilities sum to `top_p`.
 
     A binary search for the lowest probability in that set avoids sorting the vocabulary. It runs

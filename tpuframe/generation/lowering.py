@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from tpuframe.generation import decode_loop
 from tpuframe.generation.batching import Runner, ShapeBuckets
-from tpuframe.generation.decoding import GenerationConfig, Generative
+from tpuframe.generation.decoding import GenerationConfig, Generative, SearchValues
 from tpuframe.generation.inference import DEFAULT_NEW_TOKENS, check_beams, search_for
 from tpuframe.parallel.sharding import partition_spec
 
@@ -44,7 +45,8 @@ def lower_decode(inputs: DecodeInputs) -> LoweredDecode:
     mesh = runner.mesh
     assert mesh is not None
     rows = runner.rows(batch_size, batch_size)
-    search = search_for(model, config, config.max_new_tokens or DEFAULT_NEW_TOKENS)
+    limit = config.max_new_tokens or DEFAULT_NEW_TOKENS
+    search = search_for(model, config, limit)
     memory_length = ShapeBuckets.for_job(runner, search, [length], rows).memory_length(length)
     shapes = decode_loop.DecodeShapes(search, _ids(rows, memory_length), search.length)
 
@@ -52,12 +54,12 @@ def lower_decode(inputs: DecodeInputs) -> LoweredDecode:
         spec = partition_spec(decode_loop.logical_axes(x), x.shape, mesh)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
 
-    values: Any = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.uint32, jnp.int32, bool))
+    values = decode_loop.RunTimeValues(SearchValues.of(config, 0, limit), np.True_)
     with jax.set_mesh(mesh):
         slots = jax.tree.map(sharded, runner.trace(decode_loop.empty_slots, shapes).out_info)
         indices, taken = jax.tree.map(sharded, (_ids(rows), _ids(runner.shards)))
         queue = decode_loop.Queue(slots.inputs, indices, taken)
-        arguments: Any = queue, decode_loop.RunTimeValues(*values), {}
+        arguments: Any = queue, values, {}
         traced = runner.trace(decode_loop.decode, shapes, *arguments, donated=slots)
         return LoweredDecode(traced.lower(lowering_platforms=("tpu",)), mesh, shapes, slots, queue)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpuframe.generation.decoding import GenerationConfig, LogitsHook
+from tpuframe.generation.decoding import LogitsHook, SearchValues
 from tpuframe.generation.logits import argmax, penalised, sample, top_k
 
 
@@ -53,20 +53,21 @@ class Prefix(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """All that a compiled search depends on, besides the model."""
+    """The settings that shape a compiled search. The others arrive as `SearchValues`."""
 
-    config: GenerationConfig
     length: int
-    """The padded length of each output. `max_new_tokens` is given at run time, as `limit`."""
+    """The padded length of each output."""
     start_id: int
     stop_ids: tuple[int, ...]
+    beams: int = 1
+    top_k: int | None = None
     n_best: int | None = None
     """With None, greedy search and sampling do not score their output."""
     logits_hook: LogitsHook | None = None
 
     def start(self, input_index: jax.Array) -> SearchState:
         """The state before the first step. With the index -1, it is that of an empty slot."""
-        beams = self.config.beams
+        beams = self.beams
         ids, no_scores = jnp.zeros((beams, self.length), jnp.int32), jnp.full(beams, -jnp.inf, "f")
         own_rows = jnp.arange(beams, dtype=jnp.int32)
         return SearchState(
@@ -80,56 +81,50 @@ class Search:
         )
 
     def extend(
-        self,
-        state: SearchState,
-        logits: jax.Array,
-        prefix: Prefix,
-        seed: jax.Array,
-        limit: jax.Array,
+        self, state: SearchState, logits: jax.Array, prefix: Prefix, values: SearchValues
     ) -> SearchState:
         """Adds an id from `logits`, float32[beams, vocabulary], unless the search has ended."""
-        if self.config.beams == 1:
-            extended = self._extend_one(state, logits, prefix, seed, limit)
-        else:
-            extended = self._extend_beams(state, logits, prefix, limit)
+        extend = self._extend_one if self.beams == 1 else self._extend_beams
+        extended = extend(state, logits, prefix, values)
         return jax.tree.map(functools.partial(jnp.where, state.finished.is_active), extended, state)
 
     def _extend_one(
-        self,
-        state: SearchState,
-        logits: jax.Array,
-        prefix: Prefix,
-        seed: jax.Array,
-        limit: jax.Array,
+        self, state: SearchState, logits: jax.Array, prefix: Prefix, values: SearchValues
     ) -> SearchState:
         """Greedy search or sampling."""
-        scores, input_index = self._penalised(logits, state, prefix)[0], state.finished.input_index
-        if self.config.samples:
-            key = jax.random.fold_in(jax.random.key(seed), input_index)
-            chosen = sample(scores, jax.random.fold_in(key, state.position), self.config)
+        input_index = state.finished.input_index
+        scores = self._penalised(logits, state, prefix, values)[0]
+
+        def sampled(scores: jax.Array) -> jax.Array:
+            key = jax.random.fold_in(jax.random.key(values.seed), input_index)
+            key = jax.random.fold_in(key, state.position)
+            return sample(scores, key, values, self.top_k).astype(jnp.int32)
+
+        if values.samples is not None:
+            chosen = jax.lax.cond(values.samples, sampled, argmax, scores)
         else:
-            chosen = argmax(scores)
+            chosen = argmax(scores) if values.temperature is None else sampled(scores)
         last_ids, length = chosen.astype(jnp.int32)[None], state.position + 1
         ids, log_probs = self._appended(state.ids, last_ids, state.position), state.log_probs
         if self.n_best:
             chosen_logit = logits.sum(where=jnp.arange(len(scores)) == chosen)
             log_probs += chosen_logit - jax.nn.logsumexp(logits)
-        is_active = ~self._stops(chosen) & (length < limit)
-        score = self._score(log_probs, length)
+        is_active = ~self._stops(chosen) & (length < values.max_new_tokens)
+        score = _score(log_probs, length, values)
         finished = FinishedBeams(input_index, is_active, ids, length[None], score)
         return SearchState(finished, length, last_ids, ids, log_probs, None)
 
     def _extend_beams(
-        self, state: SearchState, logits: jax.Array, prefix: Prefix, limit: jax.Array
+        self, state: SearchState, logits: jax.Array, prefix: Prefix, values: SearchValues
     ) -> SearchState:
         """Beam search, by the rules of transformers with `early_stopping=False`."""
         assert state.beam_indices is not None
-        beams, vocab_size = logits.shape
+        (beams, vocab_size), limit = logits.shape, values.max_new_tokens
         # Adding this turns logits into log-probabilities. It is added after `top_k`, to fewer ids.
         log_normalisers = -jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        if self._has_penalties:  # For beams, transformers applies them to log-probabilities.
+        if values.has_penalties:  # For beams, transformers applies them to log-probabilities.
             logits, log_normalisers = (
-                self._penalised(logits + log_normalisers, state, prefix),
+                self._penalised(logits + log_normalisers, state, prefix, values),
                 log_normalisers * 0,
             )
 
@@ -145,15 +140,15 @@ class Search:
 
         # Candidates that end compete with the finished hypotheses, and the others stay live.
         before, ends = state.finished, self._stops(tokens) | (length == limit)
-        new_scores = jnp.where(ends, self._score(log_probs, length), -jnp.inf)[:beams]
+        new_scores = jnp.where(ends, _score(log_probs, length, values), -jnp.inf)[:beams]
         scores, kept = jax.lax.top_k(jnp.hstack([before.scores, new_scores]), beams)
         log_probs, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beams)
 
         # Log-probabilities only fall, which bounds the score that a live hypothesis can reach.
-        best_possible = self._score(
-            log_probs[0], limit if self.config.length_penalty > 0 else length
-        )
-        beats_the_worst = self._score(log_probs[0], length) > scores[-1]
+        penalty = values.length_penalty
+        best_length = limit if penalty is None else jnp.where(penalty > 0, limit, length)
+        best_possible = _score(log_probs[0], best_length, values)
+        beats_the_worst = _score(log_probs[0], length, values) > scores[-1]
         finished = FinishedBeams(
             before.input_index,
             is_active=beats_the_worst & (best_possible > scores[(self.n_best or 1) - 1]),
@@ -166,21 +161,16 @@ class Search:
         beam_indices = jnp.hstack([state.beam_indices[parents[live]][:, 1:], own_rows])
         return SearchState(finished, length, tokens[live], ids[live], log_probs, beam_indices)
 
-    @property
-    def _has_penalties(self) -> bool:
-        config = self.config
-        return any(
-            (config.repetition_penalty != 1, config.no_repeat_ngram_size, config.min_new_tokens)
-        )
-
-    def _penalised(self, scores: jax.Array, state: SearchState, prefix: Prefix) -> jax.Array:
+    def _penalised(
+        self, scores: jax.Array, state: SearchState, prefix: Prefix, values: SearchValues
+    ) -> jax.Array:
         def penalise(scores: jax.Array, ids: jax.Array) -> jax.Array:
             history = jnp.concatenate([prefix.ids, ids])
             history = jax.lax.dynamic_update_slice(history, ids, [prefix.length])
             count = prefix.length + state.position
-            return penalised(scores, history, count, state.position, self.config, self.stop_ids)
+            return penalised(scores, history, count, state.position, values, self.stop_ids)
 
-        return jax.vmap(penalise)(scores, state.ids) if self._has_penalties else scores
+        return jax.vmap(penalise)(scores, state.ids) if values.has_penalties else scores
 
     def _stops(self, ids: jax.Array) -> jax.Array:
         return (ids[..., None] == jnp.array(self.stop_ids)).any(axis=-1)
@@ -189,5 +179,7 @@ class Search:
         """`ids`, [beams, length], with `last`, [beams], written at `position`."""
         return jnp.where(jnp.arange(self.length) == position, last[:, None], ids)
 
-    def _score(self, log_probs: jax.Array, length: jax.Array) -> jax.Array:
-        return log_probs / length.astype(jnp.float32) ** self.config.length_penalty
+
+def _score(log_probs: jax.Array, length: jax.Array, values: SearchValues) -> jax.Array:
+    length, penalty = jnp.asarray(length, jnp.float32), values.length_penalty
+    return log_probs / (length if penalty is None else length**penalty)
