@@ -67,6 +67,13 @@ def test_an_option_that_merging_does_not_apply_is_refused_by_name(tmp_path, opti
         open_pretrained(changed(tmp_path, **option))
 
 
+def test_tying_that_peft_does_not_restore_is_refused(tmp_path):
+    tensors = {"shared.weight": np.ones((384, 16), np.float32)}
+    name = changed(tmp_path, tensors, modules_to_save=["shared"], ensure_weight_tying=True)
+    with pytest.raises(UserError, match="ensure_weight_tying=True"):
+        open_pretrained(name)
+
+
 def test_a_tensor_that_merging_does_not_apply_is_refused_by_name(tmp_path):
     name = "encoder.block.0.layer.0.SelfAttention.q.lora_gate"
     with pytest.raises(UserError, match=f"{name}, which is neither plain LoRA"):

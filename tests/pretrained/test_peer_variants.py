@@ -50,7 +50,6 @@ SAME = {
     "t5 resized, saved head": lora("t5", saved=["lm_head"], rows=56),
     "t5 resized, saved shared": lora("t5", saved=["shared", "lm_head"], rows=56),
     "t5 resized, lora on head": lora("t5", ["lm_head"], rows=56),
-    "t5 tied lora": lora("t5", ["embed_tokens", "lm_head"], **TIE),
     "t5 merged": lora("t5", saved=["embed_tokens", "lm_head"], merged=True),
     "t5 merged encoder table": lora("t5", saved=["encoder.embed_tokens"], merged=True),
     **{f"t5 {x}": lora("t5", init_lora_weights=x) for x in ("orthogonal", "mica", "nora")},
@@ -96,6 +95,7 @@ REFUSED = {
     "velora_config": lora("t5", velora_config={"num_groups": 2}),
     "trainable_token_indices": lora("t5", trainable_token_indices=[3]),
     "target_modules or modules_to_save": lora("t5gemma2", ["embed_tokens"]),
+    "ensure_weight_tying": lora("t5", ["embed_tokens", "lm_head"], **TIE),
     "is_causal": config("t5gemma", decoder__is_causal=False),
     "dense_act_fn": config("flan", dense_act_fn="gelu"),
 }

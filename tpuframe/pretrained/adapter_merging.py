@@ -53,6 +53,12 @@ class Adapter:
             else:
                 kind = self._copies if _is_copy(name, settings) else self._overwrites
                 kind[_plain(_WRAPPED.sub("", name))] = tensor
+        if settings.get("ensure_weight_tying") and _T5_TABLES[0] in {*self._factors, *self._copies}:
+            raise UserError(
+                f"{source} has ensure_weight_tying=True on T5's `shared` table. PEFT loads such an "
+                "adapter without its tied modules, and so gives other scores than it did in "
+                "training. Train it without that option, or merge it before it is saved."
+            )
 
     @property
     def changes_tables(self) -> bool:
