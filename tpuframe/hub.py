@@ -9,7 +9,8 @@ from etils import epath
 from tpuframe.errors import RunError, UserError
 from tpuframe.storage import names_in, to_path
 
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
+"""OWNER/NAME, and perhaps @REVISION: a branch, a tag or a commit."""
 _CHOICES = "Give a run directory, a Hugging Face folder or a hub name such as google/flan-t5-small."
 
 
@@ -18,6 +19,8 @@ class ModelFiles:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._repository, _, revision = name.partition("@")
+        self._revision = revision or None
         path = to_path(name)
         self.folder = path if path.is_dir() else None
         if self.folder is None and path.exists():
@@ -33,10 +36,17 @@ class ModelFiles:
         from huggingface_hub import constants, errors
 
         try:
-            return epath.Path(huggingface_hub.hf_hub_download(self.name, file))
+            return epath.Path(
+                huggingface_hub.hf_hub_download(self._repository, file, revision=self._revision)
+            )
         except errors.LocalEntryNotFoundError as error:
             # The client says this of every time-out, 429 and 5xx, and of a mirror's plain 404.
-            is_known_absent = huggingface_hub.try_to_load_from_cache(self.name, file) is not None
+            is_known_absent = (
+                huggingface_hub.try_to_load_from_cache(
+                    self._repository, file, revision=self._revision
+                )
+                is not None
+            )
             if is_known_absent or constants.HF_HUB_OFFLINE or _status(error.__cause__) == 404:
                 return None
             raise self._failure(file, error.__cause__ or error) from None
@@ -70,7 +80,7 @@ class ModelFiles:
         import huggingface_hub
 
         try:
-            return huggingface_hub.list_repo_files(self.name)
+            return huggingface_hub.list_repo_files(self._repository, revision=self._revision)
         except Exception:  # The HTTP client's errors differ between releases.
             return []
 
