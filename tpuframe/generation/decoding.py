@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from tpuframe.config import NonNegativeFloat, PositiveInt, Problem, Section
+from tpuframe.generation.trie import Trie
 from tpuframe.layers.kv_cache import Cursor
 
 logger = logging.getLogger(__name__)
@@ -133,6 +134,8 @@ class SearchValues(NamedTuple):
     min_new_tokens: Scalar | None = None
     samples: Scalar | None = None
     """Chooses between sampling and greedy search, in a program that can do both."""
+    trie: Trie | None = None
+    """The only outputs that are allowed. It is whole on every device."""
 
     @classmethod
     def of(cls, config: GenerationConfig, seed: int, limit: int, *, general: bool = False) -> Self:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation import decode_loop
+from tpuframe.generation.allowed import AllowedOutputs
 from tpuframe.generation.batching import Ids, Runner, ShapeBuckets, batches, bucket, padded
 from tpuframe.generation.decode_loop import DecodeShapes, Queue, RunTimeValues
 from tpuframe.generation.decoding import (
@@ -72,6 +73,7 @@ def generate(  # type: ignore[misc]
     n_best: int | None = None,
     first_index: int = 0,
     session: Session | None = None,
+    allowed: Sequence[Ids] | AllowedOutputs | None = None,
 ) -> list[list[int]] | list[list[Hypothesis]]:
     """The new ids for each input, with their EOS if they reach one; or its `n_best` hypotheses.
 
@@ -79,11 +81,15 @@ def generate(  # type: ignore[misc]
     split over the model's devices; on a pod, every host passes all inputs and gets all outputs. A
     sampled output depends on the seed and the input's index, counted from `first_index`, and not
     on the batching. `logits_hook(logits, ids, positions)` is traced, and may change the logits.
+    With `allowed`, every output is one of these lists of ids, each of which ends in EOS.
     """
     config = config or GenerationConfig()
     arrays = [np.asarray(x) for x in inputs]
     _check_inputs(arrays, model.config.vocab_size)
     check_beams(config, model.config.vocab_size, n_best)
+    if allowed is not None:
+        allowed = allowed if isinstance(allowed, AllowedOutputs) else AllowedOutputs(allowed)
+        config = allowed.fitted(config)
     if not arrays:
         return []
     runner = (session and session.runner) or Runner(place_for_generation(model), compiler_options)
@@ -93,6 +99,9 @@ def generate(  # type: ignore[misc]
         session.runner, session.output_length = runner, length
     search = search_for(model, config, length, n_best, logits_hook)
     values = SearchValues.of(config, seed, limit, general=session is not None)
+    if allowed is not None:
+        search = dataclasses.replace(search, has_trie=True)
+        values = values._replace(trie=allowed.trie_for(model, runner.mesh))
     outputs: list[list[Hypothesis]] = [[] for _ in inputs]
     rows = runner.rows(len(inputs), batch_size)
     shortest = session.input_length if session else None

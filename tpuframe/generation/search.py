@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from tpuframe.generation.decoding import LogitsHook, SearchValues
 from tpuframe.generation.logits import argmax, penalised, sample, top_k
+from tpuframe.generation.trie import masked
 
 
 class FinishedBeams(NamedTuple):
@@ -40,6 +41,8 @@ class SearchState(NamedTuple):
     """float32[beams]: the sum of the log-probabilities of each live hypothesis's ids."""
     beam_indices: jax.Array | None
     """int32[beams, length], as in `kv_cache.Cursor`. None without beam search."""
+    nodes: jax.Array | None
+    """int32[beams]: where each live hypothesis is in the trie. None if any output is allowed."""
 
 
 class Prefix(NamedTuple):
@@ -64,6 +67,7 @@ class Search:
     n_best: int | None = None
     """With None, greedy search and sampling do not score their output."""
     logits_hook: LogitsHook | None = None
+    has_trie: bool = False
 
     def start(self, input_index: jax.Array) -> SearchState:
         """The state before the first step. With the index -1, it is that of an empty slot."""
@@ -78,6 +82,7 @@ class Search:
             # All beams start alike, so only the first may be extended.
             log_probs=jnp.where(own_rows == 0, 0, no_scores),
             beam_indices=ids + own_rows[:, None] if beams > 1 else None,
+            nodes=jnp.zeros(beams, jnp.int32) if self.has_trie else None,
         )
 
     def extend(
@@ -94,6 +99,10 @@ class Search:
         """Greedy search or sampling."""
         input_index = state.finished.input_index
         scores = self._penalised(logits, state, prefix, values)[0]
+        trie, nodes = values.trie, state.nodes
+        if trie and nodes is not None:
+            mask = trie.mask(nodes[0])
+            scores = masked(scores, mask)
 
         def sampled(scores: jax.Array) -> jax.Array:
             key = jax.random.fold_in(jax.random.key(values.seed), input_index)
@@ -106,13 +115,15 @@ class Search:
             chosen = argmax(scores) if values.temperature is None else sampled(scores)
         last_ids, length = chosen.astype(jnp.int32)[None], state.position + 1
         ids, log_probs = self._appended(state.ids, last_ids, state.position), state.log_probs
+        if trie and nodes is not None:
+            nodes = trie.child(nodes[0], mask, last_ids[0])[None]
         if self.n_best:
             chosen_logit = logits.sum(where=jnp.arange(len(scores)) == chosen)
             log_probs += chosen_logit - jax.nn.logsumexp(logits)
         is_active = ~self._stops(chosen) & (length < values.max_new_tokens)
         score = _score(log_probs, length, values)
         finished = FinishedBeams(input_index, is_active, ids, length[None], score)
-        return SearchState(finished, length, last_ids, ids, log_probs, None)
+        return SearchState(finished, length, last_ids, ids, log_probs, None, nodes)
 
     def _extend_beams(
         self, state: SearchState, logits: jax.Array, prefix: Prefix, values: SearchValues
@@ -127,6 +138,10 @@ class Search:
                 self._penalised(logits + log_normalisers, state, prefix, values),
                 log_normalisers * 0,
             )
+        trie, nodes = values.trie, state.nodes
+        if trie and nodes is not None:  # As in transformers, the allowed ids keep their scores.
+            masks = jax.vmap(trie.mask)(nodes)
+            logits = jax.vmap(masked)(logits, masks)
 
         # Take enough candidates that `beams` of them go on, however many stop.
         candidates = (1 + len(self.stop_ids)) * beams
@@ -159,7 +174,11 @@ class Search:
         # Each beam inherits its parent's rows of the cache, and writes the next token to its own.
         own_rows = jnp.arange(beams, dtype=jnp.int32)[:, None]
         beam_indices = jnp.hstack([state.beam_indices[parents[live]][:, 1:], own_rows])
-        return SearchState(finished, length, tokens[live], ids[live], log_probs, beam_indices)
+        if trie and nodes is not None:
+            nodes = jax.vmap(trie.child)(nodes[parents[live]], masks[parents[live]], tokens[live])
+        return SearchState(
+            finished, length, tokens[live], ids[live], log_probs, beam_indices, nodes
+        )
 
     def _penalised(
         self, scores: jax.Array, state: SearchState, prefix: Prefix, values: SearchValues
