@@ -17,6 +17,7 @@ from jax.experimental import multihost_utils
 from tpuframe.data.records.record import TypedRow
 from tpuframe.errors import Preempted, UserError
 from tpuframe.file_jobs.result_files import (
+    AsText,
     Position,
     ResultFile,
     Row,
@@ -48,6 +49,8 @@ class FileJob:
     """Reports on the records that this run has processed."""
     preview: Callable[[], Iterable[Row]] | None = None
     """Reads the records' own fields afresh, to learn before any work whether Parquet holds them."""
+    as_text: AsText | None = None
+    """How the output file holds a record with its result, where that is not as JSON."""
 
     def results(self) -> Iterator[tuple[Row, Any, Row]]:
         """For each record: its own fields, what `process` was given of it, and its new fields."""
@@ -72,11 +75,8 @@ class FileJob:
             check_columns(out, self.preview)
         settings = json.loads(json.dumps(self.settings()))
         with contextlib.ExitStack() as stack:
-            file = pod.on_each(
-                lambda: (
-                    stack.enter_context(open_results(out, settings)) if pod.is_leader() else None
-                )
-            )
+            results = open_results(out, settings, self.as_text)
+            file = pod.on_each(lambda: stack.enter_context(results) if pod.is_leader() else None)
             start = Position(*pod.gather(file and file.position)[0])
             self._write(records, out, file, start, stack.enter_context(_stoppable(out)))
 

@@ -17,7 +17,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ from tpuframe.errors import UserError
 from tpuframe.storage import filesystem, is_remote, names_in, to_path, write_atomically
 
 Row = Mapping[str, Any]
+AsText = Callable[[Row], str]
+"""Gives a row as whole lines."""
 
 _VERSION = 1
 _BLOCK = 1 << 20
@@ -81,7 +83,8 @@ def check_unused(out: str, source: str | None = None) -> None:
 
 
 @contextlib.contextmanager
-def open_results(out: str, settings: Row) -> Iterator["ResultFile"]:
+def open_results(out: str, settings: Row, as_text: AsText | None = None) -> Iterator["ResultFile"]:
+    """The file holds Parquet if its name says so, and otherwise `as_text` of each row, or JSON."""
     check_unused(out)
     path = to_path(out)
     with contextlib.ExitStack() as stack:
@@ -91,16 +94,25 @@ def open_results(out: str, settings: Row) -> Iterator["ResultFile"]:
         if is_parquet(out):
             yield _ParquetParts(out, settings)
         else:
-            yield (_Parts if is_remote(path) else _Appended)(out, settings)
+            yield (_Parts if is_remote(path) else _Appended)(out, settings, as_text)
+
+
+def remove_results(out: str) -> None:
+    """Removes a job's complete output and its notes. Any other file of that name stays."""
+    path = to_path(out)
+    if _notes_path(path).exists():
+        path.unlink(missing_ok=True)
+        _notes_path(path).unlink()
 
 
 class ResultFile(abc.ABC):
     position: Position
     """Where an earlier run got to."""
 
-    def __init__(self, out: str, settings: Row) -> None:
+    def __init__(self, out: str, settings: Row, as_text: AsText | None = None) -> None:
         self._out, self._path, self._settings = out, to_path(out), settings
         self._files = filesystem(self._path)
+        self._as_text = as_text or (lambda row: json_line(row) + "\n")
 
     @abc.abstractmethod
     def add(self, rows: Sequence[Row], position: Position) -> None:
@@ -108,6 +120,9 @@ class ResultFile(abc.ABC):
 
     @abc.abstractmethod
     def complete(self) -> None: ...
+
+    def _encode(self, rows: Sequence[Row]) -> bytes:
+        return "".join(map(self._as_text, rows)).encode()
 
     def _earlier_marks(self, holder: str) -> list[_Mark]:
         """Those of the job that wrote `holder`, which must have had the same settings."""
@@ -148,8 +163,8 @@ class ResultFile(abc.ABC):
 class _Appended(ResultFile):
     """Each chunk is noted and then appended. No byte is ever taken back."""
 
-    def __init__(self, out: str, settings: Row) -> None:
-        super().__init__(out, settings)
+    def __init__(self, out: str, settings: Row, as_text: AsText | None = None) -> None:
+        super().__init__(out, settings, as_text)
         self._mark = _Mark()
         if size := self._size():
             marks = [_Mark(), *self._earlier_marks(out)]
@@ -161,7 +176,7 @@ class _Appended(ResultFile):
         self.position = Position(*self._mark[:2])
 
     def add(self, rows: Sequence[Row], position: Position) -> None:
-        data, last = _json_lines(rows), self._mark
+        data, last = self._encode(rows), self._mark
         self._mark = _Mark(*position, last.size + len(data), zlib.crc32(data, last.output_checksum))
         with open(self._path, "a+b") as file:
             file.seek(last.size)
@@ -183,8 +198,8 @@ class _Appended(ResultFile):
 class _Parts(ResultFile):
     """Each chunk is a whole file, whose name says which records it covers."""
 
-    def __init__(self, out: str, settings: Row) -> None:
-        super().__init__(out, settings)
+    def __init__(self, out: str, settings: Row, as_text: AsText | None = None) -> None:
+        super().__init__(out, settings, as_text)
         self._folder = self._path.with_name(f"{self._path.name}.parts")
         self._is_joined, self._parts, self.position = self._path.exists(), [], Position()
         names = sorted(name for name in names_in(self._folder) if not name.startswith("."))
@@ -240,9 +255,6 @@ class _Parts(ResultFile):
                 self._note(_Mark(*self.position, size, _checksum(file, size)))
             (self._files.put_file if remote else os.replace)(draft, str(self._path))
 
-    def _encode(self, rows: Sequence[Row]) -> bytes:
-        return _json_lines(rows)
-
     def _join(self, into: IO[bytes]) -> None:
         for part in self._parts:
             with self._files.open(str(part), "rb") as file:
@@ -293,10 +305,6 @@ def _locked(path: Any, out: str) -> Iterator[None]:
 
 def _notes_path(path: Any) -> Any:
     return path.with_name(f".{path.name}.job")
-
-
-def _json_lines(rows: Sequence[Row]) -> bytes:
-    return "".join(json_line(row) + "\n" for row in rows).encode()
 
 
 def _plain(value: Any) -> Any:
