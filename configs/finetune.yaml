@@ -8,6 +8,7 @@ data:
   objective: seq2seq
   input_length: 128
   target_length: 128
+  inherit: [input_length, target_length]  # Unless model.pretrained was fine-tuned with others.
   pack: false  # So that the batch size counts examples. Their padding is still taken out.
 optimizer:
   name: adamw

@@ -1,6 +1,7 @@
 """The `tpuframe` command."""
 
 import argparse
+import contextlib
 import importlib
 import logging
 import os
@@ -30,9 +31,10 @@ COMMANDS = {
     "embed": Command("write the encoder's output for each record"),
     "predict": Command("score clicks, or rank items, with a recommender"),
     "export": Command("write a folder that transformers loads"),
+    "data": Command("show a config's data summary and its first rows, without training"),
     "prepare": Command("tokenise a corpus once"),
     "tokenizer": Command("train a SentencePiece vocabulary", takes_overrides=False),
-    "report": Command("draw the curves of one run or several", takes_overrides=False),
+    "report": Command("compare runs in a table, and draw their curves", takes_overrides=False),
 }
 
 
@@ -41,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, args = _parse(list(sys.argv[1:] if argv is None else argv))
     _log_to_stderr()
     try:
-        return importlib.import_module(f"{__name__}.{name}").run(args) or 0
+        with getattr(args, "context", contextlib.nullcontext)():  # `add_arguments` may set one.
+            return importlib.import_module(f"{__name__}.{name}").run(args) or 0
     except UserError as error:
         return _report(f"error: {error}", status=2)
     except Preempted as stop:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 MakeJob = Callable[[argparse.Namespace], "FileJob"]
 
+_PRECISION = "tpu.mixed_precision"
 _KEYS = {
     "checkpoint": "model.checkpoint",
     "metrics": "eval.metrics",
@@ -32,8 +34,17 @@ def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
         "model", metavar=metavar, help="a run directory, a Hugging Face folder or a hub name"
     )
     parser.add_argument(
-        "--checkpoint", metavar="STEP", help="of a run: latest (the default), best or a step"
+        "--checkpoint",
+        metavar="STEP",
+        help="of a run: latest (the default), best, a step, or steps to average, as in 100,200",
     )
+    parser.set_defaults(context=_keeping_compiled_programs)
+
+
+def _keeping_compiled_programs() -> AbstractContextManager[None]:
+    from tpuframe.checkpoint.compile_cache import caching_between_commands
+
+    return caching_between_commands()
 
 
 def add_file(parser: argparse.ArgumentParser) -> None:
@@ -64,11 +75,15 @@ def add_decoding(parser: argparse.ArgumentParser) -> None:
 
 
 def open_model(args: argparse.Namespace) -> "TrainedModel":
+    from tpuframe.file_jobs.result_files import noted_settings
     from tpuframe.run import loading
 
     given = {key: getattr(args, flag, None) for flag, key in _KEYS.items()}
     flags = [f"{key}={value}" for key, value in given.items() if value is not None]
-    return loading.open_model(args.model, [*args.overrides, *flags])
+    # A job goes on in the precision that it began with, whatever this machine's default is.
+    noted = noted_settings(args.out) if getattr(args, "out", None) else {}
+    resumed = [f"{_PRECISION}={noted[_PRECISION]}"] if _PRECISION in noted else []
+    return loading.open_model(args.model, [*resumed, *args.overrides, *flags])
 
 
 def check_job(args: argparse.Namespace, make_job: MakeJob) -> None:

@@ -1,7 +1,11 @@
 """`tpuframe report`."""
 
 import argparse
+import importlib.util
+import logging
 import os
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,10 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tpuframe.run.comparison import comparison
     from tpuframe.run.report import write_report
 
-    out = args.out or os.path.join(
-        args.run_dirs[0] if len(args.run_dirs) == 1 else "", "report.png"
-    )
+    is_single = len(args.run_dirs) == 1
+    draws = args.out or importlib.util.find_spec("matplotlib")
+    if not (is_single and draws):
+        print(comparison(args.run_dirs), flush=True)
+    if not draws:
+        logger.info("to draw the curves too, run: pip install matplotlib")
+        return
+    out = args.out or os.path.join(args.run_dirs[0] if is_single else "", "report.png")
     write_report(args.run_dirs, out)
     print(out)

@@ -2,7 +2,7 @@
 
 import os
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -57,10 +57,23 @@ def merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(below, Mapping) and (value is None or isinstance(value, Mapping)):
             if key == "train" and value and value.get("steps") is not None:
                 below = {k: v for k, v in below.items() if k != "epochs"}  # The later one holds.
+            if key == "data" and value and isinstance(below.get("inherit"), list):
+                # A length that is set again here is no longer a default.
+                kept = [name for name in below["inherit"] if name not in list(value)]
+                below = {**below, "inherit": kept}
             merged[key] = merge(below, value or {})
         else:
             merged[key] = value
     return merged
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of some nested sections, under its dotted key."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _override_value(key: str, text: str) -> Any:

@@ -16,8 +16,8 @@ from tpuframe.config import (
     Section,
 )
 from tpuframe.data.converter import FeatureConverter, find_objective
-from tpuframe.data.templates import Template
-from tpuframe.errors import ConfigError
+from tpuframe.data.templates import Template, names_in_records
+from tpuframe.errors import ConfigError, suggestion
 
 FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record", "arrow", "tfrecord"]
 
@@ -45,6 +45,7 @@ class SourceConfig(Section):
     rejected_field: str | None = None
     subset: str | None = None
     unnest: str | None = None
+    truncate_field: str | None = None
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -75,6 +76,8 @@ class Source:
     split: str = "train"
     set_name: str | None = None
     unnest: str | None = None
+    #: The field to shorten in an overlong input, if the input's template has it.
+    truncate_field: str | None = None
 
     @property
     def name(self) -> str:
@@ -120,6 +123,9 @@ class DataConfig(Section):
     subset: str | None = None
     unnest: str | None = None
     size_exponent: NonNegativeFloat = 0.0
+    truncate_field: str | None = None
+    inherit: tuple[Literal["input_length", "target_length"], ...] = ()
+    """The lengths whose values here give way to those that `model.pretrained` was trained with."""
 
     @property
     def has_eval(self) -> bool:
@@ -163,6 +169,7 @@ class DataConfig(Section):
         yield from problems
         if not problems:
             yield from self._unused_templates()
+            yield from self._truncation_problems()
             yield from self._mixture_problems()
             limits = self.lengths(), self._most_sentinels()
             found = (problem for x in self._converters() for problem in x.problems(*limits))
@@ -184,6 +191,7 @@ class DataConfig(Section):
             converter=converter,
             split="/".join(filter(None, (entry.subset, entry.split or split))),
             set_name=entry.name,
+            truncate_field=setting("truncate_field"),
             unnest=setting("unnest"),
         )
 
@@ -211,6 +219,23 @@ class DataConfig(Section):
             if getattr(self, key) is not None and key not in used:
                 name = key.removesuffix("_template")
                 yield key, f"the objective reads no {name}; for pairs, set data.objective=seq2seq"
+
+    def _truncation_problems(self) -> Iterator[tuple[str, str]]:
+        sources = self.all_sources()
+        for asked in dict.fromkeys(x.truncate_field for x in sources if x.truncate_field):
+            templates = [
+                source.templates[name]
+                for source in sources
+                for name, role in source.converter.fields
+                if role == "input" and source.truncate_field == asked
+            ]
+            uses = [sum(asked in names_in_records(x) for x in t.fields) for t in templates]
+            if not any(uses):
+                known = [name for template in templates for name in template.fields]
+                remedy = suggestion(asked, known) or " Set that too, or remove this key."
+                yield "truncate_field", f"data.input_template has no {{{asked}}}.{remedy}"
+            elif max(uses) > 1:
+                yield "truncate_field", f"{{{asked}}} stands twice in the template; keep one"
 
     def _value_problems(self) -> Iterator[tuple[str, str]]:
         for key, spec in (("train", self.train), ("eval", self.eval)):

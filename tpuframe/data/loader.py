@@ -85,8 +85,8 @@ class TrainingBatches:
         self.rows = own = host_rows(global_batch_size, process_index, process_count)
         self.process_count = process_count
         self.pad_id = tokenizer.pad_id
-        self._config = config
-        self._tokenizer = tokenizer
+        self.config = config
+        self.tokenizer = tokenizer
         self._seed = seed
         self.lengths = config.lengths()
         self._batch_size = global_batch_size
@@ -166,10 +166,10 @@ class TrainingBatches:
         facts: dict[str, Any] = {
             "seed": self._seed,
             "train.global_batch_size": self._batch_size,
-            "data.tokenizer": self._tokenizer.fingerprint,
+            "data.tokenizer": self.tokenizer.fingerprint,
             "data.input_length": self.lengths[0],
             "data.target_length": self.lengths[1],
-            "data.pack": self._config.pack,
+            "data.pack": self.config.pack,
         }
         corpora = {id(stream.corpus): stream for stream in self._streams}.values()
         total = sum(stream.source.weight for stream in corpora)
@@ -180,8 +180,10 @@ class TrainingBatches:
             facts[f"data.prefix{of}"] = stream.source.prefix
             if not stream.corpus.totals:  # A streamed corpus has no hash of all its tokens.
                 facts[f"the fields and templates{of}"] = repr((*stream.source.templates.values(),))
-                facts["data.holdout"] = self._config.holdout
+                facts["data.holdout"] = self.config.holdout
                 facts[f"data.unnest{of}"] = stream.source.unnest
+            if stream.source.truncate_field:
+                facts[f"data.truncate_field{of}"] = stream.source.truncate_field
             if of:
                 facts[f"weight{of}"] = round(stream.source.weight / total, 12)
         for stream in self._streams:
@@ -210,11 +212,11 @@ class TrainingBatches:
         For a mixture, it says how many passes each source gets in `steps`, or else in an epoch.
         """
         rows = steps * self._batch_size if steps else None
-        return summarize(self._streams, self._tokenizer, self._config, packing, rows)
+        return summarize(self._streams, self.tokenizer, self.config, packing, rows)
 
     def overlap(self, held_out: EvalBatches) -> list[Overlap]:
         """For each set of `held_out`, how many of its inputs are also in the training data."""
-        return find_overlaps(self._streams, held_out.sets, self._config)
+        return find_overlaps(self._streams, held_out.sets, self.config)
 
     def close(self) -> None:
         """Stops the workers."""
@@ -245,7 +247,7 @@ class TrainingBatches:
         that every batch takes about the same time.
         """
         idle = [cursor for cursor in dict.fromkeys(cursors) if cursor.upcoming is None]
-        if not self._config.workers:
+        if not self.config.workers:
             for cursor in idle:
                 if cursor.fetching is None and self._streams[cursor.stream].corpus.is_remote:
                     cursor.fetching = self._maker.fetch(self._next_task(cursor))

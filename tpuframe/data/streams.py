@@ -24,6 +24,7 @@ from tpuframe.data.corpus.encoding import RecordEncoder
 from tpuframe.data.corpus.opening import find_holdout, find_sources, open_corpus
 from tpuframe.data.examples import Conversion, ExampleMaker
 from tpuframe.data.packing import Rows, make_rows
+from tpuframe.data.shortening import Shortening
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError
 
@@ -209,6 +210,7 @@ def source_pipelines(
             source.templates,
             makers[0].framing.limits if config.overlong == "error" else None,
             allows_target_lists=not skipped_lists,
+            shortening=Shortening.of_source(source, config, tokenizer),
             unnest=source.unnest,
         )
         pipelines.append(Pipeline(source, makers, encoder))

@@ -62,6 +62,8 @@ def _facts(
         yield "left out", f"{estimate(left_out)} ({_rate(left_out, made)}), because {reason}"
     rate = _rate(truncated, made)
     yield "truncated", f"{estimate(truncated) if truncated else 0} ({rate})"
+    if totals["shortened"]:
+        yield "shortened", f"{show(totals['shortened'])} inputs, in data.truncate_field"
     if packing:
         yield _filling(stream, packs)
     yield from _first_example(sequences, tokenizer)

@@ -55,6 +55,10 @@ class Template:
         """The fields that every record must have, each once."""
         return tuple(field for field in dict.fromkeys(self.fields) if not field.endswith(OPTIONAL))
 
+    def spelling_of(self, name: str | None) -> str | None:
+        """The entry of `fields` that stands for a record's field, if there is one."""
+        return next((field for field in self.fields if name in names_in_records(field)), None)
+
     def render(self, record: Mapping[str, Any]) -> str:
         """Of a field with several values, this takes the first."""
         text = self.literals[0]

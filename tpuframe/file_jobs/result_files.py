@@ -82,6 +82,16 @@ def check_unused(out: str, source: str | None = None) -> None:
         raise UserError(f"{out} exists, and is not a job's output; choose another --out.")
 
 
+def noted_settings(out: str) -> dict[str, Any]:
+    """The settings with which a job began to write `out`. Empty if none did."""
+    with contextlib.suppress(
+        FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
+    ):
+        if to_path(out).exists() or names_in(to_path(f"{out}.parts")):
+            return dict(json.loads(_notes_path(to_path(out)).read_bytes())["settings"])
+    return {}
+
+
 @contextlib.contextmanager
 def open_results(out: str, settings: Row, as_text: AsText | None = None) -> Iterator["ResultFile"]:
     """The file holds Parquet if its name says so, and otherwise `as_text` of each row, or JSON."""

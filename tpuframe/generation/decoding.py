@@ -97,7 +97,7 @@ class GenerationConfig(Section):
     def samples(self) -> bool:
         return self.temperature != 0 and any((self.temperature, self.top_k, self.top_p))
 
-    def with_defaults(self, settings: Mapping[str, Any], source: str) -> Self:
+    def with_defaults(self, settings: Mapping[str, Any], source: str | None = None) -> Self:
         """Fills the keys that were not given from `settings`, such as a pretrained model's own.
 
         If sampling was asked for, their beams are ignored, and the other way round.
@@ -106,7 +106,8 @@ class GenerationConfig(Section):
         dropped = ("beams",) if self.samples else _SAMPLING_KEYS if self.beams > 1 else ()
         taken = {key: x for key, x in taken.items() if key not in dropped}
         merged = dataclasses.replace(self, **taken)
-        if changed := [f"{key}={x}" for key, x in taken.items() if x != getattr(self, key)]:
+        changed = [f"{key}={x}" for key, x in taken.items() if x != getattr(self, key)]
+        if changed and source:
             logger.info("generation settings from %s: %s", source, ", ".join(changed))
         return merged
 

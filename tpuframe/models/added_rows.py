@@ -91,4 +91,4 @@ def _mixed_class(plain: Any, paths: tuple[tuple[str, ...], ...], ids: tuple[int,
     functions = {name for name, _ in inspect.getmembers(plain, inspect.isfunction)}
     own = functions - set(dir(nnx.Module))
     methods = {name: forwarded(name) for name in own if name == "__call__" or name[0] != "_"}
-    return type(plain)(plain.__name__, (plain,), methods)
+    return type(plain)(plain.__name__, (plain,), methods | {"added_ids": ids})

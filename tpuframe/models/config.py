@@ -25,8 +25,8 @@ class ModelConfig(Section):
     preset: str | None = "t5-1.1-base"
     pretrained: str | None = None
     """A run directory, a Hugging Face folder or a hub name. It takes the preset's place."""
-    checkpoint: PositiveInt | Literal["latest", "best"] = "latest"
-    """Which checkpoint to take, when `pretrained` is a run directory."""
+    checkpoint: PositiveInt | Literal["latest", "best"] | tuple[PositiveInt, ...] = "latest"
+    """Which checkpoint to take, or which to average, when `pretrained` is a run directory."""
     spec: SpecName = "auto"
     family: str | None = None
     """By default that of the preset or the trained model."""

@@ -16,7 +16,7 @@ from tpuframe.models.encoder_decoder import whole_stack
 from tpuframe.models.family import Architecture, Family
 
 _STACKS = ("encoder", "decoder")
-_PLAIN_CORES = (AttentionCore, FlashCore, FusedSoftmaxCore)
+PLAIN_CORES = (AttentionCore, FlashCore, FusedSoftmaxCore)
 
 
 def builder(model: Any) -> Callable[[Any, SpecName, Execution, LoraConfig, nnx.Rngs], Any]:
@@ -72,7 +72,7 @@ def _named(
 
 
 def _differences(ours: Any, stock: Any, path: str) -> Iterator[str]:
-    if ours == stock or (ours in _PLAIN_CORES and stock in _PLAIN_CORES):
+    if ours == stock or (ours in PLAIN_CORES and stock in PLAIN_CORES):
         return
     if isinstance(ours, ModuleSpec) and isinstance(stock, ModuleSpec):
         if (ours.module, dict(ours.params)) == (stock.module, dict(stock.params)):

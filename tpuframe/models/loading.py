@@ -43,7 +43,7 @@ def load_pretrained(
     report_guesses(os.fspath(name_or_folder), source.config, source.guessed)
     options = source.config, spec, execution or Execution(), LoraConfig()
     build = functools.partial(family_of(source.config).build, *options)
-    if (model := part_of_build(build, source.read)) is not None:
+    if (model := part_of_build(build, source.read, os.fspath(name_or_folder))) is not None:
         return model
     home = one_device_mesh(jax.local_devices()[0]) if mesh is None else with_standard_axes(mesh)
     layout = ModelLayout(build, home)

@@ -1,9 +1,10 @@
 """The model in a run directory."""
 
 import functools
+import json
 import logging
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,9 @@ from tpuframe.checkpoint.fitting import (
     saved_shapes,
     with_model_prefix,
 )
-from tpuframe.checkpoint.reader import Arrays, Manifest, Restored, Targets
+from tpuframe.checkpoint.reader import Arrays, Manifest, Restored, Targets, steps_to_try
 from tpuframe.checkpoint.run_directory import CONFIG_FILE, is_run_directory
-from tpuframe.config.sources import read_values
+from tpuframe.config.sources import merge, read_values
 from tpuframe.data.tokenizers import load_tokenizer
 from tpuframe.data.tokenizers.added import ids_of
 from tpuframe.errors import ConfigError, UserError
@@ -28,7 +29,15 @@ from tpuframe.storage import to_path
 
 logger = logging.getLogger(__name__)
 
-Checkpoint = int | Literal["latest", "best"]
+Checkpoint = int | Literal["latest", "best"] | Sequence[int]
+"""Several steps stand for the mean of their weights."""
+TEXT_MODEL_FILE = "text_model.json"
+"""In a custom task's run: which of its weights are a text model, and that model's config."""
+TEXT_MODEL_VERSION = 1
+BY_HAND = (
+    "In Python, build its model and fill it with tpuframe.load_weights(RUN_DIR, model). If that is "
+    "a T5 or the like, tpuframe.save_pretrained(model, tokenizer, OUT_DIR) then exports it."
+)
 ROWS_SUFFIX = "_rows"
 """Beside a table, the module with this ending holds what LoRA adds to the rows of added tokens."""
 
@@ -70,13 +79,42 @@ class SavedRun:
         self.name, self.path, self._which = str(path), path, which
         file = path / CONFIG_FILE
         if not file.exists():
-            raise UserError(f"{path} has no config.yaml, so `tpuframe train` did not make it.")
+            raise UserError(
+                f"{path} has no config.yaml, so `tpuframe train` did not make it. {BY_HAND}"
+            )
         self.values = read_values(file)
         """The run's config."""
+        self._weight_prefix: str | None = None
+        if ":" in str(self.values.get("task")) and (path / TEXT_MODEL_FILE).exists():
+            self._weight_prefix, text_config = _read_text_model(path / TEXT_MODEL_FILE)
+            self.values = merge(self.values, {**text_config, "task": "t5"})
 
     def read(self, targets: Targets) -> Arrays:
         """Every weight, placed as its target is."""
-        return self.read_adapted(targets).weights
+        if not isinstance(self._which, int | str):
+            return self._mean_of(self._which, targets)
+        if (prefix := self._weight_prefix) is None:
+            return self.read_adapted(targets).weights
+        # A custom task's run may hold more, such as a teacher.
+        wanted = Wanted.of_model({prefix + name: x for name, x in targets.items()}, {})
+        arrays = self.restore(lambda _: wanted, unread=(MODEL_PREFIX,)).arrays
+        return {n: arrays[MODEL_PREFIX + prefix + n].astype(x.dtype) for n, x in targets.items()}
+
+    def _mean_of(self, steps: Sequence[int], targets: Targets) -> Arrays:
+        """Holds one checkpoint at a time beside the sum. Adapters are merged before they add up."""
+        if not steps or len(set(steps)) < len(steps):
+            raise UserError(f"the checkpoints to average are {list(steps)}; name each step once.")
+        for step in steps:
+            steps_to_try(self.path, step)  # Refuses a missing one before any is read.
+        total = SavedRun(self.path, steps[0]).read(targets)
+        averaged = [name for name, x in total.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+        for step in steps[1:]:
+            weights = SavedRun(self.path, step).read(targets)
+            for name in averaged:
+                total[name] += weights.pop(name)
+        for name in averaged:
+            total[name] /= len(steps)
+        return total
 
     def read_adapted(self, targets: Targets) -> Adapted:
         """Every weight, and what LoRA has added to it."""
@@ -110,6 +148,8 @@ class SavedRun:
                 raise self.misfit(misfits[0].name.removeprefix(MODEL_PREFIX))
             return wanted
 
+        if not isinstance(self._which, int | str):
+            raise UserError("only a whole text model can be averaged; choose one checkpoint.")
         restored = restore_trained(self.path, checked, self._which)
         best = (restored.manifest.get("best") or {}).get("step", restored.step)
         hint = f"; its best checkpoint is step {best}" if best != restored.step else ""
@@ -125,6 +165,16 @@ class SavedRun:
     @functools.cached_property
     def _added_ids(self) -> tuple[int, ...]:
         return ids_of(load_tokenizer(self.name), self.values["data"]["added_tokens"])
+
+
+def _read_text_model(file: epath.Path) -> tuple[str, Mapping[str, Any]]:
+    try:
+        content = json.loads(file.read_bytes())
+        if content["format_version"] <= TEXT_MODEL_VERSION:
+            return str(content["weight_prefix"]), dict(content["config"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{file} is corrupt; copy the run again, or remove this file.") from None
+    raise UserError(f"a newer tpuframe wrote {file}; upgrade to read it.")
 
 
 def _with_adapters(manifest: Manifest, targets: Targets) -> Wanted:

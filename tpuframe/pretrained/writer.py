@@ -11,11 +11,13 @@ from etils import epath
 
 from tpuframe.checkpoint.reader import Arrays
 from tpuframe.data.tokenizers import Tokenizer
+from tpuframe.data.tokenizers.published import CONFIG_FILE as TOKENIZER_CONFIG
+from tpuframe.errors import UserError
 from tpuframe.pretrained import adapters
 from tpuframe.pretrained.generation_settings import SETTINGS_FILE
 from tpuframe.pretrained.reader import Stored
 from tpuframe.pretrained.tokenizer_files import tokenizer_files
-from tpuframe.storage import write_atomically
+from tpuframe.storage import names_in, to_path, write_atomically
 
 SHARD_BYTES = 2 << 30
 
@@ -37,6 +39,23 @@ class Exported(NamedTuple):
         return values.T if self.names[name].is_transposed else values
 
 
+class Usage(NamedTuple):
+    """What a folder says of how its model is to be used."""
+
+    generation: Mapping[str, Any] = {}
+    """Under transformers' keys."""
+    input_length: int | None = None
+    files: Mapping[str, str] = {}
+    """The text of any further files, by name."""
+
+
+def unused_folder(out_dir: str) -> epath.Path:
+    folder = to_path(out_dir)
+    if names_in(folder) or folder.is_file():
+        raise UserError(f"{out_dir} is in use; give a new or an empty folder, or remove it.")
+    return folder
+
+
 def write_model(
     folder: epath.Path,
     model: Exported,
@@ -44,10 +63,10 @@ def write_model(
     shard_bytes: int = SHARD_BYTES,
     *,
     dtype: str = "float32",
-    generation: Mapping[str, Any] | None = None,
+    usage: Usage | None = None,
 ) -> None:
     """config.json comes last, so that a folder left half-written does not load."""
-    _write_assets(folder, tokenizer, model.token_ids | dict(generation or {}))
+    _write_assets(folder, tokenizer, model.token_ids, usage or Usage())
     _write_weights(folder, model, shard_bytes, dtype)
     # transformers 4 reads the one key, and 5 the other.
     _write_json(folder / "config.json", model.config_json | {"torch_dtype": dtype, "dtype": dtype})
@@ -59,19 +78,25 @@ def write_adapter(
     tensors: Mapping[str, np.ndarray],
     tokenizer: Tokenizer,
     dtype: str,
-    generation: Mapping[str, Any],
+    token_ids: Mapping[str, Any],
+    usage: Usage,
 ) -> None:
-    _write_assets(folder, tokenizer, generation)
+    _write_assets(folder, tokenizer, token_ids, usage)
     _write_tensors(folder / adapters.WEIGHTS_FILE, tensors, dtype)
     _write_json(folder / adapters.CONFIG_FILE, settings)
 
 
-def _write_assets(folder: epath.Path, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
-    files = tokenizer_files(tokenizer)
+def _write_assets(
+    folder: epath.Path, tokenizer: Tokenizer, token_ids: Mapping[str, Any], usage: Usage
+) -> None:
+    files: dict[str, str | bytes] = {**tokenizer_files(tokenizer), **usage.files}
+    if usage.input_length:
+        settings = json.loads(files[TOKENIZER_CONFIG]) | {"model_max_length": usage.input_length}
+        files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         write_atomically(folder / name, content)
-    _write_json(folder / SETTINGS_FILE, generation)
+    _write_json(folder / SETTINGS_FILE, {**token_ids, **usage.generation})
 
 
 def _write_weights(folder: epath.Path, model: Exported, shard_bytes: int, dtype: str) -> None:

@@ -1,14 +1,13 @@
 """The config that held from each step of a run."""
 
 import logging
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
 from tpuframe.checkpoint.run_directory import CONFIG_FILE, HISTORY_FOLDER
 from tpuframe.config import Section, yaml_text
-from tpuframe.config.sources import read_values
+from tpuframe.config.sources import flattened, read_values
 from tpuframe.errors import UserError
 from tpuframe.storage import names_in, write_atomically
 from tpuframe.tasks.config import RunConfig
@@ -36,7 +35,7 @@ def changes(before: RunConfig | None, now: RunConfig) -> dict[str, str]:
     """A sentence for each key that differs."""
     if before is None:
         return {}
-    old, new = (dict(_flat(config.to_mapping())) for config in (before, now))
+    old, new = (dict(flattened(config.to_mapping())) for config in (before, now))
     return {
         key: f"{key} was {_shown(old.get(key))}, and is now {_shown(new.get(key))}"
         for key in old | new
@@ -81,14 +80,6 @@ def _file(run_dir: epath.Path, first_step: int) -> epath.Path:
 def _first_steps(run_dir: epath.Path) -> list[int]:
     names = (name.partition(".") for name in names_in(run_dir / HISTORY_FOLDER))
     return [int(stem) for stem, _, suffix in names if stem.isdecimal() and suffix == "yaml"]
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _shown(value: Any) -> str:

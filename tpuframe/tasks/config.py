@@ -1,8 +1,11 @@
 """The sections that every run's config has."""
 
 import abc
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
 import jax
@@ -16,7 +19,7 @@ from tpuframe.file_jobs.job import FileJob
 from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.parallel.chips import Chip
 from tpuframe.parallel.memory import MemoryConfig, Work, memory_settings
-from tpuframe.parallel.mesh import arrange_mesh
+from tpuframe.parallel.mesh import arrange_mesh, one_device_mesh
 from tpuframe.parallel.mesh_config import (
     MeshConfig,
     Workload,
@@ -28,6 +31,7 @@ from tpuframe.training.config import TrainConfig
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.optimizer import OptimizerConfig
 from tpuframe.training.task import Task
+from tpuframe.training.weights import named_leaves
 
 Seed = Annotated[int, Field(ge=0, lt=2**32, description="a whole number from 0 to 2**32 - 1")]
 
@@ -59,6 +63,15 @@ class NamedPath(NamedTuple):
     value: Any
     is_data: bool = False
     """Otherwise a name that is no file may still mean something, such as a hub model."""
+
+
+def rows_of(batches: Iterable[Any]) -> Iterator[dict[str, np.ndarray]]:
+    """Each row of each batch, as its arrays by name. An array of another length comes whole."""
+    for batch in batches:
+        arrays = {name or "batch": np.asarray(x) for name, x in named_leaves(batch).items()}
+        count = statistics.mode(len(x) for x in arrays.values() if x.ndim)
+        for row in range(count):
+            yield {name: x[row] if x.shape[:1] == (count,) else x for name, x in arrays.items()}
 
 
 class TrainedModel:
@@ -126,6 +139,23 @@ class RunConfig(Section, abc.ABC):
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
         """Tokenises the training data once, and says how to train on the result."""
         raise ConfigError([("task", f"{self.task} has no text to tokenise.")])
+
+    def preview(self, rows: int) -> Iterator[str]:
+        """What `tpuframe data` prints. By default, the arrays of the first rows, as they are."""
+        config = resolve(self, Reading.EVERYTHING)
+        mesh = one_device_mesh(jax.local_devices(backend="cpu")[0])
+        batches = config.job(config.context(mesh, config.preview_batch_size)).batches
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(getattr(batches, "close", lambda: None))
+            for number, row in enumerate(itertools.islice(rows_of(batches), rows), start=1):
+                lines = (f"    {name}: {x}" for name, x in row.items())
+                yield "\n".join([f"\nrow {number}", *lines])
+
+    @property
+    def preview_batch_size(self) -> int:
+        """The global batch size on the slice that `tpu` names, or else on one core."""
+        cores = (self.tpu.cores_per_slice or 1) * self.tpu.num_slices
+        return self.train.global_batch_size or self.tpu.batch_size_per_core * cores
 
     def named_paths(self) -> Iterator[NamedPath]:
         """What `launch` may have to ship."""

@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from etils import epath
 from jax.sharding import Mesh
 
 from tpuframe.config import Problem
 from tpuframe.config.imports import import_named, is_import_path
 from tpuframe.errors import ConfigError
 from tpuframe.tasks.config import NamedPath, RunConfig
+from tpuframe.tasks.custom_model import describe_text_model
 from tpuframe.training.job import Job, JobContext
 
 
@@ -50,4 +52,10 @@ class CustomRunConfig(RunConfig):
         if not isinstance(job, Job):
             message = f"must return tpuframe.Job(task=..., batches=...), not {type(job).__name__}."
             raise ConfigError([("task", f"{self.task} {message}")])
-        return job
+
+        def save_assets(run_dir: epath.Path) -> None:
+            if job.save_assets:
+                job.save_assets(run_dir)
+            describe_text_model(job, context.mesh, run_dir)
+
+        return dataclasses.replace(job, save_assets=save_assets)

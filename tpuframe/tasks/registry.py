@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tpuframe.errors import ConfigError, UserError, suggestion
+from tpuframe.pretrained.saved_run import BY_HAND
 from tpuframe.tasks.config import RunConfig, TrainedModel
 
 
@@ -33,7 +34,10 @@ def config_class(values: Mapping[str, Any]) -> type[RunConfig]:
 def model_class(values: Mapping[str, Any]) -> Callable[[str, Sequence[str]], TrainedModel]:
     """The class that opens what such a config has trained, given its name and overrides."""
     if (name := _entry(values).trained_model) is None:
-        raise UserError(f"a run of task {values['task']} cannot evaluate, generate or export.")
+        raise UserError(
+            f"a run of task {values['task']} cannot evaluate, generate or export, since it names "
+            f"no single model of a known family. {BY_HAND}"
+        )
     return pkgutil.resolve_name(f"{__package__}.{name}")
 
 

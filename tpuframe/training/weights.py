@@ -27,6 +27,8 @@ class _Deferred(NamedTuple):
 
     read: Read
     shapes: Arrays
+    source: str
+    """The name of the model that holds them."""
 
 
 # The layout that is tracing a user's `Task.build`. `load_pretrained` is called from inside that
@@ -48,7 +50,7 @@ def named_leaves(tree: Any) -> Arrays:
     return named
 
 
-def part_of_build(build: Build, read: Read) -> Any | None:
+def part_of_build(build: Build, read: Read, source: str) -> Any | None:
     """Inside `Task.build`, the model with stand-ins for the arrays of `read`; elsewhere None.
 
     The stand-ins are traced zeros, each marked with `checkpoint_name`, which does nothing but leave
@@ -60,7 +62,7 @@ def part_of_build(build: Build, read: Read) -> Any | None:
         return None
     layout = ModelLayout(build, outer.mesh)
     label = _label(len(outer.deferred))
-    outer.deferred.append(_Deferred(read, layout.shapes))
+    outer.deferred.append(_Deferred(read, layout.shapes, source))
     zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in layout.shapes.items()}
     return layout.merge({name: checkpoint_name(x, label + name) for name, x in zeros.items()})
 
@@ -113,7 +115,7 @@ class ModelLayout:
         """Freshly initialised arrays for the names in `targets`, born with their shardings."""
         jaxpr = self._traced.jaxpr
         stored: Arrays = {}
-        for number, (read, shapes) in enumerate(self.deferred):
+        for number, (read, shapes, _) in enumerate(self.deferred):
             stored |= {_label(number) + name: x for name, x in read(shapes).items()}
         values = {jaxpr.invars[0]: jax.random.key_data(key)}
         for equation in jaxpr.eqns:  # Replace the stand-ins that `part_of_build` labelled.

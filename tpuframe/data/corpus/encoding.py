@@ -16,6 +16,7 @@ from tpuframe.data.pairs import fields_of
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.records.reader import read_fields
 from tpuframe.data.records.record import BadRecords, Fields, Record
+from tpuframe.data.shortening import Shortening, Surroundings
 from tpuframe.data.templates import Template
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import DataError
@@ -40,6 +41,7 @@ class RecordEncoder:
     holdout: Holdout | None = None
     #: Whether a list of targets is several references, or else a bad record.
     allows_target_lists: bool = True
+    shortening: Shortening | None = None
     unnest: str | None = None
 
     @property
@@ -65,6 +67,7 @@ class RecordEncoder:
     def encode(self, records: Sequence[Record], threads: int = 1) -> Documents:
         """Fills each field's template from each record, and tokenises the texts."""
         fields = {field.name: self._encode_field(field, records, threads) for field in self.fields}
+        shortened = self._shorten(fields, records, self.shortening) if self.shortening else 0
         if self.limits:
             self._refuse_overlong(fields, records, self.limits)
         texts = [fields[name] for name, role in self.fields if role != "number"]
@@ -74,6 +77,7 @@ class RecordEncoder:
             unknown=sum(int((text.values == self.tokenizer.unk_id).sum()) for text in texts),
             empty=int(np.any([text.lengths == 0 for text in texts], axis=0).sum()),
         )
+        tally.update({"shortened": shortened} if shortened else {})
         return Documents(fields, tally)
 
     def _encode_field(self, field: Field, records: Sequence[Record], threads: int) -> Ragged:
@@ -84,6 +88,25 @@ class RecordEncoder:
         return self.tokenizer.encode_many(
             list(map(template.render, records)), sentinels=field.role != "document", threads=threads
         )
+
+    def _shorten(
+        self, fields: dict[str, Ragged], records: Sequence[Record], shortening: Shortening
+    ) -> int:
+        """Replaces the overlong inputs in `fields`, and returns how many there were."""
+        count = 0
+        for name, role in self.fields:
+            template = self.templates[name]
+            overlong = np.flatnonzero(fields[name].lengths > shortening.room)
+            if role != "input" or not (template.spelling_of(shortening.field) and overlong.size):
+                continue
+            each = list(fields[name])
+            for index in overlong:
+                record = records[index]
+                around = Surroundings.of(shortening.field, template, record)
+                each[index] = shortening(template.render(record), each[index], around, record.where)
+            fields[name] = Ragged.from_lengths(np.concatenate(each), [len(x) for x in each])
+            count += overlong.size
+        return count
 
     def _refuse_overlong(
         self, fields: Sequences, records: Sequence[Record], limits: Mapping[str, int]

@@ -106,6 +106,11 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
         )
     corpus = open_prepared(source.paths[0], encoder.tokenizer, encoder.fields)
     for (name, role), longest in zip(encoder.fields, corpus.stats.longest, strict=True):
+        if role == "input" and encoder.shortening and longest > encoder.shortening.room:
+            raise DataError(
+                f"{source.name} has {name}s of up to {longest} tokens, and data.truncate_field "
+                "can shorten them only as they are prepared. Prepare it again with this config"
+            )
         if encoder.limits and longest > encoder.limits.get(role, longest):
             raise DataError(
                 f"{source.name} has {name}s of up to {longest} tokens, but there is room for "

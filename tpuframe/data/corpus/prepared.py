@@ -27,6 +27,7 @@ from tpuframe.data.records import BadRecords
 from tpuframe.data.records.builtin import BUILTIN
 from tpuframe.data.records.files import HUB, stat_file
 from tpuframe.data.records.indexed import GRAIN
+from tpuframe.data.shortening import Shortening
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.data.tokenizers.subword import split_fingerprint
 from tpuframe.errors import ConfigError, DataError
@@ -67,7 +68,14 @@ def prepare(
         raise DataError(f"data.train: {prepared} is already prepared")
     entries = source_entries(config.train)
     encoders = [
-        RecordEncoder(tokenizer, x.converter.fields, x.templates, unnest=x.unnest) for x in sources
+        RecordEncoder(
+            tokenizer,
+            x.converter.fields,
+            x.templates,
+            unnest=x.unnest,
+            shortening=Shortening.of_source(x, config, tokenizer),
+        )
+        for x in sources
     ]
     for source, encoder in zip(sources, encoders, strict=True):
         # A mistyped path should fail here, before anything is written.

@@ -35,8 +35,9 @@ from tpuframe.tasks.reader_version import saved_reader_version
 from tpuframe.tasks.resolution import Reading
 from tpuframe.tasks.text import job
 from tpuframe.tasks.text.generation import decode_inputs
-from tpuframe.tasks.text.inheritance import with_inherited
+from tpuframe.tasks.text.inheritance import with_inherited, with_input_format
 from tpuframe.tasks.text.outputs import TextGenerator
+from tpuframe.tasks.text.preview import preview
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
 from tpuframe.tasks.text.task import TextTask
 from tpuframe.tasks.text.vocabulary import run_tokenizer
@@ -99,10 +100,9 @@ class TextRunConfig(RunConfig):
                 yield "data.objective", objective.partition(":")[0]
 
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
-        # The number of sentinels after a bare SentencePiece file depends on the model's family.
-        needs_family = self.model.pretrained and self.data.tokenizer
-        tokenizer = (self.filled_in(Reading.MODEL) if needs_family else self).open_tokenizer()
-        totals = prepare(self.data, tokenizer, out_dir, on_progress)
+        totals = prepare(
+            with_input_format(self).data, self._tokenizer_alone(), out_dir, on_progress
+        )
         settings = f"data.train={out_dir}"
         if len(self.data.sources(self.data.train or ())) > 1 and self.data.target_length is None:
             # The config will no longer list the objectives from which the length was derived.
@@ -112,6 +112,18 @@ class TextRunConfig(RunConfig):
             f"({totals['unknown']:,} unknown), and skipped {totals['skipped']:,} bad records.\n"
             f"Train on them with {settings}"
         )
+
+    def preview(self, rows: int) -> Iterator[str]:
+        data = with_input_format(self).data
+        if saved_reader_version(self.run_dir) == 1:
+            data = dataclasses.replace(data, reader_version=1)
+        return preview(data, self._tokenizer_alone(), self.seed, self.preview_batch_size, rows)
+
+    def _tokenizer_alone(self) -> Tokenizer:
+        """For a command that needs no model, and so opens it only if it must."""
+        # The number of sentinels after a bare SentencePiece file depends on the model's family.
+        needs_family = self.model.pretrained and self.data.tokenizer
+        return (self.filled_in(Reading.MODEL) if needs_family else self).open_tokenizer()
 
     def workload(self) -> Workload:
         return self.model.architecture().workload() if self.model.has_architecture else Workload()
@@ -135,7 +147,8 @@ class TextRunConfig(RunConfig):
             model = model.shaped_like(source.config, source.guessed)
         if reading >= Reading.MODEL or model.has_architecture:
             model = model.written_out(model.architecture())  # Raises if nothing names a model.
-        data = dataclasses.replace(self.data, target_length=self.data.lengths()[1])
+        data = with_input_format(self).data if reading >= Reading.MODEL else self.data
+        data = dataclasses.replace(data, target_length=data.lengths()[1], inherit=())
         if reading < Reading.EVERYTHING:
             return dataclasses.replace(self, model=model, data=data)
         if saved_reader_version(self.run_dir) == 1:

@@ -1,6 +1,8 @@
 """Writes a text model as transformers loads it, or its LoRA adapter as PEFT does."""
 
+import functools
 import logging
+from collections.abc import Callable
 
 import jax
 from etils import epath
@@ -14,12 +16,14 @@ from tpuframe.models.family import Pretrained
 from tpuframe.models.registry import family_of
 from tpuframe.parallel.mesh import one_device_mesh
 from tpuframe.pretrained import adapters
-from tpuframe.pretrained.generation_settings import their_settings
+from tpuframe.pretrained.input_format import InputFormat
 from tpuframe.pretrained.saved_run import open_run
-from tpuframe.pretrained.writer import write_adapter, write_model
-from tpuframe.storage import names_in, to_path
+from tpuframe.pretrained.writer import Usage, unused_folder, write_adapter, write_model
+from tpuframe.storage import to_path
 from tpuframe.tasks.text.config import TextRunConfig
+from tpuframe.tasks.text.model_card import CARD_FILE, AdapterBase
 from tpuframe.tasks.text.task import TextTask
+from tpuframe.tasks.text.usage import usage_of
 from tpuframe.tasks.text.vocabulary import read_fitted
 from tpuframe.training.weights import ModelLayout
 
@@ -30,36 +34,37 @@ def export(
     config: TextRunConfig,
     source: Pretrained,
     tokenizer: Tokenizer,
+    input_format: InputFormat,
     out_dir: str,
     *,
     dtype: str = "float32",
     adapter: bool = False,
 ) -> None:
     """`config.model.pretrained` names the model. It runs on the CPU, beside any training."""
-    folder = to_path(out_dir)
-    if names_in(folder) or folder.is_file():
-        raise UserError(f"{out_dir} is in use; give a new or an empty folder, or remove it.")
+    folder = unused_folder(out_dir)
     jax.config.update("jax_platforms", "cpu")
     shape, mesh = config.model.architecture(), one_device_mesh(jax.devices("cpu")[0])
     if (convert := family_of(shape).to_transformers) is None:
         raise UserError(f"transformers has no form of a {config.model.family} model.")
     check_exportable(family_of(shape), shape)
     targets = ModelLayout(TextTask(shape, "local").build, mesh).shapes
-    settings = their_settings(config.generate.to_mapping(), config.model.pretrained)
+    usage = functools.partial(
+        usage_of, out_dir, shape, tokenizer, input_format, config.generate, config.model.pretrained
+    )
     if adapter:
-        _export_adapter(config, targets, tokenizer, settings, folder, dtype)
+        _export_adapter(config, targets, tokenizer, usage, folder, dtype)
     else:
         model = convert(shape, read_fitted(config, source, targets))
-        write_model(folder, model, tokenizer, dtype=dtype, generation=settings)
-    if config.data.prefix:
-        logger.info("start each input with the run's prefix, %r", config.data.prefix)
+        write_model(folder, model, tokenizer, dtype=dtype, usage=usage())
+    if config.data.prefix or config.data.input_template:
+        logger.info("%s shows how other libraries apply the input format", folder / CARD_FILE)
 
 
 def _export_adapter(
     config: TextRunConfig,
     targets: Targets,
     tokenizer: Tokenizer,
-    generation: dict[str, object],
+    usage: Callable[[AdapterBase], Usage],
     folder: epath.Path,
     dtype: str,
 ) -> None:
@@ -92,4 +97,5 @@ def _export_adapter(
         )
     settings = adapters.adapter_settings(base, list(factors), list(tables), lora.rank, lora.alpha)
     tensors = adapters.adapter_tensors(factors, tables)
-    write_adapter(folder, settings, tensors, tokenizer, dtype, exported.token_ids | generation)
+    with_base = usage(AdapterBase(base, shape.vocab_size if tables else None))
+    write_adapter(folder, settings, tensors, tokenizer, dtype, exported.token_ids, with_base)

@@ -11,7 +11,8 @@ import numpy as np
 
 from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.data.framing import input_head
-from tpuframe.data.pairs import Pair, input_of, read_pairs
+from tpuframe.data.pairs import InMemory, Pair, read_pairs, text_pair
+from tpuframe.data.shortening import Shortening
 from tpuframe.errors import DataError, UserError
 from tpuframe.file_jobs.job import FileJob
 from tpuframe.file_jobs.result_files import Row
@@ -22,7 +23,14 @@ from tpuframe.tasks.text.outputs import TextGenerator
 
 logger = logging.getLogger(__name__)
 
-_INPUT_KEYS = ("prefix", "input_field", "input_template", "input_length", "reader_version")
+_INPUT_KEYS = (
+    "prefix",
+    "input_field",
+    "input_template",
+    "input_length",
+    "reader_version",
+    "truncate_field",
+)
 _TARGET_KEYS = ("target_field", "target_template", "target_length")
 
 
@@ -41,7 +49,12 @@ class TextJobs:
     _warnings: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def generate(
-        self, texts: Sequence[str], file: str | None, limit: int, n_best: int | None, with_ids: bool
+        self,
+        texts: Sequence[str],
+        file: str | InMemory | None,
+        limit: int,
+        n_best: int | None,
+        with_ids: bool,
     ) -> FileJob:
         """Outputs of up to `limit` ids, for `texts` and then for the records of `file`."""
 
@@ -67,14 +80,11 @@ class TextJobs:
                 "--json": with_ids,
             }
 
-        given = [
-            Pair({"input": text}, f"--text {number}", input_of(text, self.data), ())
-            for number, text in enumerate(texts, start=1)
-        ]
+        given = [text_pair(x, f"--text {n}", self.data) for n, x in enumerate(texts, start=1)]
         read = () if file is None else read_pairs(file, self.data)
         return self._job("generate", itertools.chain(given, read), process, settings, file)
 
-    def score(self, file: str) -> FileJob:
+    def score(self, file: str | InMemory) -> FileJob:
         def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
             model, generator = self.load()
             several = sum(len(pair.references) > 1 for pair in pairs)
@@ -89,7 +99,7 @@ class TextJobs:
         pairs = read_pairs(file, self.data, targets=True)
         return self._job("score", pairs, process, lambda: self._data_settings(_TARGET_KEYS), file)
 
-    def choose(self, file: str, choices: Sequence[str]) -> FileJob:
+    def choose(self, file: str | InMemory, choices: Sequence[str]) -> FileJob:
         start, end = self.tokenizer.target_start, self.tokenizer.eos_id
         targets = [(*start, *self.tokenizer.encode(x, sentinels=True), end) for x in choices]
         for index, ids in enumerate(targets):
@@ -112,7 +122,7 @@ class TextJobs:
             "score", read_pairs(file, self.data), process, lambda: {"--choices": choices}, file
         )
 
-    def embed(self, file: str, pool: str) -> FileJob:
+    def embed(self, file: str | InMemory, pool: str) -> FileJob:
         def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
             model, generator = self.load()
             found = scoring.embeddings(
@@ -130,7 +140,7 @@ class TextJobs:
         pairs: Iterable[Pair],
         process: Callable[[list[Pair], int], Iterable[Row]],
         settings: Callable[[], Row],
-        file: str | None = None,
+        file: str | InMemory | None = None,
     ) -> FileJob:
         """`file` is where the `pairs` come from."""
         processed = 0
@@ -170,20 +180,34 @@ class TextJobs:
         return {f"data.{key}": getattr(self.data, key) for key in keys}
 
     def _inputs(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
-        frame = input_head(self.tokenizer, self.data.prefix), self.tokenizer.input_end
-        return self._encoded([(pair.where, pair.input) for pair in pairs], "input", *frame)
+        head, end = input_head(self.tokenizer, self.data.prefix), self.tokenizer.input_end
+        encoded = list(self.tokenizer.encode_many([x.input for x in pairs], sentinels=True))
+        if field := self.data.truncate_field:
+            length = self.data.input_length
+            shortening = Shortening(field, length - len(head) - len(end), self.tokenizer)
+            for index, pair in enumerate(pairs):
+                if pair.around and len(ids := encoded[index]) > shortening.room:
+                    encoded[index] = shortening(pair.input, ids, pair.around, pair.where)
+                    self._warnings[f"inputs have {field!r} cut to fit {length} tokens"] += 1
+        return self._framed([pair.where for pair in pairs], encoded, "input", head, end)
 
     def _targets(self, texts: Sequence[tuple[str, str]]) -> list[np.ndarray]:
-        return self._encoded(texts, "target", self.tokenizer.target_start, [self.tokenizer.eos_id])
+        encoded = self.tokenizer.encode_many([text for _, text in texts], sentinels=True)
+        frame = self.tokenizer.target_start, [self.tokenizer.eos_id]
+        return self._framed([where for where, _ in texts], encoded, "target", *frame)
 
-    def _encoded(
-        self, texts: Sequence[tuple[str, str]], side: str, head: Any, end: Sequence[int]
+    def _framed(
+        self,
+        places: Sequence[str],
+        encoded: Iterable[np.ndarray],
+        side: str,
+        head: Any,
+        end: Sequence[int],
     ) -> list[np.ndarray]:
-        """As training encodes a text, so an overlong one is cut or refused."""
+        """As training frames a text, so an overlong one is cut or refused."""
         length = getattr(self.data, f"{side}_length")
         room, framed = length - len(end), []
-        encoded = self.tokenizer.encode_many([text for _, text in texts], sentinels=True)
-        for (where, _), own in zip(texts, encoded, strict=True):
+        for where, own in zip(places, encoded, strict=True):
             ids = np.concatenate([head, own])
             if len(ids) > room:
                 if self.data.overlong == "error":

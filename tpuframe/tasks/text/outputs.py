@@ -13,7 +13,7 @@ from etils import epath
 from tpuframe.data import EvalBatches, EvalExample, Tokenizer
 from tpuframe.generation.batching import Ids, bucket
 from tpuframe.generation.decoding import GenerationConfig
-from tpuframe.generation.inference import generate
+from tpuframe.generation.inference import Session, generate
 from tpuframe.generation.placement import place_for_generation
 from tpuframe.models.family import TextModel
 from tpuframe.parallel import pod
@@ -48,6 +48,7 @@ class TextGenerator:
     compiler_options: Mapping[str, Any]
     chip: Chip | None = None
     """The one that the config names, which may be simulated."""
+    session: Session | None = None
     _noticed: set[str] = dataclasses.field(default_factory=set, compare=False)
 
     def generate(
@@ -61,6 +62,7 @@ class TextGenerator:
             batch_size=self.batch_size,
             seed=self.seed,
             compiler_options=self.compiler_options,
+            session=self.session,
             **options,
         )
 

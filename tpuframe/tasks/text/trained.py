@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optax
@@ -12,11 +12,15 @@ from jax.sharding import Mesh
 from tpuframe.config import Section
 from tpuframe.config.imports import is_import_path
 from tpuframe.config.sources import merge, parse_overrides
+from tpuframe.config.values import Unquoted
 from tpuframe.data import DataConfig, EvalBatches, EvalExample
+from tpuframe.data.framing import input_head
+from tpuframe.data.pairs import InMemory
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.file_jobs.job import FileJob
 from tpuframe.generation.batching import fingerprint
-from tpuframe.generation.inference import check_beams
+from tpuframe.generation.decoding import GenerationConfig
+from tpuframe.generation.inference import Session, check_beams
 from tpuframe.generation.scoring import target_log_probs
 from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.family import TextModel
@@ -24,8 +28,13 @@ from tpuframe.models.loading import open_pretrained
 from tpuframe.models.warm_start import read_matching
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
+from tpuframe.pretrained.input_format import (
+    InputFormat,
+    drop_stale_truncate_field,
+    read_input_format,
+)
 from tpuframe.pretrained.saved_run import open_run
-from tpuframe.tasks.config import TrainedModel
+from tpuframe.tasks.config import Seed, TrainedModel
 from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
@@ -39,8 +48,12 @@ from tpuframe.training.config import TrainConfig
 from tpuframe.training.trainer import Trainer
 from tpuframe.training.weights import ModelLayout
 
+logger = logging.getLogger(__name__)
+
 # A pair is cut here, with a warning, when nothing else sets its length.
 _LONGEST = 4096
+# Texts of up to this many tokens share one compiled program.
+_SENTENCE_TOKENS = 64
 # What a run hands on: how it read data and computed, but not where it ran.
 _OBJECTIVE_SECTIONS = tuple(TextRunConfig().objective_sections())
 _INHERITED_SECTIONS = ("seed", "data", "eval", "memory", *_OBJECTIVE_SECTIONS)
@@ -50,6 +63,11 @@ _INHERITED_TPU_KEYS = ("mixed_precision", "batch_size_per_core", "memory_optimiz
 @dataclasses.dataclass(frozen=True)
 class _TrainSection(Section):
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SeedSection(Section):
+    seed: Seed
 
 
 class _ModelRunConfig(TextRunConfig):
@@ -66,7 +84,9 @@ class TrainedTextModel(TrainedModel):
         given = parse_overrides(overrides)
         # Checked apart from the mesh, since any batch size will do where rows can be padded.
         self._train = _TrainSection.from_mapping({"train": given.pop("train", None)}).train
-        values = merge(merge(_inherited(name), given), {"model": {"pretrained": name}})
+        self._format = read_input_format(name)
+        inherited = merge(_inherited(name), self._format.config_values)
+        values = merge(_overridden(inherited, given), {"model": {"pretrained": name}})
         # Only `evaluate` needs the objective's own section, or a user's own objective, whose module
         # may not be at hand.
         self._sections = {x: values.pop(x) for x in _OBJECTIVE_SECTIONS if x in values}
@@ -81,6 +101,16 @@ class TrainedTextModel(TrainedModel):
         )
         self.config = with_inherited(shaped)
         self.tokenizer = run_tokenizer(self.config)
+        if "mixed_precision" not in values["tpu"] and not (
+            config.tpu.chip or pod.attached_tpu_chips()
+        ):
+            # Without a TPU, float32 is faster, and gives the same answers as transformers.
+            tpu = dataclasses.replace(config.tpu, mixed_precision=False)
+            self.config = dataclasses.replace(self.config, tpu=tpu)
+        if self._format.prefixes and "prefix" not in (given.get("data") or {}):
+            prefixes = ", ".join(map(repr, self._format.prefixes))
+            logger.warning("%s knows several prefixes (%s); set data.prefix to one", name, prefixes)
+        self._values = values
         self._limits_inputs = "input_length" in values["data"]
         self._limits_targets = bool((given.get("data") or {}).get("target_length"))
 
@@ -107,24 +137,64 @@ class TrainedTextModel(TrainedModel):
     def generate(
         self,
         texts: Sequence[str],
-        file: str | None,
+        file: str | InMemory | None,
         n_best: int | None = None,
         *,
         with_ids: bool = False,
+        settings: Mapping[str, Any] | None = None,
+        seed: int | None = None,
     ) -> FileJob:
+        """`settings`, which are keys of `generate`, and `seed` hold for this job only."""
         self._check_has_decoder()
-        check_beams(self.config.generate, self.config.model.architecture().vocab_size, n_best)
-        return self._jobs().generate(texts, file, max_new_tokens(self.config), n_best, with_ids)
+        chosen = self.config.generate
+        if settings:
+            chosen = GenerationConfig.from_mapping(settings).with_defaults(chosen.to_mapping())
+        check_beams(chosen, self.config.model.architecture().vocab_size, n_best)
+        changes = {
+            "settings": chosen,
+            "seed": self.config.seed if seed is None else _SeedSection(seed).seed,
+            # A file's inputs are many, and repay a program that is compiled just for them.
+            "session": None if isinstance(file, str) else self._session,
+        }
 
-    def score(self, file: str, choices: Sequence[str] = ()) -> FileJob:
+        def load() -> tuple[TextModel, TextGenerator]:
+            model, generator = self._loaded
+            return model, dataclasses.replace(generator, **changes)
+
+        limit = chosen.max_new_tokens or max_new_tokens(self.config)
+        return dataclasses.replace(self._jobs(), load=load).generate(
+            texts, file, limit, n_best, with_ids
+        )
+
+    def score(self, file: str | InMemory, choices: Sequence[str] = ()) -> FileJob:
         self._check_has_decoder()
         return self._jobs().choose(file, choices) if choices else self._jobs().score(file)
 
-    def embed(self, file: str, pool: str = "mean") -> FileJob:
+    def embed(self, file: str | InMemory, pool: str = "mean") -> FileJob:
         return self._jobs().embed(file, pool)
 
     def export(self, out_dir: str, *, dtype: str = "float32", adapter: bool = False) -> None:
-        export(self.config, self._source, self.tokenizer, out_dir, dtype=dtype, adapter=adapter)
+        kept = dataclasses.replace(
+            InputFormat.of_config(self._values),
+            prefixes=self._format.prefixes,
+            trained_on_documents=self._format.trained_on_documents,
+        )
+        export(
+            self.config, self._source, self.tokenizer, kept, out_dir, dtype=dtype, adapter=adapter
+        )
+
+    def load(self) -> tuple[TextModel, TextGenerator]:
+        """Starts the devices and reads the weights, if that has not happened yet."""
+        return self._loaded
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        """Its shapes fit a sentence together with the prefix, the template's text and EOS."""
+        data, tokenizer = self.config.data, self.tokenizer
+        literals = tokenizer.encode_many(data.template("input").literals, sentinels=True)
+        frame = len(input_head(tokenizer, data.prefix)) + len(literals.values)
+        length = _SENTENCE_TOKENS + frame + len(tokenizer.input_end)
+        return Session(length + -length % 16, max_new_tokens(self.config))
 
     def _eval_data(self, file: str) -> DataConfig:
         """Pairs are evaluated whole. Any other objective keeps the lengths of its training."""
@@ -172,7 +242,7 @@ class TrainedTextModel(TrainedModel):
             mixed_precision=self.config.tpu.mixed_precision,
         )
 
-    @property
+    @functools.cached_property
     def _pair_data(self) -> DataConfig:
         """How a command reads records: as pairs, whatever the model's own objective was."""
         own = self.config.data
@@ -217,6 +287,23 @@ class TrainedTextModel(TrainedModel):
             logging.getLogger("tpuframe").setLevel(logging.ERROR)
         # `__init__` has read the model and its tokenizer.
         return mesh_for_commands(resolve(self.config, Reading.NOTHING), devices)
+
+
+def _overridden(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A model's own config values, with a command's on top."""
+    values = merge(inherited, given)
+    data, given_data = values["data"], given.get("data") or {}
+    if not isinstance(data, dict):
+        return values
+    for side in ("input", "target"):  # A template would hide the field that was asked for.
+        if f"{side}_field" in given_data and f"{side}_template" not in given_data:
+            data[f"{side}_template"] = None
+    if "truncate_field" not in given_data:
+        drop_stale_truncate_field(data)
+    steps = values["model"].get("checkpoint") if isinstance(values.get("model"), dict) else None
+    if isinstance(steps, str) and "," in steps:  # As in `--checkpoint 100,200`.
+        values["model"]["checkpoint"] = [Unquoted(step.strip()) for step in steps.split(",")]
+    return values
 
 
 def _inherited(name: str) -> dict[str, Any]:
