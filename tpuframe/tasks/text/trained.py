@@ -297,7 +297,7 @@ def _overridden(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, A
         return values
     for side in ("input", "target"):  # A template would hide the field that was asked for.
         if f"{side}_field" in given_data and f"{side}_template" not in given_data:
-            data[f"{side}_template"] = None
+            data.pop(f"{side}_template", None)
     if "truncate_field" not in given_data:
         drop_stale_truncate_field(data)
     steps = values["model"].get("checkpoint") if isinstance(values.get("model"), dict) else None
