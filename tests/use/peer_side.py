@@ -1,5 +1,6 @@
 """Run in a Python that has transformers and CTranslate2: follows each export's model card."""
 
+import gc
 import json
 import pathlib
 import re
@@ -23,6 +24,7 @@ def follow_card(folder, inputs):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # The converter collects garbage after every layer, which is slow otherwise.
     requests, answers = map(pathlib.Path, sys.argv[1:])
     asked = json.loads(requests.read_text())
     answers.write_text(json.dumps({folder: follow_card(folder, x) for folder, x in asked.items()}))

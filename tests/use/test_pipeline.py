@@ -61,8 +61,8 @@ def test_scores_and_vectors_are_the_commands(model, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model(["a", None]), r"inputs\[1\] is a NoneType"),
-        (lambda model: model(3), r"inputs\[0\] is a int"),
+        (lambda model: model(["a", None]), r"inputs\[1\] is None; give a text"),
+        (lambda model: model(3), r"inputs\[0\] is 3; give a text"),
         (lambda model: model({"inpt": "a"}), "no field 'input'"),
         (lambda model: model("a", num_beams=2), "num_beams: unknown key"),
         (lambda model: model("a", beams=2, top_p=0.5), "cannot be used with"),

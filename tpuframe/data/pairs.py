@@ -1,5 +1,6 @@
 """Inputs and targets as training makes them, for jobs that run a model over a file."""
 
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -115,7 +116,7 @@ def _given_pairs(given: InMemory, config: DataConfig, has_targets: bool) -> Iter
         if isinstance(value, str) and not has_surrogates(value):
             return _filled_by(value, templates[name])
         if not isinstance(value, Mapping):
-            kind = "not valid Unicode" if isinstance(value, str) else f"a {type(value).__name__}"
+            kind = "not valid Unicode" if isinstance(value, str) else reprlib.repr(value)
             raise DataError(f"{where} is {kind}; give a text, or a dict of fields")
         try:
             return templates[name], wanted[name].pick(value, where)

@@ -42,6 +42,7 @@ def penalised(
 
 def sample(logits: jax.Array, key: jax.Array, values: SearchValues, k: int | None) -> jax.Array:
     """An id for one row of logits. Temperature applies first, then top-k, then top-p."""
+    assert values.temperature is not None
     scores = (logits - logits.max()) / values.temperature
     ids = jnp.arange(len(scores))
     if k:

@@ -58,7 +58,7 @@ def stock_architecture(model: Any) -> Architecture:
 def stock_weights(model: Any, config: Architecture, fetch: Callable[[jax.Array], Any]) -> Arrays:
     """The weights of `config`'s model, with any adapters merged in, each passed through `fetch`."""
     held, weights = named_leaves(nnx.state(model)), {}
-    modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
+    modules: dict[str, Any] = {".".join(map(str, path)): x for path, x in nnx.iter_modules(model)}
     for name in named_leaves(nnx.state(_stock_model(config))):
         weight, (path, _, leaf) = held[name], name.rpartition(".")
         if leaf == "kernel" and hasattr(linear := modules[path], FACTORS[0]):

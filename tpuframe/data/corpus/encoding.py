@@ -100,7 +100,7 @@ class RecordEncoder:
             if role != "input" or not (template.spelling_of(shortening.field) and overlong.size):
                 continue
             each = list(fields[name])
-            for index in overlong:
+            for index in overlong.tolist():
                 record = records[index]
                 around = Surroundings.of(shortening.field, template, record)
                 each[index] = shortening(template.render(record), each[index], around, record.where)

@@ -130,7 +130,7 @@ class ModelCard:
         )
 
     def _encoding(self) -> list[str]:
-        """Lines that return an input's ids, as `Framing` and `shortened` make them."""
+        """Lines that return an input's ids, as `Framing` and `Shortening` make them."""
         data, tokenizer = self.input_format.data_config, self.tokenizer
         template = data.template("input")
         # The prefix is tokenised apart from the text, as in training.
@@ -147,11 +147,11 @@ class ModelCard:
             return " + ".join([*head, f"tokens({' + '.join(x for x in terms if x != _EMPTY)})"])
 
         lines = [f"ids = {ids_of(terms)}"]
-        if field := template.spelling_of(data.truncate_field):
+        if shortened := template.spelling_of(data.truncate_field):
             return [
                 *lines,
                 f"if len(ids) > {room}:  # Only the end of one field is cut.",
-                f"    head = {ids_of(terms[: 2 * template.fields.index(field) + 2])}",
+                f"    head = {ids_of(terms[: 2 * template.fields.index(shortened) + 2])}",
                 "    end = len(commonprefix([ids, head]))",
                 f"    del ids[end - (len(ids) - {room}) : end]",
                 f"return ids{end}",

@@ -86,7 +86,7 @@ class TextGenerator:
         for example in scored:
             if example.set_name:
                 groups.setdefault(f"{example.set_name}_", []).append(example)
-        metrics = {}
+        metrics: dict[str, float] = {}
         for prefix, examples in groups.items():
             outputs = [self._as_scored(found[id(x)], x.target_text) for x in examples]
             references = [x.references for x in examples]

@@ -150,7 +150,7 @@ class TrainedTextModel(TrainedModel):
         if settings:
             chosen = GenerationConfig.from_mapping(settings).with_defaults(chosen.to_mapping())
         check_beams(chosen, self.config.model.architecture().vocab_size, n_best)
-        changes = {
+        changes: dict[str, Any] = {
             "settings": chosen,
             "seed": self.config.seed if seed is None else _SeedSection(seed).seed,
             # A file's inputs are many, and repay a program that is compiled just for them.
