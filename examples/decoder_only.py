@@ -1,6 +1,8 @@
 """A language model over bytes, with RoPE and grouped queries, that trains and then writes.
 
-python examples/decoder_only.py --text book.txt --prompt "It was"
+python examples/decoder_only.py --text book.txt --prompt "It was" --run-dir runs/book
+
+Run it again with another prompt, and it writes with the saved model.
 """
 
 import argparse
@@ -51,6 +53,7 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> str:
     parser.add_argument("--text", default="builtin:python_docs", help="any file of documents")
     parser.add_argument("--prompt", default="The ")
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy")
+    parser.add_argument("--run-dir", help="where to save, and to resume from")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--length", type=int, default=64)
@@ -61,7 +64,7 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> str:
 
     task = LanguageModelling(args.width, args.layers)
     optimizer = optax.adam(optax.cosine_decay_schedule(args.learning_rate, args.steps))
-    trainer = Trainer(task, optimizer, tpu, train=TrainConfig(steps=args.steps))
+    trainer = Trainer(task, optimizer, tpu, args.run_dir, train=TrainConfig(steps=args.steps))
     for metrics in trainer.steps(windows(args.text, args.batch_size, args.length)):
         if metrics["step"] % 50 == 0:
             print(f"step {metrics['step']}: loss {metrics['loss']:.3f}")

@@ -1,16 +1,18 @@
 """Distillation: a small T5 learns a frozen teacher's distribution over each target token.
 
-python examples/distil.py --train corpus.jsonl --eval held_out.jsonl --run-dir runs/student
+python examples/distil.py --train corpus.jsonl --eval held_out.jsonl --out student
+tpuframe generate student --text "The <extra_id_0> statement"
 """
 
 import argparse
 import contextlib
+import time
 
 import jax
 import optax
 from flax import nnx
 
-from tpuframe import Loss, TPUConfig, TrainConfig, Trainer, load_pretrained
+from tpuframe import Loss, TPUConfig, TrainConfig, Trainer, load_pretrained, save_pretrained
 from tpuframe.data import DataConfig, EvalBatches, TrainingBatches, load_tokenizer
 from tpuframe.models.t5 import T5, T5Config
 
@@ -47,6 +49,7 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> Trainer
     parser.add_argument("--train", default="builtin:python_docs", help="any file of documents")
     parser.add_argument("--eval", default="builtin:python_docs_eval")
     parser.add_argument("--run-dir", help="where to save, and to resume from")
+    parser.add_argument("--out", default=time.strftime("runs/student-%Y%m%d-%H%M%S"))
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--length", type=int, default=64)
@@ -70,6 +73,8 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> Trainer
             if metrics["step"] % 10 == 0:
                 print("step {step}: loss {loss:.3f}, agreement {agreement:.3f}".format(**metrics))
     print(f"Held-out divergence after: {trainer.evaluate(held_out)['loss']:.3f}")
+    save_pretrained(trainer.model.student, tokenizer, args.out, data=data)
+    print(f"The student is in {args.out}, for the commands, pipeline and transformers.")
     return trainer
 
 

@@ -4,7 +4,8 @@ python examples/embedder.py --train articles.jsonl --eval held_out.jsonl --run-d
 """
 
 import argparse
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,15 @@ import numpy as np
 import optax
 from flax import nnx
 
-from tpuframe import Loss, TPUConfig, TrainConfig, Trainer, load_pretrained
+from tpuframe import (
+    Loss,
+    TPUConfig,
+    TrainConfig,
+    Trainer,
+    load_pretrained,
+    pipeline,
+    save_pretrained,
+)
 from tpuframe.data import Tokenizer, load_tokenizer, read_records
 
 TEMPERATURE = 0.1
@@ -64,12 +73,31 @@ def halves(path: str, tokenizer: Tokenizer, rows: int, length: int) -> Iterator[
         yield {"ids": ids[picked], "mask": mask[picked]}
 
 
+def save(model: Embedder, tokenizer: Tokenizer, folder: str) -> None:
+    """The encoder is a stock one, and is exported. The projection is ours, and lies beside it."""
+    save_pretrained(model.backbone, tokenizer, folder)
+    projection = model.projection
+    np.savez(f"{folder}/projection.npz", kernel=projection.kernel[...], bias=projection.bias[...])
+
+
+def load(folder: str) -> Callable[[list[str]], np.ndarray]:
+    """A function from texts to the unit vectors of the model that `save` wrote, [texts, size]."""
+    encoder, projection = pipeline(folder), dict(np.load(f"{folder}/projection.npz"))
+
+    def embed(texts: list[str]) -> np.ndarray:
+        vectors = encoder.embed(texts) @ projection["kernel"] + projection["bias"]
+        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+    return embed
+
+
 def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> Trainer:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google-t5/t5-small")
     parser.add_argument("--train", default="builtin:python_docs", help="any file of documents")
     parser.add_argument("--eval", default="builtin:python_docs_eval")
     parser.add_argument("--run-dir", help="where to save, and to resume from")
+    parser.add_argument("--out", default=time.strftime("runs/embedder-%Y%m%d-%H%M%S"))
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--length", type=int, default=32)
@@ -77,7 +105,8 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> Trainer
     parser.add_argument("--learning-rate", type=float, default=3e-4)
     args = parser.parse_args(argv)
 
-    layout = load_tokenizer(args.model), args.batch_size, args.length
+    tokenizer = load_tokenizer(args.model)
+    layout = tokenizer, args.batch_size, args.length
     held_out = [batch for _, batch in zip(range(4), halves(args.eval, *layout), strict=False)]
     task, optimizer = Contrastive(args.model, args.size), optax.adam(args.learning_rate)
     trainer = Trainer(task, optimizer, tpu, args.run_dir, train=TrainConfig(steps=args.steps))
@@ -87,6 +116,8 @@ def main(argv: list[str] | None = None, tpu: TPUConfig | None = None) -> Trainer
         if metrics["step"] % 10 == 0:
             print(f"step {metrics['step']}: loss {metrics['loss']:.3f}")
     print(f"Held-out accuracy after: {trainer.evaluate(held_out)['accuracy']:.3f}")
+    save(trainer.model, tokenizer, args.out)
+    print(f"To embed texts: from examples.embedder import load; load({args.out!r})(texts)")
     return trainer
 
 

@@ -1,8 +1,11 @@
 """A model of your own under `tpuframe train`: an MLP that tells the arms of a spiral apart.
 
-From the checkout: tpuframe train examples/spiral.yaml
+From the checkout:
+    tpuframe train examples/spiral.yaml
+    python examples/spiral.py runs/spiral 0.5 -1.0
 """
 
+import argparse
 import dataclasses
 from typing import Self
 
@@ -11,7 +14,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from tpuframe import Job, JobContext, Loss
+from tpuframe import Job, JobContext, Loss, load_weights
 
 ARMS = 3
 
@@ -75,3 +78,19 @@ def make_job(context: JobContext) -> Job:
         batches=SpiralBatches(context, stream=0),
         evaluate=lambda trainer: trainer.evaluate(held_out),
     )
+
+
+def classify(run_dir: str, points: np.ndarray) -> np.ndarray:
+    """The arm of each of the points, [points, 2], according to a trained run."""
+    width = len(load_weights(run_dir)["layers.0.bias"])
+    model = load_weights(run_dir, nnx.eval_shape(lambda: SpiralTask(width).build(nnx.Rngs(0))))
+    return np.asarray(model(points).argmax(-1))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Prints the arm on which a point lies.")
+    parser.add_argument("run_dir")
+    parser.add_argument("x", type=float)
+    parser.add_argument("y", type=float)
+    args = parser.parse_args()
+    print(classify(args.run_dir, np.array([[args.x, args.y]], np.float32))[0])

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from examples import decoder_only, distil, embedder
+from examples import decoder_only, distil, embedder, spiral
 from tests.models.t5.tiny_checkpoints import make_tensors, write_checkpoint
 from tpuframe import TPUConfig, Trainer, cli, load_pretrained
+from tpuframe.data import load_tokenizer
 
 ROOT = pathlib.Path(__file__).parents[1]
 PROGRAMS = sorted(ROOT.glob("examples/*.py"))
@@ -73,7 +74,19 @@ def test_a_decoder_learns_to_finish_a_line(tpu, tmp_path):
     text = write_lines(tmp_path / "text.txt", ["abcdefgh", "12345"] * 8)
     sizes = "--steps=40 --batch-size=8 --length=8 --width=16 --layers=1 --learning-rate=0.05"
     arguments = [f"--text={text}", "--prompt=abc", "--temperature=0", *sizes.split()]
+    arguments.append(f"--run-dir={tmp_path}/run")
     assert decoder_only.main(arguments, tpu) == "abcdefgh"
+    if tpu.num_cores == 1:  # With no learning, only the saved model can know the other line.
+        assert decoder_only.main([*arguments, "--prompt=123", "--learning-rate=0"], tpu) == "12345"
+
+
+@pytest.mark.slow
+def test_the_spirals_run_classifies_new_points(tmp_path):
+    config = str(ROOT / "examples/spiral.yaml")
+    assert cli.main(["train", config, f"run_dir={tmp_path}", "task_args.width=32"]) == 0
+    angles = 2 + 2 * np.pi * np.arange(3) / 3  # The middle of each arm, at a radius of 1.
+    points = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    assert spiral.classify(str(tmp_path), points).tolist() == [0, 1, 2]
 
 
 @pytest.mark.slow
@@ -125,7 +138,7 @@ def test_an_embedder_learns_which_halves_belong_together(tpu, pretrained, tmp_pa
     ]
     arguments = [f"--model={pretrained}", f"--train={files[0]}", f"--eval={files[1]}"]
     sizes = "--steps=30 --batch-size=8 --length=8 --size=8 --learning-rate=0.01"
-    trainer = embedder.main([*arguments, *sizes.split()], tpu)
+    trainer = embedder.main([*arguments, f"--out={tmp_path}/out", *sizes.split()], tpu)
     before, after = before_and_after(capsys)
     assert before < 0.5 and after > 0.8
     assert trainer.mesh.size == tpu.num_cores
@@ -135,6 +148,10 @@ def test_an_embedder_learns_which_halves_belong_together(tpu, pretrained, tmp_pa
     (table,), (loaded,) = found["embedding"].values(), source["embedding"].values()
     np.testing.assert_array_equal(table[300], loaded[300])
     assert not np.array_equal(table, loaded)
+    if tpu.num_cores == 1:
+        ids = np.array([[*load_tokenizer(pretrained).encode("aaaa"), 1]])
+        expected = jax.jit(lambda model: model(ids, np.ones_like(ids)))(trainer.model)
+        np.testing.assert_allclose(embedder.load(f"{tmp_path}/out")(["aaaa"]), expected, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -142,8 +159,10 @@ def test_a_student_learns_and_its_teacher_stays(tpu, pretrained, tmp_path, capsy
     text = write_lines(tmp_path / "text.txt", ["abcabcabcabcabcab"] * 8)
     arguments = [f"--teacher={pretrained}", f"--train={text}", f"--eval={text}"]
     sizes = "--steps=20 --batch-size=8 --length=16 --layers=1 --learning-rate=0.01"
-    trainer = distil.main([*arguments, *sizes.split()], tpu)
+    trainer = distil.main([*arguments, f"--out={tmp_path}/out", *sizes.split()], tpu)
     before, after = before_and_after(capsys)
     assert after < before / 2
     assert trainer.mesh.size == tpu.num_cores
     np.testing.assert_equal(weights(trainer.model.teacher), weights(load_pretrained(pretrained)))
+    saved = load_pretrained(tmp_path / "out")
+    np.testing.assert_equal(weights(saved), weights(trainer.model.student))

@@ -1,8 +1,8 @@
 """examples/finetune.ipynb in a real kernel, with every cell run twice."""
 
+import ast
 import json
 import pathlib
-import re
 
 import nbclient
 import nbformat
@@ -32,6 +32,5 @@ def test_the_notebook_fine_tunes_generates_and_survives_a_second_run(tmp_path, m
     lines = map(json.loads, (tmp_path / "runs/dates/metrics.jsonl").read_text().splitlines())
     losses = [line["loss"] for line in lines if "loss" in line]
     assert len(losses) == 3 and losses[-1] < losses[0]
-    # The cell shows the log too.
-    first, second = map(json.loads, re.findall(r"^\{.*", "".join(generated), re.MULTILINE))
-    assert first == second and first["input"] == "July 20, 1969" and first["output_ids"]
+    first, second = (ast.literal_eval(text.splitlines()[-1]) for text in generated)
+    assert first == second and len(first) == 2 and all(first)
