@@ -33,7 +33,9 @@ def test_only_the_first_call_compiles(model, caplog):
         assert model("stone", temperature=9, top_p=1e-6) == model("stone")
         model("stone", repetition_penalty=2, no_repeat_ngram_size=2)
         short = model("stone", min_new_tokens=40, max_new_tokens=3)
-    assert not caplog.text
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda: 1)()
+        assert "Compiling" in caplog.text  # So a compile would have been seen.
     assert sampled[0] != sampled[1]
     assert whole.startswith(short) and len(short) < len(whole)
 
