@@ -1,5 +1,6 @@
 """The sharded embedding layer."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -150,6 +151,42 @@ class ShardedEmbedding(nnx.Module):
         shapes = {name: (b.table.vocabulary_size, b.table.dim) for name, b in backends.items()}
         for name, rows in _checked_arrays("tables", tables, shapes).items():
             self.tables[name].set_value(variables.store_rows(backends[name], np.asarray(rows)))
+
+    def grow(self, vocabulary_sizes: Mapping[str, int], *, rngs: nnx.Rngs) -> None:
+        """Adds rows at the end of some tables, in place. On a pod, all hosts must call it.
+
+        The old ids keep their rows and their optimizer state, and the new ones start as in a new
+        table. Rows move between devices a block at a time, so no table is gathered anywhere.
+        Batches that were enqueued before must be enqueued again.
+
+        Args:
+            vocabulary_sizes: The new number of rows for each table that grows, by name.
+            rngs: Its `params` stream seeds the new rows.
+        """
+        backends = {each.table.name: each for each in self._builder.backends}
+        grown = {}
+        for name, size in vocabulary_sizes.items():
+            if name not in backends:
+                raise UserError(f"there is no table {name!r} to grow, only {list(backends)}")
+            old = backends[name].table
+            new = dataclasses.replace(old, vocabulary_size=size)
+            if size < old.vocabulary_size:
+                raise UserError(
+                    f"table {name!r} has {old.vocabulary_size:,} rows, so it cannot grow to "
+                    f"{size:,}; give its new size, not the number of rows to add"
+                )
+            if size > old.vocabulary_size:
+                grown[name] = dataclasses.replace(backends[name], table=new)
+        for name, backend in sorted(grown.items()):
+            table, slots = variables.create_variables(backend, rngs.params())
+            variables.carry_rows(self.tables[name], table)
+            for slot_name, slot in slots.items():
+                variables.carry_rows(self.slots[name][slot_name], slot)
+            self.tables[name] = table
+            if slots:
+                self.slots[name] = slots
+            backends[name] = backend
+            self._builder = BatchBuilder(tuple(backends.values()), backend.placement)
 
     def _variables_of(self, table: TableConfig) -> list[ShardedRows]:
         slots = (self.slots[table.name][slot.name] for slot in table.optimizer.slots(table.dim))

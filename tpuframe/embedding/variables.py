@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,7 +35,10 @@ class ShardedRows(nnx.Variable):
                 f"checkpoint holds another table, of shape {stored.shape}; restore the "
                 "table's size and optimizer, or start a new run"
             )
-        move = functools.partial(_move_rows, size=size, width=width, target=target)
+
+        def move(stored: jax.Array) -> jax.Array:
+            return _copy_rows(stored, jnp.zeros(target.shape, target.dtype), size, size, width)
+
         return jax.jit(move, out_shardings=target.sharding)(stored)
 
 
@@ -46,18 +50,43 @@ class UpdateCount(nnx.Variable):
     """The updates done, which schedules and Adam's bias correction follow."""
 
 
-def _move_rows(stored: jax.Array, size: int, width: int, target: jax.ShapeDtypeStruct) -> jax.Array:
-    """Copies block by block, because a plain reshape would gather the table on every device."""
-    old, new = RowLayout.of_stored(size, stored.shape), RowLayout.of_stored(size, target.shape)
+def _copy_rows(
+    stored: jax.Array, into: jax.Array, size: int, new_size: int, width: int
+) -> jax.Array:
+    """`into`, a table of `new_size` ids, with the rows of the `size` ids that `stored` holds.
+
+    It copies block by block, because a plain reshape would gather the table on every device.
+    """
+    old, new = RowLayout.of_stored(size, stored.shape), RowLayout.of_stored(new_size, into.shape)
     block_rows = min(size, BLOCK_ROWS)
 
-    def move_block(block: jax.Array, result: jax.Array) -> jax.Array:
+    def copy_block(block: jax.Array, result: jax.Array) -> jax.Array:
         ids = jnp.minimum(block * block_rows + jnp.arange(block_rows), size - 1)
         rows = stored[old.index(ids)][:, :width]
-        return result.at[new.index(ids)].set(jnp.pad(rows, ((0, 0), (0, target.shape[-1] - width))))
+        return result.at[new.index(ids)].set(jnp.pad(rows, ((0, 0), (0, into.shape[-1] - width))))
 
-    empty = jnp.zeros(target.shape, target.dtype)
-    return jax.lax.fori_loop(0, math.ceil(size / block_rows), move_block, empty)
+    return jax.lax.fori_loop(0, math.ceil(size / block_rows), copy_block, into)
+
+
+def carry_rows(old: ShardedRows, new: ShardedRows) -> None:
+    """Copies the rows of `old` to the same ids of `new`, which has at least as many."""
+    into = new.get_value()
+    copy = _row_copier(into.sharding)
+    new.set_value(copy(old.get_value(), into, old.vocabulary_size, new.vocabulary_size, old.width))
+
+
+@functools.cache
+def _row_copier(sharding: jax.sharding.Sharding) -> Callable[..., jax.Array]:
+    """Cached, so that a table and its slots share one compiled program."""
+    mesh = getattr(sharding, "mesh", None)
+
+    def copy(stored: jax.Array, into: jax.Array, *sizes: int) -> jax.Array:
+        run = lambda stored, into: _copy_rows(stored, into, *sizes)  # noqa: E731
+        if mesh is not None and mesh.explicit_axes:  # The compiler must choose how blocks travel.
+            run = jax.sharding.auto_axes(run, out_sharding=sharding)
+        return run(stored, into)
+
+    return jax.jit(copy, static_argnums=(2, 3, 4), donate_argnums=1, out_shardings=sharding)
 
 
 def create_variables(

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
+from pydantic import Field
 
 from tpuframe.config import (
     Fraction,
@@ -25,12 +27,16 @@ from tpuframe.errors import ConfigError, suggestion
 _BUILT_IN = ("adafactor", "adamw")
 _SMALLEST_WEIGHT_SIZE = 1e-3  # Adafactor's second epsilon, which lets a weight leave zero.
 
+LearningRate = Annotated[
+    float, Field(ge=0, lt=math.inf, description="a number above 0, or 0 to change no weight")
+]
+
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Section):
     name: str = "adafactor"
     """`adafactor`, `adamw`, or a factory such as `optax:lion`."""
-    learning_rate: PositiveFloat = 0.01
+    learning_rate: LearningRate = 0.01
     """The peak."""
     schedule: Literal["constant", "rsqrt", "cosine", "linear", "wsd"] = "rsqrt"
     warmup_steps: NonNegativeInt = 10_000
