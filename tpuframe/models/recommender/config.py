@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tpuframe.config import Fraction, PositiveFloat, PositiveInt, Problem, Section
+from tpuframe.config import Fraction, NonNegativeFloat, PositiveInt, Problem, Section
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,12 @@ class RecommenderConfig(Section):
     top_mlp: tuple[PositiveInt, ...] = (128, 64)
     dropout_rate: Fraction = 0.0
     embedding_optimizer: Literal["sgd", "adagrad", "row_wise_adagrad", "adam", "ftrl"] = "adam"
-    embedding_learning_rate: PositiveFloat = 0.01
+    embedding_learning_rate: NonNegativeFloat = 0.01
     sharding: Literal["mod", "div"] = "mod"
     backend: Literal["xla", "sparsecore"] = "xla"
+    pretrained: str | None = None
+    """An earlier run of this task to start from."""
+    checkpoint: int | Literal["latest", "best"] = "latest"
 
     def problems(self) -> Iterator[Problem]:
         for key in ("num_items", "recall_at"):

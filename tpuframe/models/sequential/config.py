@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tpuframe.config import Fraction, PositiveFloat, PositiveInt, Problem, Section
+from tpuframe.config import Fraction, NonNegativeFloat, PositiveInt, Problem, Section
 from tpuframe.layers.config import Execution, LayerConfig
 from tpuframe.models.family import SpecName
 
@@ -25,8 +25,15 @@ class SequentialConfig(Section):
     """The items sampled for each step's softmax. A catalogue no larger is used whole."""
     recall_at: tuple[PositiveInt, ...] = (10,)
     exclude_seen: bool = True
-    embedding_learning_rate: PositiveFloat | None = None
+    embedding_learning_rate: NonNegativeFloat | None = None
     sharding: Literal["mod", "div"] = "mod"
+    pretrained: str | None = None
+    """An earlier run of this task to start from."""
+    checkpoint: int | Literal["latest", "best"] = "latest"
+    item_vector_dim: PositiveInt = 256
+    """The most principal components of `data.item_vectors` that are kept."""
+    row_dropout_rate: Fraction = 0.3
+    """The share of scored items that training ranks by their vectors alone."""
 
     def problems(self) -> Iterator[Problem]:
         if self.d_model % self.num_heads:

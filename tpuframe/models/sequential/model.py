@@ -1,5 +1,7 @@
 """SASRec (Kang and McAuley, 2018) built of T5's layers, and its sampled softmax."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -17,11 +19,15 @@ from tpuframe.layers.dropout import split_key
 from tpuframe.models.sequential.config import SequentialConfig
 
 TABLE = "items"
+INIT_STDDEV = 0.02
 _MASKED = -1e30  # Finite, since the target may be the only candidate.
 
 
 class SequentialRecommender(nnx.Module):
-    """Maps a history's item vectors to queries, whose dot product with an item is its score."""
+    """Maps a history's embeddings to queries, whose dot product with an item's is its score.
+
+    With `vector_width`, items also have vectors of that width, which describe their content.
+    """
 
     def __init__(
         self,
@@ -29,6 +35,7 @@ class SequentialRecommender(nnx.Module):
         embedding: ShardedEmbedding,
         execution: Execution,
         rngs: nnx.Rngs,
+        vector_width: int | None = None,
     ) -> None:
         self.config, self.embedding = config, embedding
         layer_config = config.layer_config(execution)
@@ -37,6 +44,20 @@ class SequentialRecommender(nnx.Module):
             [layer_spec(config.spec, causal=True)] * config.num_layers
         )
         self.stack = TransformerBlock(layer_config, submodules=layers, rngs=rngs)
+        # The bias is not zero, or an item with no vector and an untrained row would be all zeros.
+        normal = nnx.initializers.normal(INIT_STDDEV)
+        options: dict[str, Any] = {"kernel_init": normal, "bias_init": normal, "rngs": rngs}
+        self.projection = (
+            nnx.Linear(vector_width, config.d_model, precision="highest", **options)
+            if vector_width
+            else None
+        )
+
+    def embed_items(self, rows: jax.Array, vectors: jax.Array | None) -> jax.Array:
+        """Each item's row [..., d_model], plus the projection of its vector [..., vector_width]."""
+        if self.projection is None or vectors is None:
+            return rows
+        return rows + self.projection(vectors)
 
     def __call__(
         self, vectors: jax.Array, segment_ids: jax.Array, key: jax.Array | None = None

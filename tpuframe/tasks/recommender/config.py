@@ -1,8 +1,9 @@
 """`task: recommender`: the sections of its config, and the job that they describe."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -25,7 +26,14 @@ from tpuframe.tasks.recommender.spool import Dataset, read_dataset
 from tpuframe.tasks.recommender.summary import Summary, summarize
 from tpuframe.tasks.recommender.table_sizes import Sizes, StoredTable
 from tpuframe.tasks.recommender.task import RecommenderTask, Scorer
+from tpuframe.tasks.recommender.warm_start import at_least, earlier_sizes, with_more_outputs
 from tpuframe.tasks.recsys.tables import ReadAhead, host_rows, table_problems, table_schedule
+from tpuframe.tasks.recsys.warm_start import (
+    EARLIER_STEPS,
+    checkpoint_problems,
+    find_origin,
+    with_inherited_keys,
+)
 from tpuframe.tasks.resolution import Reading
 from tpuframe.training.job import Job, JobContext
 from tpuframe.training.trainer import Trainer
@@ -53,6 +61,7 @@ class RecommenderRunConfig(RunConfig):
         if self.train.watched_metric and not self.data.has_eval:
             yield self.train.watching_key, "needs evaluation; set data.eval or data.holdout."
         yield from table_problems(self)
+        yield from checkpoint_problems(self.model)
         if self.model.backend == "sparsecore" and not self.tpu.experimental_features:
             yield (
                 "model.backend",
@@ -64,6 +73,7 @@ class RecommenderRunConfig(RunConfig):
     def named_paths(self) -> Iterator[NamedPath]:
         yield NamedPath("data.train", self.data.train or "", is_data=True)
         yield NamedPath("data.eval", self.data.eval, is_data=True)
+        yield NamedPath("model.pretrained", self.model.pretrained)
 
     def corrections(self) -> Iterator[str]:
         return self.data.corrections()
@@ -71,9 +81,10 @@ class RecommenderRunConfig(RunConfig):
     def filled_in(self, reading: Reading) -> Self:
         if reading is Reading.NOTHING:
             return self
-        version = saved_reader_version(self.run_dir) or self.data.reader_version
+        config = with_inherited_keys(self, before_keys_existed={"reader_version": 1})
+        version = saved_reader_version(self.run_dir) or config.data.reader_version
         return dataclasses.replace(
-            self, data=dataclasses.replace(self.data, reader_version=version)
+            config, data=dataclasses.replace(config.data, reader_version=version)
         )
 
     def steps_per_epoch(self, context: JobContext) -> float:
@@ -84,23 +95,32 @@ class RecommenderRunConfig(RunConfig):
         mesh, batch_size = context.mesh, context.global_batch_size
         own_rows = host_rows(mesh, batch_size)
         self._say_what_memory_keys_do_not_apply()
+        origin = find_origin(self)
+        earlier = earlier_sizes(origin, self) if origin and self.model.pretrained else None
+        earlier_steps = origin.earlier_steps if origin else 0
         train, held_out = _read_ahead.take((self.data, self.model), self._read_data)
         summaries = [summarize(d, self.data.num_features) for d in (train, held_out) if d]
         if held_out and self.model.head == "binary" and len(labels := summaries[1].labels) == 1:
             key = "data.holdout" if self.data.holdout else "data.eval"
             raise DataError(f"{key}: every label is {labels[0]}, but AUC needs both 0 and 1")
-        sizes = self._sizes(summaries)
+        sizes = self._sizes(summaries, earlier)
         # Hosts prefetch on a thread, where they cannot agree on the size of a batch.
         most_ids = np.max([summary.most_ids_in_an_example for summary in summaries], axis=0)
-        tables = self.tables(
-            sizes, most_ids.clip(1).tolist() if context.process_count > 1 else None
-        )
+        fixed_ids = most_ids.clip(1).tolist() if context.process_count > 1 else None
         moments = summaries[0].dense_mean, summaries[0].dense_deviation
 
-        def create_model(rngs: nnx.Rngs) -> Recommender:
+        def create_model(sizes: Sizes, rngs: nnx.Rngs) -> Recommender:
+            tables = self.tables(sizes, fixed_ids, earlier_steps)
             return self.create_model(tables, moments, sizes.num_outputs, batch_size, mesh, rngs)
 
-        layer = nnx.eval_shape(lambda: create_model(nnx.Rngs(0))).embedding
+        def initial_weights(targets: Mapping[str, Any]) -> dict[str, Any]:
+            assert origin is not None and earlier is not None
+            build = functools.partial(create_model, earlier)
+            weights = origin.grown_weights(build, mesh, sizes.table_rows, self.seed)
+            return with_more_outputs(weights, len(self.model.top_mlp), sizes.num_outputs)
+
+        build = functools.partial(create_model, sizes)
+        layer = nnx.eval_shape(lambda: build(nnx.Rngs(0))).embedding
         batcher = Batcher(layer, self.data.tables, batch_size, own_rows)
 
         def evaluate(trainer: Trainer) -> dict[str, float]:
@@ -108,21 +128,24 @@ class RecommenderRunConfig(RunConfig):
             return Scorer(self.model, trainer.model, mesh).evaluate(batcher.in_order(held_out))
 
         rows = ", ".join(f"{name} {count:,}" for name, count in sizes.table_rows.items())
-        if len(tables) > 5:
-            rows = f"{sum(sizes.table_rows.values()):,} in {len(tables)} tables"
+        if len(sizes.table_rows) > 5:
+            rows = f"{sum(sizes.table_rows.values()):,} in {len(sizes.table_rows)} tables"
         width = self.model.embedding_dim
         logger.info(f"data: {len(train):,} training examples; table rows of width {width}: {rows}")
+        is_first_start = origin is not None and not origin.is_own
         return Job(
-            task=RecommenderTask(self.model.head, create_model),
+            task=RecommenderTask(
+                self.model.head, build, initial_weights if is_first_start else None
+            ),
             batches=ShuffledBatches(batcher, train, self.seed),
             evaluate=evaluate if held_out else None,
-            identity=self._identity(summaries[0], sizes),
+            identity=self._identity(summaries[0], sizes) | {EARLIER_STEPS: earlier_steps},
         )
 
     def tables(
-        self, sizes: Sizes, most_ids: Sequence[int] | None = None
+        self, sizes: Sizes, most_ids: Sequence[int] | None = None, earlier_steps: int = 0
     ) -> list[embedding.TableConfig]:
-        schedule = table_schedule(self, self.model.embedding_learning_rate)
+        schedule = table_schedule(self, self.model.embedding_learning_rate, earlier_steps)
         optimizer = _ROW_OPTIMIZERS[self.model.embedding_optimizer](schedule)
         return [
             embedding.TableConfig(
@@ -193,7 +216,7 @@ class RecommenderRunConfig(RunConfig):
             raise DataError(f"data.holdout={data.holdout} takes {count} of {len(train)} examples")
         return train.split_at(len(train) - count)
 
-    def _sizes(self, summaries: list[Summary]) -> Sizes:
+    def _sizes(self, summaries: list[Summary], earlier: Sizes | None) -> Sizes:
         largest_ids = np.max([summary.largest_ids for summary in summaries], axis=0).tolist()
         table_rows = {
             table.table_name: table.vocabulary_size or largest + 1
@@ -201,7 +224,8 @@ class RecommenderRunConfig(RunConfig):
         }
         num_items = self.model.num_items or max(summary.labels.stop for summary in summaries)
         num_outputs = 1 if self.model.head == "binary" else num_items
-        return Sizes(table_rows, len(summaries[0].dense_mean), num_outputs)
+        sizes = Sizes(table_rows, len(summaries[0].dense_mean), num_outputs)
+        return at_least(sizes, earlier) if earlier else sizes
 
     def _identity(self, train: Summary, sizes: Sizes) -> dict[str, Any]:
         """What a resume must find unchanged."""

@@ -26,6 +26,7 @@ class RecommenderTask:
 
     head: str
     create_model: Callable[[nnx.Rngs], Recommender]
+    initial_weights: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
     def build(self, rngs: nnx.Rngs) -> Recommender:
         return self.create_model(rngs)

@@ -1,25 +1,26 @@
 """A run with embedding tables, opened from its directory alone."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, ClassVar
 
 import jax
 import numpy as np
 from etils import epath
-from flax import nnx
 from jax.sharding import Mesh
 
 from tpuframe.checkpoint.fitting import MODEL_PREFIX, Wanted
-from tpuframe.checkpoint.reader import Manifest
+from tpuframe.checkpoint.reader import Arrays, Manifest, Restored
 from tpuframe.checkpoint.run_directory import CONFIG_FILE
 from tpuframe.config import Section, yaml_text
 from tpuframe.config.sources import merge, parse_overrides
+from tpuframe.embedding import EmbeddingTable
 from tpuframe.errors import UserError
 from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
@@ -28,12 +29,15 @@ from tpuframe.parallel.mesh_config import AXES
 from tpuframe.pretrained.saved_run import Checkpoint, open_run
 from tpuframe.storage import names_in, to_path, write_atomically
 from tpuframe.tasks.config import RunConfig, TrainedModel
+from tpuframe.tasks.recsys.table_export import row_blocks, write_blocks
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.task import Task
-from tpuframe.training.weights import ModelLayout, named_leaves
+from tpuframe.training.weights import ModelLayout
 
 DEFAULT_TOP = 10
-_FORGOTTEN = {"train": None, "eval": None, "holdout": 0.0}
+_FORGOTTEN = {"train": None, "eval": None, "holdout": 0.0, "item_vectors": None}
+# These change no prediction by themselves. Setting the first is how a job gets past a bad record.
+_NOT_JOB_SETTINGS = ("skip_bad_records", "held_out_events", "keep_duplicates", "item_vectors")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +88,20 @@ class SavedRecommender(TrainedModel):
             "batch_size_per_core": max(32, int(stored["train"]["global_batch_size"]) // devices),
         }
         data = {key: _FORGOTTEN.get(key, value) for key, value in stored["data"].items()}
-        return {"model": stored["model"], "data": data, "tpu": tpu}
+        model = stored["model"] | {"pretrained": None, "checkpoint": "latest"}
+        return {"model": model, "data": data, "tpu": tpu}
 
     def make_task(self, manifest: Manifest, mesh: Mesh, batch_size: int) -> Task:
         """The task that builds a checkpoint's model, with no optimizer state."""
         raise NotImplementedError
+
+    def exported_rows(self, blocks: Iterator[np.ndarray], dense: Arrays) -> Iterator[np.ndarray]:
+        """A table's blocks of rows, as an export holds them."""
+        return blocks
+
+    def exported_dense(self, dense: Arrays) -> Arrays:
+        """The weights outside the tables, as an export holds them."""
+        return dense
 
     def export_extras(self, folder: epath.Path) -> None:
         """Writes what else an export holds."""
@@ -102,12 +115,24 @@ class SavedRecommender(TrainedModel):
         if names_in(folder) or folder.is_file():
             raise UserError(f"{out_dir} is in use; give a new or an empty folder, or remove it.")
         jax.config.update("jax_platforms", "cpu")
-        model = self._load(one_device_mesh(jax.devices("cpu")[0]), batch_size=1).model
-        weights = named_leaves(nnx.state(model))
+        mesh = one_device_mesh(jax.devices("cpu")[0])
+        _, layout, restored = self._restore(mesh, batch_size=1, unread="embedding.")
+        dense = {
+            name.removeprefix(MODEL_PREFIX): np.asarray(x) for name, x in restored.arrays.items()
+        }
+        checkpoint = self.path / "checkpoints" / str(restored.step)
         folder.mkdir(parents=True, exist_ok=True)
-        _write_arrays(folder / "tables.npz", model.embedding.get_tables())
-        dense = {name: x for name, x in weights.items() if not name.startswith("embedding.")}
-        _write_arrays(folder / "dense.npz", dense)
+        with _npz(folder / "tables.npz") as add:
+            for name, table in layout.variables.items():
+                if isinstance(table, EmbeddingTable):
+                    shape = table.vocabulary_size, table.width
+                    blocks = row_blocks(checkpoint, MODEL_PREFIX + name, *shape)
+                    with add(table.table_name) as entry:
+                        write_blocks(entry, shape, self.exported_rows(blocks, dense))
+        with _npz(folder / "dense.npz") as add:
+            for name, values in self.exported_dense(dense).items():
+                with add(name) as entry:
+                    np.lib.format.write_array(entry, values)
         self.export_extras(folder)
         config = self.config.to_mapping()
         described = {key: config[key] for key in ("task", "model", "data")}
@@ -116,8 +141,9 @@ class SavedRecommender(TrainedModel):
     def job_settings(self, **others: Any) -> dict[str, Any]:
         """What a resumed `predict` must find unchanged."""
         sums = sorted(facts["checksum"] for facts in self.loaded.manifest["arrays"].values())
-        data = self.config.data.to_mapping()
-        del data["skip_bad_records"]  # Setting it is how a job gets past a bad record.
+        data = {
+            k: v for k, v in self.config.data.to_mapping().items() if k not in _NOT_JOB_SETTINGS
+        }
         facts = {"command": "predict", "weights": f"{zlib.crc32(repr(sums).encode()):08x}"}
         return facts | {f"data.{key}": value for key, value in data.items()} | others
 
@@ -131,23 +157,29 @@ class SavedRecommender(TrainedModel):
         return self._load(mesh, batch_size + -batch_size % mesh.size)
 
     def _load(self, mesh: Mesh, batch_size: int) -> Loaded:
+        # The tables' optimizer state is not needed to predict.
+        task, layout, restored = self._restore(mesh, batch_size, unread="embedding.slots.")
+        arrays = {name: restored.arrays[MODEL_PREFIX + name] for name in layout.shapes}
+        return Loaded(task, layout.merge(arrays), mesh, batch_size, restored.manifest)
+
+    def _restore(
+        self, mesh: Mesh, batch_size: int, unread: str
+    ) -> tuple[Task, ModelLayout, Restored]:
+        """Checks the checkpoint's files, and reads the arrays whose names lack the prefix."""
         tried: list[tuple[Task, ModelLayout]] = []
 
         def choose(manifest: Manifest) -> Wanted:
             task = self.make_task(manifest, mesh, batch_size)
             tried.append((task, layout := ModelLayout(task.build, mesh)))
-            return Wanted.of_model(layout.shapes, layout.variables)
+            shapes = {name: x for name, x in layout.shapes.items() if not name.startswith(unread)}
+            return Wanted.of_model(shapes, layout.variables)
 
-        # The tables' optimizer state is not needed to predict.
-        restored = self._run.restore(choose, unread=(f"{MODEL_PREFIX}embedding.slots.",))
-        task, layout = tried[-1]
-        arrays = {name: restored.arrays[MODEL_PREFIX + name] for name in layout.shapes}
-        return Loaded(task, layout.merge(arrays), mesh, batch_size, restored.manifest)
+        restored = self._run.restore(choose, unread=(MODEL_PREFIX + unread,))
+        return *tried[-1], restored
 
 
-def _write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:
-    """As `np.savez` does, which would take a table named `file` for its own argument."""
+@contextlib.contextmanager
+def _npz(path: epath.Path) -> Iterator[Callable[[str], IO[bytes]]]:
+    """Gives a function that opens an array's entry. `np.savez` would need whole arrays."""
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
-        for name, values in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, np.asarray(values))
+        yield lambda name: archive.open(f"{name}.npy", "w", force_zip64=True)

@@ -35,10 +35,16 @@ def table_problems(config: RunConfig) -> Iterator[Problem]:
         yield "tpu.gradient_compression", "does not apply to a recommender; remove it."
 
 
-def table_schedule(config: RunConfig, peak: float) -> optax.Schedule:
-    """The schedule of the `optimizer` section, with another peak."""
+def table_schedule(config: RunConfig, peak: float, earlier_steps: int = 0) -> optax.Schedule:
+    """The schedule of the `optimizer` section, with another peak.
+
+    After a warm start, a table counts its updates on from `earlier_steps`, since Adam's bias
+    correction must fit the moments that it has kept. The schedule starts again from there.
+    """
     end = config.optimizer.decay_steps or config.train.steps
-    return make_schedule(dataclasses.replace(config.optimizer, learning_rate=peak, decay_steps=end))
+    optimizer = dataclasses.replace(config.optimizer, learning_rate=peak, decay_steps=end)
+    schedule = make_schedule(optimizer)
+    return (lambda count: schedule(count - earlier_steps)) if earlier_steps else schedule
 
 
 class ReadAhead:

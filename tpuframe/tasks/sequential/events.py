@@ -2,57 +2,29 @@
 
 import dataclasses
 import functools
-import io
 import json
+import re
 import zlib
-from array import array
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import pyarrow
-import pyarrow.parquet
 from etils import epath
 
-from tpuframe.config import Problem
-from tpuframe.data import Record
-from tpuframe.data.ragged import Ragged
-from tpuframe.data.records.reader import read_fields
-from tpuframe.data.records.record import BadRecord, BadRecords, Fields
-from tpuframe.errors import DataError, UserError
-from tpuframe.storage import write_atomically
-from tpuframe.tasks.recsys import values
-from tpuframe.tasks.recsys.files import DataFiles, Names, as_tuple
+from tpuframe.data.ragged import Ragged, offsets_of
+from tpuframe.tasks.recsys.files import Names
+from tpuframe.tasks.sequential import catalogue
+from tpuframe.tasks.sequential.event_files import EventDataConfig, read_columns
 from tpuframe.tasks.sequential.times import Times
 
-FORMAT_VERSION = 1
-FOLDER = "catalogue"
 UNKNOWN = -1
-
-
-@dataclasses.dataclass(frozen=True)
-class EventDataConfig(DataFiles):
-    """The `data` section of a sequential recommender's config."""
-
-    user_field: str = "user"
-    item_field: str = "item"
-    time_field: str = "time"
-    time_format: str | None = None
-    """For `strptime`, where dates have an unusual or an ambiguous form."""
-
-    @property
-    def fields(self) -> list[str]:
-        return [self.user_field, self.item_field, self.time_field]
-
-    def problems(self) -> Iterator[Problem]:
-        yield from super().problems()
-        if len(set(self.fields)) < 3:
-            yield "item_field", "data.user_field, it and data.time_field must be three fields."
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
 
 
 @dataclasses.dataclass(frozen=True)
 class Events:
-    """Users and items are numbered in the order of their ids' text, whatever the rows' order."""
+    """A log numbers users and items in the order of their ids' text. Later ids follow those."""
 
     users: list[str]
     items: list[str]
@@ -60,6 +32,11 @@ class Events:
     """Each user's items, by number, oldest first."""
     items_are_numbers: bool
     """The log held them as whole numbers, not as text."""
+    times: Times
+    learned: np.ndarray
+    """bool [events]: those that the model had been trained on before this run began."""
+    num_duplicates: int = 0
+    """The events in the log's files that repeat a user, an item and a time."""
 
     @functools.cached_property
     def user_numbers(self) -> dict[str, int]:
@@ -78,11 +55,69 @@ class Events:
     def numbers_of(self, items: Sequence[str]) -> np.ndarray:
         return np.array([self.item_numbers.get(item, UNKNOWN) for item in items], np.int32)
 
-    def numbered_like(self, other: "Events") -> "Events":
+    def numbered_like(self, other: "Events") -> Self:
         """With the items of `other`. Those that it lacks become `UNKNOWN`."""
         numbers = other.numbers_of(self.items)[self.histories.values]
-        histories = Ragged(numbers, self.histories.offsets)
-        return Events(self.users, other.items, histories, other.items_are_numbers)
+        return dataclasses.replace(
+            self,
+            items=other.items,
+            histories=Ragged(numbers, self.histories.offsets),
+            items_are_numbers=other.items_are_numbers,
+        )
+
+    def with_items(self, items: Sequence[str]) -> Self:
+        """With those of `items` that it lacks, numbered after its own."""
+        new = sorted(set(items).difference(self.items))
+        are_numbers = self.items_are_numbers and all(map(_WHOLE_NUMBER.fullmatch, new))
+        return dataclasses.replace(self, items=self.items + new, items_are_numbers=are_numbers)
+
+    def without(self, is_dropped: np.ndarray) -> Self:
+        """Without the events that bool [events] marks."""
+        if not is_dropped.any():
+            return self
+        kept = np.flatnonzero(~is_dropped)
+        offsets = offsets_of(~is_dropped)[self.histories.offsets]
+        return dataclasses.replace(
+            self,
+            histories=Ragged(self.histories.values[kept], offsets),
+            times=self.times.take(kept),
+            learned=self.learned[kept],
+        )
+
+    def ties(self) -> np.ndarray:
+        """bool [events]: whether an event has the time of its user's previous one."""
+        is_tied = self.times.equal_to_previous()
+        is_tied[self.histories.starts] = False
+        return is_tied
+
+    def duplicates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The events that repeat a user, an item and a time, and the first event like each."""
+        is_tied = self.ties()
+        tied = np.flatnonzero(is_tied | np.roll(is_tied, -1))
+        keys = np.cumsum(~is_tied[tied]) * len(self.items) + self.histories.values[tied]
+        order = np.argsort(keys, kind="stable")
+        is_first = np.diff(keys[order], prepend=-1) != 0
+        firsts = order[is_first][np.cumsum(is_first) - 1]
+        return tied[order[~is_first]], tied[firsts[~is_first]]
+
+    def held_out_counts(self, most: int) -> np.ndarray:
+        """[users]: how many of each user's last `most` events to hold out.
+
+        One that the model has already learned could only flatter it, so the count stops there.
+        """
+        counts, ends = np.zeros(len(self.users), np.int64), self.histories.offsets[1:]
+        for before in range(most):
+            may_follow = (counts == before) & (self.histories.lengths > before)
+            counts[may_follow] += ~self.learned[ends[may_follow] - before - 1]
+        return counts
+
+    def is_trained_on(self, held_out_events: int) -> np.ndarray:
+        """bool [events]: all but the held-out ones."""
+        is_trained = np.ones(len(self.learned), bool)
+        counts = self.held_out_counts(held_out_events)
+        for before in range(held_out_events):
+            is_trained[self.histories.offsets[1:][counts > before] - before - 1] = False
+        return is_trained
 
     def fingerprint(self) -> str:
         checksum = zlib.crc32(json.dumps([self.users, self.items]).encode())
@@ -91,106 +126,63 @@ class Events:
         return f"{len(self.histories.values):,} events with checksum {checksum:08x}"
 
     def save(self, run_dir: epath.Path) -> None:
-        lists = pyarrow.LargeListArray.from_arrays(self.histories.offsets, self.histories.values)
-        (run_dir / FOLDER).mkdir(exist_ok=True)
-        self._write(run_dir / FOLDER / "users.parquet", {"user": self.users, "items": lists})
-        self.save_items(run_dir / FOLDER)
+        folder, times = run_dir / catalogue.FOLDER, self.times
+        by_event = {
+            "items": self.histories.values,
+            "times": times.values,
+            "month_first_times": times.other_values,
+            "time_remainders": times.remainders,
+            "learned": self.learned if self.learned.any() else None,
+        }
+        lists = {
+            name: pyarrow.LargeListArray.from_arrays(self.histories.offsets, values)
+            for name, values in by_event.items()
+            if values is not None
+        }
+        notes = {"times_are_dates": times.are_dates, "readings": list(times.readings)}
+        catalogue.write(folder, "users", {"user": self.users, **lists}, **notes)
+        self.save_items(folder)
 
     def save_items(self, folder: epath.Path) -> None:
-        self._write(folder / "items.parquet", {"item": self.items})
+        are_numbers = self.items_are_numbers
+        catalogue.write(folder, "items", {"item": self.items}, items_are_numbers=are_numbers)
 
     @classmethod
     def load(cls, run_dir: epath.Path) -> Self:
-        users, items = (_read(run_dir / FOLDER / f"{name}.parquet") for name in ("users", "items"))
-        lists = users["items"].combine_chunks()
+        folder = run_dir / catalogue.FOLDER
+        (users, notes), (items, item_notes) = (
+            catalogue.read(folder, x) for x in ("users", "items")
+        )
+        lists = {name: users[name].combine_chunks() for name in users.column_names[1:]}
+        by_event = {name: x.values.to_numpy(zero_copy_only=False) for name, x in lists.items()}
+        histories = Ragged(by_event["items"], lists["items"].offsets.to_numpy())
+        times = Times.untimed(len(histories.values))
+        if "times" in by_event:
+            both = by_event["times"], by_event.get("month_first_times", by_event["times"])
+            readings = dict(zip(notes["readings"], both, strict=False))
+            times = Times(readings, by_event.get("time_remainders"), notes["times_are_dates"])
         return cls(
             users["user"].to_pylist(),
             items["item"].to_pylist(),
-            Ragged(lists.values.to_numpy(), lists.offsets.to_numpy()),
-            _notes(items)["items_are_numbers"],
+            histories,
+            item_notes["items_are_numbers"],
+            times,
+            by_event.get("learned", np.zeros(len(histories.values), bool)),
         )
-
-    def _write(self, path: epath.Path, columns: dict[str, Any]) -> None:
-        notes = {"format_version": FORMAT_VERSION, "items_are_numbers": self.items_are_numbers}
-        table, content = (
-            pyarrow.table(columns, metadata={"tpuframe": json.dumps(notes)}),
-            io.BytesIO(),
-        )
-        pyarrow.parquet.write_table(table, content, write_page_checksum=True)
-        write_atomically(path, content.getvalue())
-
-
-def _read(path: epath.Path) -> pyarrow.Table:
-    try:
-        content = pyarrow.BufferReader(path.read_bytes())
-        table = pyarrow.parquet.ParquetFile(content, page_checksum_verification=True).read()
-        version = _notes(table)["format_version"]
-    except (FileNotFoundError, pyarrow.ArrowException, KeyError, TypeError) as error:
-        remedy = "run the same `tpuframe train` again to rewrite it"
-        raise UserError(f"{path} is missing or corrupt ({error}); {remedy}.") from None
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; upgrade tpuframe to read it.")
-    return table
-
-
-def _notes(table: pyarrow.Table) -> dict[str, Any]:
-    return json.loads(table.schema.metadata[b"tpuframe"])
 
 
 def read_events(paths: Names, data: EventDataConfig, split: str = "train") -> Events:
     """Events of one user at one time keep the order of the file."""
-    bad, progress = BadRecords(data.skip_bad_records), values.Progress("read")
-    users: dict[str, int] = {}
-    items: dict[str, int] = {}
-    user_column, item_column = array("i"), array("i")
-    times, are_numbers = Times(data.time_field, data.time_format), True
-    for record in event_records(paths, data, data.fields, bad=bad, split=split):
-        progress.add(1)
-        try:
-            user = read_id(data.user_field, record[data.user_field])
-            item = read_id(data.item_field, record[data.item_field])
-            times.add(record[data.time_field], record.where)
-        except BadRecord as cause:
-            bad.add(record.where, cause)
-            continue
-        are_numbers &= type(record[data.item_field]) is int
-        user_column.append(users.setdefault(user, len(users)))
-        item_column.append(items.setdefault(item, len(items)))
-    if not users:
-        raise DataError(f"there is no usable record in {', '.join(as_tuple(paths))}")
-    (user_ids, owners), (item_ids, numbers) = _sort(users, user_column), _sort(items, item_column)
-    order = times.order_within(owners)
-    histories = Ragged.from_lengths(numbers[order], np.bincount(owners))
-    return Events(user_ids, item_ids, histories, are_numbers)
-
-
-def event_records(
-    paths: Names,
-    data: EventDataConfig,
-    required: Sequence[str],
-    *,
-    optional: Sequence[str] = (),
-    whole: bool = False,
-    bad: BadRecords | None = None,
-    split: str = "eval",
-) -> Generator[Record, None, None]:
-    """The log's records, with each value as the file has it."""
-    keys = "data.user_field, data.item_field or data.time_field"
-    fields = Fields(
-        tuple(required), tuple(optional), as_text=False, raw=True, whole=whole, config_keys=keys
+    users, items, times, are_numbers = read_columns(paths, data, split)
+    order = times.order_within(users.codes, data.time_field)
+    histories = Ragged.from_lengths(items.codes[order], np.bincount(users.codes))
+    user_ids, item_ids = (
+        ids.texts.to_numpy(zero_copy_only=False).tolist() for ids in (users, items)
     )
-    yield from read_fields(paths, fields, data.file_options(), bad, split)
-
-
-def read_id(field: str, value: Any) -> str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
-    if values.is_null(value) or not (text := values.id_text(field, value)):
-        raise BadRecord(f"{field!r} has no value")
-    return values.without_decimals(text)
-
-
-def _sort(numbers: dict[str, int], column: "array[int]") -> tuple[list[str], np.ndarray]:
-    """The ids in order, and the column renumbered to match."""
-    ids = sorted(numbers)
-    return ids, np.argsort([numbers[text] for text in ids]).astype(np.int32)[np.asarray(column)]
+    times, learned = times.take(order), np.zeros(len(order), bool)
+    del users, items, order  # They are half of the peak memory.
+    events = Events(user_ids, item_ids, histories, are_numbers, times, learned)
+    is_duplicate = np.zeros(len(learned), bool)
+    is_duplicate[events.duplicates()[0]] = True
+    events = dataclasses.replace(events, num_duplicates=int(is_duplicate.sum()))
+    return events if data.keep_duplicates else events.without(is_duplicate)

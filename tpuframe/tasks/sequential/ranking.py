@@ -1,6 +1,7 @@
 """Ranks the whole catalogue for histories, and scores that ranking on held-out events."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,9 +29,12 @@ class HeldOut(NamedTuple):
     targets: np.ndarray
 
     @classmethod
-    def of(cls, histories: Ragged, from_end: int) -> "HeldOut":
-        """Each user's event that is `from_end` from the end, if others come before it."""
-        has_one = histories.lengths > from_end
+    def of(cls, histories: Ragged, from_end: int, among: np.ndarray | bool = True) -> "HeldOut":
+        """Each user's event that is `from_end` from the end, if others come before it.
+
+        `among`, bool [users], limits them to some users.
+        """
+        has_one = (histories.lengths > from_end) & among
         starts, lengths = histories.starts[has_one], histories.lengths[has_one] - from_end
         before = Ragged.from_slices(histories.values, starts, lengths)
         return cls(before, histories.values[starts + lengths])
@@ -38,6 +42,15 @@ class HeldOut(NamedTuple):
     def can_be_ranked(self) -> np.ndarray:
         """Whether the catalogue has each target, and an item of the history before it."""
         return (self.targets != UNKNOWN) & (_known(self.histories).lengths > 0)
+
+
+def ranking_metrics(ranks: np.ndarray, count: int, cutoffs: Sequence[int]) -> dict[str, float]:
+    """Recall and NDCG over `count` targets. `ranks`, from 1, may leave out those not found."""
+    metrics = {}
+    for k in cutoffs:
+        metrics[f"recall_at_{k}"] = float(np.sum(ranks <= k) / count)
+        metrics[f"ndcg_at_{k}"] = float(np.sum(1 / np.log2(ranks[ranks <= k] + 1)) / count)
+    return metrics
 
 
 class Ranker:
@@ -62,10 +75,7 @@ class Ranker:
             losses.append((top.log_normalizers - top.target_scores)[is_known[users]])
         ranks, all_losses = np.concatenate(found_at) + 1, np.concatenate(losses)
         metrics = {"loss": float(all_losses.mean(dtype=np.float64)) if len(all_losses) else np.nan}
-        for k in cutoffs:
-            metrics[f"recall_at_{k}"] = float(np.sum(ranks <= k) / count)
-            metrics[f"ndcg_at_{k}"] = float(np.sum(1 / np.log2(ranks[ranks <= k] + 1)) / count)
-        return metrics
+        return metrics | ranking_metrics(ranks, count, cutoffs)
 
     def top_items(self, histories: Ragged, k: int, targets: np.ndarray | None = None) -> TopItems:
         """The best `k` next items, as NumPy arrays. A history with no known item gets none."""
@@ -123,7 +133,7 @@ class Ranker:
 
     @functools.cached_property
     def _item_vectors(self) -> jax.Array:
-        """A copy of the table in item order, split over the devices, from ordinary lookups."""
+        """Every item's embedding, in order and split over the devices, from ordinary lookups."""
         task, features = self._task, self._task.lookups_per_row
         per_row = features * -(-task.num_items // (task.batch_size * features))
         is_split = task.batch_size % task.mesh.size == 0
@@ -142,6 +152,8 @@ class Ranker:
     def _batch(self, items: np.ndarray, **others: np.ndarray) -> Any:
         spare = ((0, 0), (0, self._task.lookups_per_row - items.shape[1]))
         own = np.pad(items[self._own_rows], spare, constant_values=PADDING)
+        if self._task.vectors:
+            others["item_vectors"] = self._task.vectors.of(own)
         return place_batch(
             {"ids": enqueue(self._layer, own, "inference"), **others}, self._task.mesh
         )
@@ -152,10 +164,14 @@ def _known(histories: Ragged) -> Ragged:
     return Ragged(histories.values[is_known], offsets_of(is_known)[histories.offsets])
 
 
+def _look_up(model: SequentialRecommender, batch: Any) -> jax.Array:
+    return model.embed_items(model.embedding(batch["ids"])[TABLE], batch.get("item_vectors"))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _encode(graph: Any, mesh: Mesh, state: nnx.State, batch: Any) -> jax.Array:
     model, segment_ids = nnx.merge(graph, state), batch["segment_ids"]
-    vectors = model.embedding(batch["ids"])[TABLE][:, : segment_ids.shape[1]]
+    vectors = _look_up(model, batch)[:, : segment_ids.shape[1]]
     outputs = model(vectors, segment_ids).astype(jnp.float32)
     return jax.lax.with_sharding_constraint(outputs, NamedSharding(mesh, PartitionSpec()))
 
@@ -164,7 +180,7 @@ def _encode(graph: Any, mesh: Mesh, state: nnx.State, batch: Any) -> jax.Array:
 def _copy_rows(
     graph: Any, sharding: Any, state: nnx.State, batch: Any, vectors: jax.Array, column: int
 ) -> jax.Array:
-    found = nnx.merge(graph, state).embedding(batch["ids"])[TABLE]
+    found = _look_up(nnx.merge(graph, state), batch)
     vectors = jax.lax.dynamic_update_slice_in_dim(vectors, found, column, axis=1)
     return jax.lax.with_sharding_constraint(vectors, sharding)
 

@@ -1,7 +1,7 @@
 """The sequential recommender as a task for the trainer."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,9 +14,15 @@ from tpuframe.embedding.optimizers import Arrays, RowOptimizer
 from tpuframe.layers import Execution
 from tpuframe.layers.loss_chunks import map_tokens
 from tpuframe.models.sequential.config import SequentialConfig
-from tpuframe.models.sequential.model import TABLE, SequentialRecommender, softmax_losses
+from tpuframe.models.sequential.model import (
+    INIT_STDDEV,
+    TABLE,
+    SequentialRecommender,
+    softmax_losses,
+)
 from tpuframe.parallel.memory import loss_chunk_count
 from tpuframe.parallel.sharding import batch_shards, constrain
+from tpuframe.tasks.sequential.item_vectors import ItemVectors
 from tpuframe.training.task import Loss
 
 
@@ -37,19 +43,23 @@ class SequentialTask:
 
     config: SequentialConfig
     num_items: int
+    num_candidates: int
     batch_size: int
     mesh: Mesh
     execution: Execution
     optimizer: RowOptimizer
     loss_chunks: int = 1
+    vectors: ItemVectors | None = None
+    init_stddev: float = INIT_STDDEV
+    initial_weights: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
     @property
     def lookups_per_row(self) -> int:
-        candidates = min(self.num_items, self.config.negatives)
-        return 2 * self.config.max_length + -(-candidates // self.batch_size)
+        return 2 * self.config.max_length + -(-self.num_candidates // self.batch_size)
 
     def build(self, rngs: nnx.Rngs) -> SequentialRecommender:
-        return SequentialRecommender(self.config, self.item_table(rngs), self.execution, rngs)
+        table, width = self.item_table(rngs), self.vectors.width if self.vectors else None
+        return SequentialRecommender(self.config, table, self.execution, rngs, width)
 
     def item_table(self, rngs: nnx.Rngs) -> embedding.ShardedEmbedding:
         table = embedding.TableConfig(
@@ -59,7 +69,7 @@ class SequentialTask:
             num_features=self.lookups_per_row,
             optimizer=self.optimizer,
             sharding=self.config.sharding,
-            init_stddev=0.02,
+            init_stddev=self.init_stddev,
             max_ids_per_example=self.lookups_per_row,
         )
         return embedding.ShardedEmbedding([table], self.batch_size, self.mesh, rngs=rngs)
@@ -68,7 +78,8 @@ class SequentialTask:
         return model.embedding(batch["ids"])
 
     def loss(self, model: SequentialRecommender, batch: Any, key: jax.Array | None) -> Loss:
-        length, vectors = self.config.max_length, batch["activations"][TABLE]
+        length = self.config.max_length
+        vectors = model.embed_items(batch["activations"][TABLE], batch.get("item_vectors"))
         inputs, targets, shares = jnp.split(vectors, [length, 2 * length], axis=1)
         queries = model(constrain(inputs, "batch", None, None), batch["segment_ids"], key)
         candidates = (
