@@ -17,13 +17,13 @@ import pyarrow.json
 import pyarrow.parquet
 
 from tpuframe.data.config import DataConfig
-from tpuframe.data.records.columnar import arrow_batches
+from tpuframe.data.records.columnar import _arrow_batches as arrow_batches
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.labels import names_in_schema
 from tpuframe.data.records.lines import detect_encoding
 from tpuframe.data.records.record import BadRecord, Fields
 from tpuframe.data.records.table_rows import take_sample
-from tpuframe.data.records.tables import find_layout
+from tpuframe.data.records.tables import _find_layout as find_layout
 
 BLOCK_CHARACTERS = 32 << 20
 BLOCK_ROWS = 2 << 20
@@ -129,7 +129,7 @@ def _parquet(file: DataFile, fields: Fields, _: DataConfig) -> Iterator[pyarrow.
 def _arrow(file: DataFile, fields: Fields, _: DataConfig) -> Iterator[pyarrow.Table]:
     """`datasets` writes batches of only 1,000 rows, so those that follow each other are joined."""
     tables, rows = [], 0
-    for batch in arrow_batches(file, BLOCK_ROWS):
+    for batch in arrow_batches(file):
         tables.append(pyarrow.table(batch).select(_typed_columns(fields, batch.schema)))
         if (rows := rows + len(batch)) >= BLOCK_ROWS:
             yield pyarrow.concat_tables(tables)

@@ -132,11 +132,9 @@ class RecommenderRunConfig(RunConfig):
             rows = f"{sum(sizes.table_rows.values()):,} in {len(sizes.table_rows)} tables"
         width = self.model.embedding_dim
         logger.info(f"data: {len(train):,} training examples; table rows of width {width}: {rows}")
-        is_first_start = origin is not None and not origin.is_own
+        load = initial_weights if origin and not origin.is_own else None
         return Job(
-            task=RecommenderTask(
-                self.model.head, build, initial_weights if is_first_start else None
-            ),
+            task=RecommenderTask(self.model.head, build, load),
             batches=ShuffledBatches(batcher, train, self.seed),
             evaluate=evaluate if held_out else None,
             identity=self._identity(summaries[0], sizes) | {EARLIER_STEPS: earlier_steps},

@@ -45,9 +45,7 @@ def report_held_out(events: Events, held_out_events: int, exclude_seen: bool) ->
     for name, from_end in zip(("eval", "test"), range(held_out_events, 0, -1), strict=False):
         report_ties(events, name, from_end, counts >= from_end)
     if short := np.count_nonzero(lengths <= held_out_events):
-        logger.info(
-            f"{short:,} users have under {held_out_events + 1} events, and so no eval event"
-        )
+        logger.info(f"{short:,} users have too few events to have an eval event")
     if learned := np.count_nonzero((lengths > held_out_events) & (counts < held_out_events)):
         logger.info(f"{learned:,} users have no eval event, since an earlier run trained on it")
     before, targets = HeldOut.of(events.histories, held_out_events, counts == held_out_events)

@@ -60,7 +60,7 @@ class TrainedSequential(SavedRecommender):
         return self.config.sequential_task(self._stored, batch_size, mesh, SGD(0))
 
     def exported_rows(self, blocks: Iterator[np.ndarray], dense: Arrays) -> Iterator[np.ndarray]:
-        """Each item's whole embedding, so that a score is one dot product with or without vectors."""
+        """Each item's whole embedding, so that a score stays one dot product."""
         if (vectors := self._stored.vectors) is None:
             yield from blocks
             return
