@@ -7,6 +7,7 @@ from flax import nnx
 
 from tests.embedding.definition import make_layer, make_mesh
 from tpuframe.embedding import RowWiseAdagrad, TableConfig, variables
+from tpuframe.embedding.layout import RowLayout
 from tpuframe.embedding.placement import Placement
 from tpuframe.errors import UserError
 
@@ -89,3 +90,34 @@ def test_relayout_refuses_another_table(shape):
     target = jax.ShapeDtypeStruct((1, 1024, 4), np.float32)
     with pytest.raises(UserError, match="'t' has 1,001 rows of 4 values"):
         layer_on().tables["t"].relayout(np.zeros(shape), target)
+
+
+@pytest.mark.parametrize(("devices", "sharding"), [((), "mod"), ((3,), "mod"), ((3,), "div")])
+def test_a_grown_table_trains_on_as_one_that_was_always_large(monkeypatch, devices, sharding):
+    monkeypatch.setattr(variables, "BLOCK_ROWS", 300)
+
+    def train(layer, ids):
+        batch = layer.enqueue(None, [ids])
+        layer.apply_gradients(batch, layer(batch))
+        return batch
+
+    small, large = (layer_on(*devices, sharding=sharding, vocabulary_size=n) for n in (700, 1001))
+    old_batch, _ = (train(layer, [5, 5, 400, 699]) for layer in (small, large))
+    small.grow({"t": 1001}, rngs=nnx.Rngs(0))
+    for layer in (small, large):
+        train(layer, [5, 699, 700, 1000])
+    np.testing.assert_allclose(small.get_tables()["t"], large.get_tables()["t"], rtol=1e-6)
+    with pytest.raises(UserError, match="enqueue it with this layer"):
+        small(old_batch)
+    with pytest.raises(UserError, match="cannot grow to 9"):
+        small.grow({"t": 9}, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("sharding", ["mod", "div"])
+def test_growing_gathers_no_table(sharding):
+    sizes, mesh = (8_000_000, 9_000_000), make_mesh(8)
+    split = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+    shapes = (RowLayout(size, sharding, 8).shape(4) for size in sizes)
+    tables = (jax.ShapeDtypeStruct(shape, np.float32, sharding=split) for shape in shapes)
+    memory = variables._row_copier(split).lower(*tables, *sizes, 4).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 16 * sizes[0] / 8

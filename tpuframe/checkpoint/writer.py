@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ from tpuframe.storage import is_remote, names_in, write_atomically
 logger = logging.getLogger(__name__)
 
 FROZEN_FOLDER = "frozen"
+_CHUNK_BYTES = 64 << 20
 _CHANNEL = "checkpoint"
 _ORBAX_COMMIT_FILE = "commit_success.txt"  # Stock Orbax opens nothing on gs:// without it.
 _RETRY_PAUSES = (0.1, 1.0)
@@ -128,7 +130,11 @@ class CheckpointWriter:
             raise error
 
     def _copy(self, folder: epath.Path, arrays: Arrays) -> Future[Any]:
-        copy = self._handler.async_save(folder / STATE_FOLDER, args=ocp.args.PyTreeSave(arrays))
+        options = {
+            name: ocp.SaveArgs(chunk_byte_size=_chunk_bytes(x)) for name, x in arrays.items()
+        }
+        request = ocp.args.PyTreeSave(arrays, save_args=options)
+        copy = self._handler.async_save(folder / STATE_FOLDER, args=request)
         return self._background.submit(asyncio.run, copy)  # A notebook's thread has a loop.
 
     def _finish(self, save: _Save) -> None:
@@ -204,6 +210,15 @@ def _tidy(remove: Callable[[], None], what: str) -> None:
     except Exception as error:  # The disk and gcsfs each have errors of their own.
         cause = root_cause(error)
         logger.warning("%s could not be removed; the next save tries again: %s", what, cause)
+
+
+def _chunk_bytes(array: jax.Array) -> int | None:
+    """A large shard is stored in up to 32 chunks, so that an export can read one at a time.
+
+    Chunks must divide the shard evenly, and a table's rows are sure to divide only by 32.
+    """
+    shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    return max(_CHUNK_BYTES, shard_bytes // 32) if shard_bytes > _CHUNK_BYTES else None
 
 
 def _await_writes(save: _Save) -> list[Files]:

@@ -97,7 +97,7 @@ class TrainedModel:
     def embed(self, file: str, pool: str = "mean") -> FileJob:
         raise self._not_offered("embed")
 
-    def predict(self, file: str, top: int | None = None) -> FileJob:
+    def predict(self, file: str, top: int | None = None, *, events: str | None = None) -> FileJob:
         raise self._not_offered("predict")
 
     def export(self, out_dir: str, *, dtype: str = "float32", adapter: bool = False) -> None:

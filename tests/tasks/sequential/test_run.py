@@ -91,8 +91,12 @@ def test_predictions_are_those_of_each_history_alone(trained, tmp_path):
 
 
 def test_unknown_users_and_items_are_reported(trained, tmp_path, caplog):
-    assert predict(trained, tmp_path, [{"user": "new"}], 3) == [{"items": [], "scores": []}]
-    assert "unknown or holds every item: 1" in caplog.text
+    (result,) = predict(trained, tmp_path, [{"user": "new"}], 3)
+    counts = collections.Counter(item for items in HISTORIES.values() for item in items)
+    assert result["popular"]
+    assert [counts[item] for item in result["items"]] == [n for _, n in counts.most_common(3)]
+    assert result["scores"] == [counts[item] / 51 for item in result["items"]]
+    assert "given popular items, since they have no known history: 1" in caplog.text
     records = [{"user": 1, "item": ["i3", "new"]}, {"user": 2, "item": ["i3"]}]
     with_new, without = predict(trained, tmp_path, records, 3)
     assert with_new["items"] == without["items"]
@@ -102,11 +106,20 @@ def test_unknown_users_and_items_are_reported(trained, tmp_path, caplog):
     assert "their last item or any earlier one: 2" in caplog.text
 
 
+def test_added_events_extend_the_stored_histories(trained, tmp_path):
+    user, items = next(iter(HISTORIES.items()))
+    (tmp_path / "new.csv").write_text(f"user,item,time\n{user},i3,2030-01-01\nnew,i1,2030-01-01\n")
+    (tmp_path / "users.csv").write_text(f"user\n{user}\nnew\n")
+    job = trained.predict(str(tmp_path / "users.csv"), 3, events=str(tmp_path / "new.csv"))
+    lists = [{"user": user, "item": [*items, "i3"]}, {"user": "new", "item": ["i1"]}]
+    assert [new for _, _, new in job.results()] == predict(trained, tmp_path, lists, 3)
+
+
 def test_a_first_record_with_no_item_does_not_decide_the_files_kind(trained, tmp_path):
     records = [{"user": 1, "item": None}, {"user": 2, "item": ["i3", "i1"]}]
     empty, expected = predict(trained, tmp_path, records, 3)
-    assert empty["items"] == []
-    assert len(expected["items"]) == 3
+    assert empty["popular"]
+    assert len(expected["items"]) == 3 and not expected["popular"]
 
     (tmp_path / "log.csv").write_text("user,item,time\na,,1\na,i3,2\na,i1,3\n")
     with pytest.raises(UserError, match="line 2.*'item' has no value"):

@@ -53,8 +53,10 @@ class TrainedRecommender(SavedRecommender):
             logger.warning("every label is the same, so there is no AUC")
         return metrics | {"examples": len(examples)}, ""
 
-    def predict(self, file: str, top: int | None = None) -> FileJob:
+    def predict(self, file: str, top: int | None = None, *, events: str | None = None) -> FileJob:
         data, model = self.config.data, self.config.model
+        if events:
+            raise UserError("only a sequential run keeps users' histories; omit --events.")
         if top and model.head == "binary":
             raise UserError("this run gives each record one score, and ranks no items; omit --top.")
         parts = find_parts([file], data.file_options(), "eval")
