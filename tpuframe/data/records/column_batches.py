@@ -5,6 +5,7 @@ reader's care, or has a bad record whose line must be named, raises `NeedsRecord
 """
 
 import csv
+import dataclasses
 import io
 import json
 import re
@@ -17,13 +18,13 @@ import pyarrow.json
 import pyarrow.parquet
 
 from tpuframe.data.config import DataConfig
-from tpuframe.data.records.columnar import _arrow_batches as arrow_batches
+from tpuframe.data.records.columnar import arrow_batches
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.labels import names_in_schema
 from tpuframe.data.records.lines import detect_encoding
 from tpuframe.data.records.record import BadRecord, Fields
 from tpuframe.data.records.table_rows import take_sample
-from tpuframe.data.records.tables import _find_layout as find_layout
+from tpuframe.data.records.tables import find_layout
 
 BLOCK_CHARACTERS = 32 << 20
 BLOCK_ROWS = 2 << 20
@@ -44,6 +45,8 @@ def column_batches(
     It may raise `NeedsRecords` after some blocks, which the caller must then discard.
     """
     readers = {"csv": _csv, "tsv": _csv, "jsonl": _json_lines, "parquet": _parquet, "arrow": _arrow}
+    if config.delimiter or config.columns:
+        readers["text"] = _csv
     if isinstance(file, str) or file.format not in readers:
         raise NeedsRecords("its format has no columns")
     try:
@@ -63,7 +66,7 @@ def _csv(file: DataFile, fields: Fields, config: DataConfig) -> Iterator[pyarrow
         sample = [line.lstrip("\ufeff") for line in take_sample(iter(text.readline, ""))]
         if not "".join(sample).strip():
             return
-        layout = find_layout(file, sample, fields, config)
+        layout = find_layout(_as_table(file), sample, fields, config)
         names = [str(number) for number in range(len(layout.names))]
         wanted = [names[position] for position in fields.locate(layout.names).values()]
         is_one_byte = len(layout.delimiter.encode()) == 1
@@ -82,6 +85,11 @@ def _csv(file: DataFile, fields: Fields, config: DataConfig) -> Iterator[pyarrow
                 raise NeedsRecords("it has quotes that need a closer look")
             content = block if is_one_byte else block.replace(layout.delimiter, delimiter)
             yield pyarrow.csv.read_csv(pyarrow.BufferReader(content.encode()), read, parse, convert)
+
+
+def _as_table(file: DataFile) -> DataFile:
+    """A table whose name says nothing, as MovieLens's `ratings.dat`, is read like TSV."""
+    return dataclasses.replace(file, format="tsv") if file.format == "text" else file
 
 
 def _pair_up(block: str, delimiter: str) -> bool:
@@ -129,7 +137,7 @@ def _parquet(file: DataFile, fields: Fields, _: DataConfig) -> Iterator[pyarrow.
 def _arrow(file: DataFile, fields: Fields, _: DataConfig) -> Iterator[pyarrow.Table]:
     """`datasets` writes batches of only 1,000 rows, so those that follow each other are joined."""
     tables, rows = [], 0
-    for batch in arrow_batches(file):
+    for batch in arrow_batches(file, BLOCK_ROWS):
         tables.append(pyarrow.table(batch).select(_typed_columns(fields, batch.schema)))
         if (rows := rows + len(batch)) >= BLOCK_ROWS:
             yield pyarrow.concat_tables(tables)

@@ -45,7 +45,7 @@ class RowGroup(NamedTuple):
 def read_columnar(
     file: DataFile, fields: Fields, bad: BadRecords, *, names_classes: bool
 ) -> Iterator[Record]:
-    batches = _parquet_batches(file, fields) if file.format == "parquet" else _arrow_batches(file)
+    batches = _parquet_batches(file, fields) if file.format == "parquet" else arrow_batches(file)
     return records_in(batches, file, fields, bad, names_classes=names_classes)
 
 
@@ -151,14 +151,14 @@ def _parquet_batches(file: DataFile, fields: Fields) -> Iterator[pyarrow.RecordB
         yield from table.iter_batches(batch_size=_ROWS, columns=columns, use_threads=False)
 
 
-def _arrow_batches(file: DataFile) -> Iterator[pyarrow.RecordBatch]:
+def arrow_batches(file: DataFile, rows: int = _ROWS) -> Iterator[pyarrow.RecordBatch]:
     """`datasets` writes Arrow's stream format, and Feather is its file format."""
     with _decoding(file), file.open() as stream:
         is_file = stream.read(len(_ARROW_FILE)) == _ARROW_FILE
         stream.seek(0)
         reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(stream)
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-            yield from (batch.slice(start, _ROWS) for start in range(0, len(batch), _ROWS))
+            yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
 @contextlib.contextmanager

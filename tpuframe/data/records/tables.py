@@ -50,7 +50,7 @@ def read_table(
     sample = take_sample(lines)
     if is_blank(sample):
         return
-    layout = _find_layout(file, sample, fields, config)
+    layout = find_layout(file, sample, fields, config)
     try:
         positions = fields.locate(layout.names)
     except BadRecord as cause:
@@ -89,7 +89,7 @@ def _is_record(row: Row, layout: Layout, fields: Fields) -> bool:
     return fields.whole and layout.fits(row.cells)
 
 
-def _find_layout(file: DataFile, sample: list[str], fields: Fields, config: DataConfig) -> Layout:
+def find_layout(file: DataFile, sample: list[str], fields: Fields, config: DataConfig) -> Layout:
     given = "\t" if config.delimiter in ("tab", "\\t") else config.delimiter
     delimiters = (given,) if given else _DELIMITERS[file.format]
     if config.columns:

@@ -67,6 +67,9 @@ class SequentialRunConfig(RunConfig):
         yield NamedPath("data.item_vectors", self.data.item_vectors, is_data=True)
         yield NamedPath("model.pretrained", self.model.pretrained)
 
+    def corrections(self) -> Iterator[str]:
+        return self.data.corrections(read_every_split=True)
+
     def filled_in(self, reading: Reading) -> Self:
         if reading is Reading.NOTHING:
             return self
