@@ -83,10 +83,10 @@ def test_the_next_item_head_grows_and_keeps_the_old_items_odds():
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        ("model.interaction=cross", "model.interaction: is cross, but run has dot"),
-        ("data.dense_transform=log data.dense_fields=[price]", "is log, but run has none"),
+        ("model.interaction=cross", "model.interaction: is cross, but .*run has dot"),
+        ("data.dense_transform=log data.dense_fields=[price]", "is log, but .*run has none"),
         ({"hashed": True, "vocabulary_size": 8}, r"item \(sum, hashed to 8 rows\)"),
-        ({"vocabulary_size": 7}, "allows 7 ids, but run has 8"),
+        ({"vocabulary_size": 7}, "allows 7 ids, but .*run has 8"),
         ("run_dir=other", "holds a run that started from random weights"),
     ],
 )

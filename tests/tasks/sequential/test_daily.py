@@ -122,7 +122,7 @@ def test_further_items_are_ranked_as_the_export_embeds_them(in_routine):
     np.testing.assert_allclose(fitted, np.log(result["scores"]), atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_warm_start_resumes_exactly_without_the_earlier_run(in_routine):
     def run(name, steps, *more):
         keys = "model.pretrained=runs/monday data.train=tuesday.csv train.global_batch_size=8"

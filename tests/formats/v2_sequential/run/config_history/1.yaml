@@ -1,0 +1,91 @@
+run_dir: run
+seed: 0
+task: sequential
+tpu:
+  tpu_version: auto
+  num_cores: 1
+  pod_topology: auto
+  num_slices: 1
+  enable_xla: true
+  xla_optimization_level: none
+  mixed_precision: false
+  batch_size_per_core: 32
+  enable_pod_coordination: false
+  memory_optimization: speed
+  gradient_compression: false
+  prefetch_depth: 2
+  experimental_features: false
+  simulate: true
+mesh:
+  data: 1
+  fsdp: 1
+  tensor: 1
+  rules: {}
+memory: null
+optimizer:
+  name: adamw
+  learning_rate: 0.05
+  schedule: constant
+  warmup_steps: 0
+  warmup: linear
+  decay_steps: null
+  weight_decay: 0.1
+  clip_norm: null
+  beta1: 0.9
+  beta2: 0.999
+  decay_fraction: 0.1
+  args: {}
+train:
+  steps: 2
+  global_batch_size: 8
+  microbatches: 1
+  log_every: 1
+  eval_every: 500
+  checkpoint_every: 500
+  keep_checkpoints: 3
+  keep_best: null
+  max_nonfinite_steps: 10
+  profile_steps: []
+  epochs: null
+  patience: null
+  keep_best_mode: auto
+  checkpoint_seconds: null
+  keep_every: null
+  trackers: []
+model:
+  d_model: 8
+  d_ff: 8
+  num_heads: 2
+  num_layers: 1
+  max_length: 5
+  spec: auto
+  dropout_rate: 0.0
+  input_dropout_rate: 0.5
+  output_dropout_rate: 0.3
+  negatives: 6
+  recall_at:
+  - 1
+  - 3
+  exclude_seen: true
+  embedding_learning_rate: null
+  sharding: mod
+  pretrained: ../v1_sequential/run
+  checkpoint: latest
+  item_vector_dim: 2
+  row_dropout_rate: 0.3
+data:
+  train: events.csv
+  skip_bad_records: false
+  format: null
+  encoding: null
+  delimiter: null
+  quoted: null
+  columns: null
+  subset: null
+  user_field: user
+  item_field: item
+  time_field: time
+  time_format: null
+  held_out_events: 1
+  keep_duplicates: false
+  item_vectors: vectors.jsonl
