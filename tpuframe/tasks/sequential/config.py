@@ -107,7 +107,7 @@ class SequentialRunConfig(RunConfig):
         candidates = Candidates(rows.targets, num_items, model.negatives, self.seed, among)
         task = self._training_task(dataset, candidates.count, context)
         layer = nnx.eval_shape(lambda: task.item_table(nnx.Rngs(0)))
-        row_dropout = vectors and RowDropout(vectors, model.row_dropout_rate, self.seed)
+        row_dropout = RowDropout(vectors, model.row_dropout_rate, self.seed) if vectors else None
         self._describe(dataset, len(rows), candidates, popularity)
 
         evaluation = functools.partial(self._evaluation, task, events, popularity)

@@ -17,7 +17,7 @@ from tpuframe.tasks.sequential.joining import after_training, joined
 
 # Names in a checkpoint's identity, with what they were in runs from before they were recorded.
 HELD_OUT, VECTOR_FILE, NEW_LOG = "data.held_out_events", "data.item_vectors", "data.train (new)"
-_BEFORE_THEY_WERE_RECORDED = {HELD_OUT: 2, VECTOR_FILE: None}
+_BEFORE_THEY_WERE_RECORDED: dict[str, Any] = {HELD_OUT: 2, VECTOR_FILE: None}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -194,7 +194,7 @@ class TrainedSequential(SavedRecommender):
             np.isfinite(top.scores),
         )
         return [
-            self._result(items[kept], scores[kept])
+            self._result(np.asarray(items[kept]), scores[kept])
             for items, scores, kept in zip(top.items, chances, is_item, strict=True)
         ]
 
