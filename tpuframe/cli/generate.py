@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--n-best", metavar="N", type=int, help="add the N best beams and their scores, as JSON"
     )
+    parser.add_argument("--allowed", metavar="FILE", help="write only the lines of this text file")
     model_arguments.add_decoding(parser)
 
 
@@ -52,4 +53,6 @@ def _job(args: argparse.Namespace) -> "FileJob":
             remedy = "convert it, or put it in a file for --input"
             raise UserError(f"--text {number} is not UTF-8; {remedy}.")
     model = model_arguments.open_model(args)
-    return model.generate(args.text, args.input, args.n_best, with_ids=args.json)
+    return model.generate(
+        args.text, args.input, args.n_best, with_ids=args.json, allowed=args.allowed
+    )

@@ -88,7 +88,9 @@ class TrainedModel:
         n_best: int | None = None,
         *,
         with_ids: bool = False,
+        allowed: str | None = None,
     ) -> FileJob:
+        """`allowed` names a file whose lines are the only outputs that may be written."""
         raise self._not_offered("generate")
 
     def score(self, file: str, choices: Sequence[str] = ()) -> FileJob:

@@ -19,6 +19,7 @@ from tpuframe.file_jobs.result_files import Row
 from tpuframe.generation import scoring
 from tpuframe.generation.decoding import stop_ids
 from tpuframe.models.family import TextModel
+from tpuframe.tasks.text.allowed_texts import AllowedTexts
 from tpuframe.tasks.text.outputs import TextGenerator
 
 logger = logging.getLogger(__name__)
@@ -55,19 +56,25 @@ class TextJobs:
         limit: int,
         n_best: int | None,
         with_ids: bool,
+        allowed: AllowedTexts | None = None,
     ) -> FileJob:
         """Outputs of up to `limit` ids, for `texts` and then for the records of `file`."""
+        decode = (allowed or self.tokenizer).decode
 
         def process(pairs: list[Pair], first: int) -> Iterable[Row]:
             model, generator = self.load()
-            options = {"n_best": n_best, "first_index": first}
+            options = {
+                "n_best": n_best,
+                "first_index": first,
+                "allowed": allowed and allowed.outputs,
+            }
             for found in generator.generate(model, self._inputs(pairs), limit, **options):
                 ids = found[0].ids if n_best else found
                 if len(ids) == limit and ids[-1] not in stop_ids(model):
                     self._warnings[f"outputs stop at --max-new-tokens {limit}"] += 1
-                row: dict[str, Any] = {"output": self.tokenizer.decode(ids)}
+                row: dict[str, Any] = {"output": decode(ids)}
                 if n_best:
-                    row["outputs"] = [self.tokenizer.decode(x.ids) for x in found]
+                    row["outputs"] = [decode(x.ids) for x in found]
                     row["scores"] = [x.score for x in found]
                 yield row | ({"output_ids": ids} if with_ids else {})
 
@@ -78,6 +85,7 @@ class TextJobs:
                 "seed": generator.seed if chosen.samples else None,
                 "--n-best": n_best,
                 "--json": with_ids,
+                **({"the allowed texts' checksum": allowed.checksum} if allowed else {}),
             }
 
         given = [text_pair(x, f"--text {n}", self.data) for n, x in enumerate(texts, start=1)]

@@ -1,5 +1,6 @@
 """A text model as a Python function. It runs the commands' own jobs, on inputs in memory."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from tpuframe.errors import UserError
 from tpuframe.file_jobs.job import FileJob
 from tpuframe.pretrained.saved_run import Checkpoint, open_run
 from tpuframe.tasks.registry import model_class
+from tpuframe.tasks.text.allowed_texts import AllowedTexts
 from tpuframe.tasks.text.trained import TrainedTextModel
 
 POOLS = ("mean", "first", "none")
@@ -48,6 +50,8 @@ class Pipeline:
 
     def __init__(self, trained: TrainedTextModel) -> None:
         self._trained = trained
+        # Calls with the same allowed texts share their trie.
+        self._allowed = functools.lru_cache(1)(lambda x: AllowedTexts(x, trained.tokenizer))
 
     def __call__(
         self,
@@ -55,14 +59,19 @@ class Pipeline:
         *,
         seed: int | None = None,
         n_best: int | None = None,
+        allowed: Iterable[str] | None = None,
         **settings: Any,
     ) -> Any:
         """Generates text. `settings` are keys of `generate`, such as `beams` or `temperature`.
 
-        With `n_best`, each result is a list of that many (text, score) pairs, best first.
+        With `n_best`, each result is a list of that many (text, score) pairs, best first. With
+        `allowed`, every output is one of those texts.
         """
+        if isinstance(allowed, str):
+            raise UserError(f"allowed must be a list of texts; write [{allowed!r}].")
+        only = None if allowed is None else self._allowed(tuple(allowed))
         listed = InMemory(_as_list(inputs))
-        job = self._trained.generate((), listed, n_best, settings=settings, seed=seed)
+        job = self._trained.generate((), listed, n_best, allowed=only, settings=settings, seed=seed)
         found = [
             list(zip(row["outputs"], row["scores"], strict=True)) if n_best else row["output"]
             for row in _rows(job)

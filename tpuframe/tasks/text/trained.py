@@ -36,6 +36,7 @@ from tpuframe.pretrained.input_format import (
 from tpuframe.pretrained.saved_run import open_run
 from tpuframe.tasks.config import Seed, TrainedModel
 from tpuframe.tasks.resolution import Reading, resolve
+from tpuframe.tasks.text.allowed_texts import AllowedTexts
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
 from tpuframe.tasks.text.generation import max_new_tokens, mesh_for_commands, placed_for_commands
@@ -141,6 +142,7 @@ class TrainedTextModel(TrainedModel):
         n_best: int | None = None,
         *,
         with_ids: bool = False,
+        allowed: str | AllowedTexts | None = None,
         settings: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> FileJob:
@@ -162,8 +164,13 @@ class TrainedTextModel(TrainedModel):
             return model, dataclasses.replace(generator, **changes)
 
         limit = chosen.max_new_tokens or max_new_tokens(self.config)
+        if isinstance(allowed, str):
+            allowed = AllowedTexts.read(allowed, self.tokenizer)
+        if allowed:
+            allowed.outputs.fitted(chosen)  # Refuses a wrong setting before the model loads.
+            limit = allowed.outputs.longest
         return dataclasses.replace(self._jobs(), load=load).generate(
-            texts, file, limit, n_best, with_ids
+            texts, file, limit, n_best, with_ids, allowed
         )
 
     def score(self, file: str | InMemory, choices: Sequence[str] = ()) -> FileJob:
