@@ -68,12 +68,13 @@ def test_a_stop_token_is_no_part_of_the_output():
     assert out == "no\nyes\n"
 
 
-def test_a_blank_line_gets_a_result_from_a_model_that_adds_no_token_to_it():
+def test_a_blank_line_gets_a_result_from_a_model_that_adds_no_token_to_it(tmp_path):
     case = CASES / "t5gemma-blank-line"
     words = "--input", case / "blank.txt", "--json", "--max-new-tokens=4"
     assert len(tpuframe("generate", case / "model", *words, *QUICK)[0].splitlines()) == 3
-    out, _ = tpuframe("embed", case / "model", case / "blank.txt", *QUICK)
-    vectors = [json.loads(line)["embedding"] for line in out.splitlines()]
+    out = tmp_path / "vectors.jsonl"
+    tpuframe("embed", case / "model", case / "blank.txt", "--out", out, *QUICK)
+    vectors = [json.loads(line)["embedding"] for line in out.read_text().splitlines()]
     assert len(vectors) == 3 and all(isinstance(x, float) for row in vectors for x in row)
     framing = Framing(load_tokenizer(case / "model"), "", (8, 8))  # As training frames its inputs.
     framed = framing.frame("input", Ragged.from_lengths(np.array([7, 8]), [0, 2, 0]))

@@ -86,6 +86,17 @@ def test_a_prefix_that_every_source_has_is_the_models():
     assert (found.data["prefix"], found.prefixes) == ("", ("p: ", "q: "))
 
 
+def test_a_model_lists_its_several_prefixes_until_one_is_chosen(export, tmp_path):
+    folder = shutil.copytree(export, tmp_path / "mixed")
+    mixed = read_json(export / FORMAT_FILE) | {"prefixes": ["p: ", "q: "]}
+    (folder / FORMAT_FILE).write_text(json.dumps(mixed))
+    assert "several prefixes ('p: ', 'q: ')" in tpuframe("export", folder, tmp_path / "both")[1]
+    assert read_input_format(str(tmp_path / "both")).prefixes == ("p: ", "q: ")
+    tpuframe("export", folder, tmp_path / "one", "data.prefix=q: ")
+    chosen = read_input_format(str(tmp_path / "one"))
+    assert (chosen.data["prefix"], chosen.prefixes) == ("q: ", ())
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -82,7 +82,7 @@ def stored_names(config: T5Config) -> dict[str, Stored]:
                 names[f"{ours}.{norm}.scale"] = Stored(f"{theirs}.{index}.layer_norm.weight")
                 for our, their in matrices.items():
                     names[f"{ours}.{our}.kernel"] = Stored(f"{theirs}.{index}.{their}.weight", True)
-    if not config.tie_embeddings:
+    if config.num_decoder_layers and not config.tie_embeddings:
         names["lm_head"] = Stored(HEAD, True)
     if config.num_decoder_layers and config.separate_decoder_embedding:
         names["decoder_embedding.table"] = Stored(_DECODER_TABLE)

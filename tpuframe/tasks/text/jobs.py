@@ -71,7 +71,8 @@ class TextJobs:
             for found in generator.generate(model, self._inputs(pairs), limit, **options):
                 ids = found[0].ids if n_best else found
                 if len(ids) == limit and ids[-1] not in stop_ids(model):
-                    self._warnings[f"outputs stop at --max-new-tokens {limit}"] += 1
+                    option = "max_new_tokens" if isinstance(file, InMemory) else "--max-new-tokens"
+                    self._warnings[f"outputs stop at {option} {limit}"] += 1
                 row: dict[str, Any] = {"output": decode(ids)}
                 if n_best:
                     row["outputs"] = [decode(x.ids) for x in found]

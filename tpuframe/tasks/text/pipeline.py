@@ -38,7 +38,7 @@ def pipeline(
         raise UserError(f"overrides must be a list; write [{overrides!r}].")
     if (run := open_run(name)) and model_class(run.values) is not TrainedTextModel:
         raise UserError(f"{name} is a recommender, which reads no text; use `tpuframe predict`.")
-    steps = checkpoint if isinstance(checkpoint, int | str) else ",".join(map(str, checkpoint))
+    steps = ",".join(map(str, _as_list(checkpoint)))
     chosen = [] if steps == "latest" else [f"model.checkpoint={steps}"]
     trained = TrainedTextModel(name, [*overrides, *chosen])
     trained.load()

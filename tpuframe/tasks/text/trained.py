@@ -108,7 +108,9 @@ class TrainedTextModel(TrainedModel):
             # Without a TPU, float32 is faster, and gives the same answers as transformers.
             tpu = dataclasses.replace(config.tpu, mixed_precision=False)
             self.config = dataclasses.replace(self.config, tpu=tpu)
-        if self._format.prefixes and "prefix" not in (given.get("data") or {}):
+        if "prefix" in (given.get("data") or {}):  # The choice is made, for an export too.
+            self._format = dataclasses.replace(self._format, prefixes=())
+        if self._format.prefixes:
             prefixes = ", ".join(map(repr, self._format.prefixes))
             logger.warning("%s knows several prefixes (%s); set data.prefix to one", name, prefixes)
         self._values = values
