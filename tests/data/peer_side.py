@@ -28,7 +28,7 @@ def write_data_set(folder, recipe):
 
 
 def load_splits(cases):
-    """For each folder and subset, the texts of each split, or None if `datasets` refuses."""
+    """For each folder and subset, the texts of each split, or the error with which `datasets` refuses."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -42,8 +42,8 @@ def load_splits(cases):
             else:
                 loaded = datasets.load_dataset(str(folder), case["subset"])
             yield {str(split): sorted(part["text"]) for split, part in loaded.items()}
-        except (ValueError, FileNotFoundError):
-            yield None
+        except (ValueError, FileNotFoundError) as error:
+            yield repr(error)
 
 
 def write_tables(tables):

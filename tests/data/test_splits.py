@@ -54,11 +54,18 @@ def taken(folder, split, **settings):
     return " ".join(sorted(record["text"] for record in records))
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_the_card_decides(tmp_path, newline):
-    folder = write_folder(
-        tmp_path, "cleaned.jsonl gold.jsonl train.jsonl", CARD.replace("\n", newline)
-    )
+@pytest.mark.parametrize(
+    "card",
+    [
+        *(CARD.replace("\n", newline).encode() for newline in ("\n", "\r\n", "\r")),
+        *(f"{CARD}Café".encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        CARD.replace("configs", '"configs"').encode(),
+    ],
+    ids=["lf", "crlf", "cr", "marked", "utf-16", "cp1252", "quoted"],
+)
+def test_the_card_decides(tmp_path, card):
+    folder = write_folder(tmp_path, "cleaned.jsonl gold.jsonl train.jsonl")
+    (tmp_path / "README.md").write_bytes(card)
     assert (taken(folder, "train"), taken(folder, "eval")) == ("cleaned.jsonl", "gold.jsonl")
     assert list(read_texts([folder], DataConfig())) == ["cleaned.jsonl"]
 
@@ -108,6 +115,8 @@ def test_a_corpus_may_have_a_document_about_a_test(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("names", "card", "split", "message"),
     [
+        ("sst_test.csv imdb_test.csv", None, "train", "no train split; it holds test"),
+        ("sst_train.csv", None, "test", "no test split; it holds train"),
         ("data.csv test.csv", None, "train", "no train split; it holds test"),
         (f"test{SHARD}", None, "train", "no train split; it holds test"),
         (f"data/train_sft{SHARD} data/test_sft{SHARD}", None, "train", "test_sft, train_sft"),
@@ -182,6 +191,7 @@ def random_layout(rng, folder):
         names = [f"data/{x}-0000{n}-of-00002" for x in own_splits for n in range(2)]
         names += rng.sample(["train", "data/test"], rng.randrange(2))
     elif kind == "card":
+        default = "default" if "default" in subsets else rng.choice([None, None, *subsets])
         for name in subsets:
             stems = rng.sample(["cleaned", "gold", "test", "train", "b"], len(own_splits))
             stems = dict(zip(own_splits, stems, strict=True))
@@ -194,13 +204,15 @@ def random_layout(rng, folder):
                 config["data_files"] = rng.choice([f"{name}_*", [f"{name}_1{extension}"]])
             else:
                 names += [f"{name}/{stem}{n}" for stem in stems.values() for n in range(2)]
-                start = "" if form == 2 else f"{name}/"
+                # `datasets` looks for the first config's files without its `data_dir`.
+                has_data_dir = form == 2 and bool(configs)
+                start = "" if has_data_dir else f"{name}/"
                 paths = rng.choice([lambda x: f"{x}*", lambda x: [f"{x}0{extension}", f"{x}[1].*"]])
                 config["data_files"] = [
                     {"split": x, "path": paths(start + stems[x])} for x in stems
                 ]
-                config |= {"data_dir": name} if form == 2 else {}
-            configs.append(config | ({"default": True} if rng.random() < 0.2 else {}))
+                config |= {"data_dir": name} if has_data_dir else {}
+            configs.append(config | ({"default": True} if name == default else {}))
         subset = rng.choice([None, *subsets])
     else:
         texts = {x: {y: [f"{x}-{y}-{n}" for n in range(2)] for y in own_splits} for x in subsets}
@@ -224,8 +236,8 @@ def test_our_splits_are_those_of_datasets_or_we_refuse(tmp_path, seeds):
     cases = [random_layout(random.Random(seed), tmp_path / f"set{seed}") for seed in seeds]
     outcomes, reasons = collections.Counter(), []
     for case, theirs in zip(cases, ask_peers("load_splits", cases, tmp_path), strict=True):
+        asked = dict.fromkeys(WORDS) | ({} if isinstance(theirs, str) else theirs)
         # `eval` is the validation split, or else the test split.
-        asked = {"train": None, "validation": None, "test": None} | (theirs or {})
         asked["eval"] = asked["validation"] or asked["test"]
         for split, texts in asked.items():
             try:

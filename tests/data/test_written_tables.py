@@ -54,12 +54,13 @@ def assert_read_back(tables):
         try:
             records = list(read_records(table["path"], names))
         except DataError as error:
-            # Some TSV files have two readings, and some bytes tell no encoding.
-            config = DataConfig(quoted=True, encoding=table["options"]["encoding"])
+            # Some files have two readings, and some bytes tell no encoding.
+            sep, _, _, encoding, _ = table["options"].values()
+            config = DataConfig(quoted=True, encoding=encoding, delimiter=sep)
             records = list(read_records(table["path"], names, config))
             asked.append(str(error))
         assert [list(record.values()) for record in records] == table["rows"], table
-    assert [x for x in asked if "Say which with data.quoted" not in x and "encoding" not in x] == []
+    assert [x for x in asked if "Say which with data." not in x and "encoding" not in x] == []
     assert len(asked) <= len(tables) // 50
 
 
@@ -90,6 +91,16 @@ def test_a_delimiter_of_several_characters(tmp_path, delimiter):
         config = DataConfig(delimiter=delimiter)
         records = read_records(tmp_path / name, rows[0], config)
         assert [list(x.values()) for x in records] == [["a:b, c", "d|e"], [f"f{delimiter}g", ""]]
+
+
+def test_a_late_line_that_looks_like_a_header_drops_no_row_of_one_column(tmp_path):
+    texts = ["first", "input; or output", "yes; no"]
+    (tmp_path / "a.csv").write_text("\n".join(["input", *texts]))
+    with pytest.raises(DataError, match="line 1: .*header on line 3.*data.delimiter"):
+        list(read_records(tmp_path / "a.csv", ["input"]))
+    for delimiter, expected in ((",", texts), (";", ["yes"])):
+        records = read_records(tmp_path / "a.csv", ["input"], DataConfig(delimiter=delimiter))
+        assert [record["input"] for record in records] == expected
 
 
 def test_movielens_needs_only_the_names_of_its_columns(tmp_path):

@@ -67,6 +67,11 @@ def test_an_option_that_merging_does_not_apply_is_refused_by_name(tmp_path, opti
         open_pretrained(changed(tmp_path, **option))
 
 
+def test_an_alpha_that_is_no_number_is_refused(tmp_path):
+    with pytest.raises(UserError, match="has '8' as an alpha"):
+        open_pretrained(changed(tmp_path, lora_alpha="8"))
+
+
 def test_tying_that_peft_does_not_restore_is_refused(tmp_path):
     tensors = {"shared.weight": np.ones((384, 16), np.float32)}
     name = changed(tmp_path, tensors, modules_to_save=["shared"], ensure_weight_tying=True)

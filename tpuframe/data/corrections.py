@@ -1,4 +1,4 @@
-"""Finds the faults by which the release 047b8f5 read other records of some data than are read now.
+"""Finds the faults by which an earlier release read other records of some data than are read now.
 
 A run refuses to resume on changed data. If one of these faults explains the change, a run that
 was begun with that release goes on with the corrected records instead. Nothing here reads records

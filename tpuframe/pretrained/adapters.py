@@ -99,6 +99,9 @@ def _check_options(source: str, settings: Mapping[str, Any]) -> None:
     if refused:
         feature = f"{refused[0]}={settings.get(refused[0])}"
         raise UserError(f"{source} has {feature}, and only plain LoRA is read. {REMEDY}")
+    for alpha in (settings.get("lora_alpha", 8), *(settings.get("alpha_pattern") or {}).values()):
+        if not isinstance(alpha, int | float):
+            raise UserError(f"{source}/{CONFIG_FILE} has {alpha!r} as an alpha; write a number.")
 
 
 def adapter_settings(

@@ -1,6 +1,7 @@
 """The subsets and splits that a data set declares: in its card, or in `dataset_dict.json`."""
 
 import contextlib
+import io
 import json
 import posixpath
 import re
@@ -10,6 +11,7 @@ from typing import Any
 from fsspec.utils import glob_translate
 from ruamel import yaml
 
+from tpuframe.charsets import detect_charset
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.splits import WHOLE_FOLDER, Subset, subsets_by_name
 from tpuframe.errors import DataError
@@ -19,8 +21,8 @@ DATASET_DICT = "dataset_dict.json"
 #: The first of these files that has `configs` is the card.
 CARDS = (".huggingface.yaml", "README.md")
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
-_CONFIGS = re.compile(r"^configs[ \t]*:", re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
+_CONFIGS = re.compile(r"""\bconfigs["']?\s*:""")
 
 
 def declared_subsets(
@@ -46,7 +48,7 @@ def _configs_in(card: DataFile) -> list[dict[str, Any]]:
         text = front[1] if (front := _FRONT_MATTER.match(text)) else ""
     if not _CONFIGS.search(text):
         return []
-    configs = yaml.YAML(typ="safe").load(text)["configs"] or []
+    configs = yaml.YAML(typ="safe").load(text).get("configs") or []
     # Old cards list only names here, which say nothing about files.
     return [config for config in configs if not isinstance(config, str)]
 
@@ -86,7 +88,9 @@ def _matching(pattern: str, files: Mapping[str, DataFile], names: Sequence[str])
 
 def _text_of(file: DataFile) -> str:
     with file.open() as stream:
-        return stream.read().decode("utf-8-sig", "replace")
+        content = stream.read()
+    text = io.TextIOWrapper(io.BytesIO(content), detect_charset(content) or "utf-8", "replace")
+    return text.read().removeprefix("\ufeff")
 
 
 @contextlib.contextmanager

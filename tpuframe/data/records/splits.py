@@ -78,8 +78,10 @@ def subsets_by_name(folder: str, names: Sequence[str]) -> dict[str, Subset]:
         )
     splits = {split for place in places.values() for split in place.splits}
     are_alike = len(splits) == 1 and len(places) == len(names)
-    if are_alike and not any(map(_is_named_for_its_split, names)):
-        return {}  # A word that all names share, as in tweet_eval, says nothing.
+    is_in_prefix = bool(split_words(os.path.commonprefix(list(names))))  # noqa: RUF071
+    is_named = splits == {"train"} or any(map(_is_named_for_its_split, names))
+    if are_alike and is_in_prefix and not is_named:
+        return {}  # A word with which all names start, as in tweet_eval, holds nothing out.
     return _subsets_of(places)
 
 

@@ -118,6 +118,14 @@ def find_layout(file: DataFile, sample: list[str], fields: Fields, config: DataC
         if len(names) > 1 and (number == headers[0][0] or _has_rows(sample, number, delimiter))
     )
     number, delimiter, names = next(tables, headers[0])
+    # In a table of one column, no program quotes a delimiter other than its own.
+    first, own = headers[0][0], _DELIMITERS[file.format][0]
+    if not given and delimiter != own and not is_blank(sample[first : number - 1]):
+        raise DataError(
+            f"{file.path}, line {first}: this may be the header of one column, or a title above "
+            f"the header on line {number}. Say which with data.delimiter: {own!r} for one column, "
+            f"or {delimiter!r} for the table"
+        )
     if len(names) == 1 and not given:
         delimiter = "\t" if file.format == "tsv" else NO_CHARACTER
     as_written = _split(sample[number - 1], delimiter, skip_initial_space=False)
