@@ -28,7 +28,7 @@ def write_data_set(folder, recipe):
 
 
 def load_splits(cases):
-    """For each folder and subset, the texts of each split, or the error with which `datasets` refuses."""
+    """For each folder and subset, the texts of each split, or the error of `datasets`."""
     import datasets
 
     datasets.disable_progress_bars()

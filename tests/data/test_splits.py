@@ -295,6 +295,13 @@ def test_eval_inputs_that_are_trained_on_are_counted(tmp_path, monkeypatch, form
         )
 
 
+def test_eval_records_with_an_empty_field_are_counted(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "tpuframe")
+    path = write_lines(tmp_path / "a.csv", ["input,target,n", "a,b,1", "Total,,1"])
+    EvalBatches(DataConfig(eval=path, objective="seq2seq"), BYTES, batch_size=1)
+    assert "1 eval records have a field without text" in caplog.text
+
+
 def test_held_out_documents_that_are_trained_on_are_counted(tmp_path):
     train = write_lines(tmp_path / "a.txt", ["one two three " * 9, "four"])
     config = DataConfig(eval=write_lines(tmp_path / "b.txt", ["one two three " * 9, "five"]))

@@ -246,6 +246,8 @@ def _load(pipeline: Pipeline, config: DataConfig) -> _Loaded:
         raise DataError(f"there is no text in {source.name}")
     if is_holdout:
         logger.info("%s: holding out %s records", source.name, f"{corpus.totals['records']:,}")
+    if empty := corpus.totals["empty"]:
+        logger.info("%s: %s eval records have a field without text", source.name, f"{empty:,}")
     first = encoder.fields[0].name
     inputs = EvalInputs(fields[first], list(map(encoder.holdout_key, records)))
     return _Loaded(source, parts, _own_texts(source, records, parts), inputs)
