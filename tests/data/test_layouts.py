@@ -27,7 +27,7 @@ from tests.data.support import (
 from tests.data.test_shipped import tfrecord
 from tpuframe.data import DataConfig, EvalBatches, read_records
 from tpuframe.data.corpus import columnar, opening
-from tpuframe.data.pairs import input_of, read_pairs
+from tpuframe.data.pairs import read_pairs, text_pair
 from tpuframe.data.records import lines, objects
 from tpuframe.errors import ConfigError, DataError
 from tpuframe.run import load_config
@@ -110,7 +110,8 @@ def test_optional_fields(tmp_path, name):
 
 
 def test_a_bare_text_fills_the_one_field_that_is_needed():
-    assert input_of("x", DataConfig(objective="seq2seq", input_template="<{a}|{b?}>")) == "<x|>"
+    config = DataConfig(objective="seq2seq", input_template="<{a}|{b?}>")
+    assert text_pair("x", "", config).input == "<x|>"
 
 
 def test_chat_messages():

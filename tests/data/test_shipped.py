@@ -26,7 +26,7 @@ from tests.data.support import (
     write_pairs,
 )
 from tpuframe.data import DataConfig, EvalBatches, read_records
-from tpuframe.data.pairs import input_of, read_pairs
+from tpuframe.data.pairs import read_pairs, text_pair
 from tpuframe.data.records.tfrecord import _checksum
 from tpuframe.errors import ConfigError, DataError, RunError
 
@@ -254,7 +254,7 @@ def test_version_1_goes_on_skipping_lists_of_targets(tmp_path):
 def test_a_job_gets_every_line_and_every_column(tmp_path):
     config = DataConfig(objective="seq2seq", input_template="q: {question}")
     pairs = list(read_pairs(write_lines(tmp_path / "a.txt", ["a", "", " ", "b"]), config))
-    assert [pair.input for pair in pairs] == [input_of(x, config) for x in ("a", "", " ", "b")]
+    assert [x.input for x in pairs] == [text_pair(x, "", config).input for x in ("a", "", " ", "b")]
     assert (pairs[0].input, pairs[0].own) == ("q: a", {"input": "a"})
     (pair,) = read_pairs(write_lines(tmp_path / "a.csv", [",id,Question", "0,007,why"]), config)
     assert pair.own == {"column_1": "0", "id": "007", "Question": "why"}
