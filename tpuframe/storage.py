@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -74,6 +75,17 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         raise OSError(error.errno, error.strerror, str(target)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def copy_files(source: epath.Path, target: epath.Path) -> None:
+    """Copies a file, or a folder with all that it holds, within one disk or within `gs://`."""
+    if is_remote(source):
+        # One by one, since a recursive copy passes over the objects that it could not copy.
+        for name in cloud().find(str(source)):
+            cloud().cp_file(name, str(target / os.path.relpath(f"gs://{name}", source)))
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 
 from etils import epath
 
-from tpuframe.checkpoint.trackers import TrackerProcess
+from tpuframe.checkpoint.trackers import Outcome, TrackerProcess
 from tpuframe.checkpoint.write_errors import root_cause, write_failure
 from tpuframe.errors import UserError
 from tpuframe.storage import cloud, is_remote
@@ -103,13 +103,13 @@ class MetricsLog:
         self._start_upload()
         return self._uploading is None or self._uploading.result()
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome = "finished") -> None:
         self._append()
         with contextlib.suppress(OSError):  # Each event was flushed, or has been warned of.
             self._events.close()
         with self._uploader, contextlib.ExitStack() as waits:
             for tracker in self._trackers:
-                tracker.finish()
+                tracker.finish(outcome)
                 waits.callback(tracker.wait)
             if self._trackers:  # A pre-empted host may not outlive the wait.
                 self.flush()

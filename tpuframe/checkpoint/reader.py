@@ -4,7 +4,6 @@ import errno
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from tpuframe.checkpoint.write_errors import root_cause
 from tpuframe.errors import RunError, UserError
 from tpuframe.parallel import pod
 from tpuframe.parallel.sharding import spread
-from tpuframe.storage import cloud, is_remote, names_in
+from tpuframe.storage import cloud, copy_files, is_remote, names_in, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +57,17 @@ def manifest_of(run_dir: epath.Path, step: int) -> Manifest | None:
         return _read_manifest(run_dir / "checkpoints" / str(step))
     except _Corrupt:
         return None
+
+
+def checked_manifest(run_dir: epath.Path, step: int) -> Manifest:
+    """A checkpoint's manifest, once all of its files have been checked. It needs no device."""
+    folder = run_dir / "checkpoints" / str(step)
+    try:
+        manifest = _read_manifest(folder)
+        _check_share(folder, manifest["files"])
+    except _Corrupt as error:
+        raise UserError(f"checkpoint {folder} is corrupt: {error}. Choose another.") from None
+    return manifest
 
 
 def newest_manifest(run_dir: epath.Path) -> Manifest | None:
@@ -176,20 +186,26 @@ def _created_again(
 
 def set_aside(run_dir: epath.Path, step: int) -> None:
     """Moves a corrupt checkpoint out of the way, where nothing prunes it."""
-    source = run_dir / "checkpoints" / str(step)
     target, copy = run_dir / DAMAGED_FOLDER / str(step), 1
     while target.exists():
         target, copy = target.with_name(f"{step}.{copy}"), copy + 1
-    if is_remote(run_dir):
-        # One by one, since a recursive move passes over the objects that it could not copy.
-        for name in (names := cloud().find(str(source))):
-            cloud().cp_file(name, str(target / os.path.relpath(f"gs://{name}", source)))
-        for name in names:
-            cloud().rm_file(name)
-    else:
-        target.parent.mkdir(exist_ok=True)
-        source.rename(target)
+    move_checkpoint(run_dir, step, target)
     logger.warning("moved the corrupt checkpoint %d to %s", step, target)
+
+
+def move_checkpoint(run_dir: epath.Path, step: int, target: epath.Path) -> None:
+    """At every moment, the run has either all of the checkpoint or none of it."""
+    source = run_dir / "checkpoints" / str(step)
+    if is_remote(run_dir):
+        copy_files(source, target)
+        marker = source.with_name(f"{step}{UNFINISHED}")
+        write_atomically(marker, b"")
+        for name in cloud().find(str(source)):
+            cloud().rm_file(name)
+        marker.unlink(missing_ok=True)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
 
 
 def stored_shape(target: Any) -> tuple[int, ...]:
@@ -241,7 +257,10 @@ def _read_manifest(folder: epath.Path) -> Manifest:
 
 def _check_files(folder: epath.Path, files: Manifest) -> None:
     """Checks this host's share of the files, before Orbax, which trusts them, opens any."""
-    share = dict(sorted(files.items())[jax.process_index() :: jax.process_count()])
+    _check_share(folder, dict(sorted(files.items())[jax.process_index() :: jax.process_count()]))
+
+
+def _check_share(folder: epath.Path, share: Manifest) -> None:
     found = file_checksums(folder, share.__contains__)
     for name, (size, crc) in share.items():
         if name not in found:

@@ -12,7 +12,7 @@ from tpuframe.checkpoint import reader
 from tpuframe.checkpoint.claim import CLAIM_FILE, Lease, Lock, claim, is_claim
 from tpuframe.checkpoint.metrics_log import METRICS_FILE, MetricsLog
 from tpuframe.checkpoint.sharing import require_shared
-from tpuframe.checkpoint.trackers import TRACKERS_FOLDER
+from tpuframe.checkpoint.trackers import TRACKERS_FOLDER, Outcome
 from tpuframe.checkpoint.writer import FROZEN_FOLDER, CheckpointWriter, FrozenWeights
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.parallel import pod
@@ -105,6 +105,8 @@ class RunDirectory:
         """On the leader, what the folder held if it was no run."""
         self.config: Mapping[str, Any] = {}
         """What the trackers are told of the run."""
+        self.outcome: Outcome = "finished"
+        """What they are told when it is closed."""
         self.on_begin: Callable[[int], None] = lambda step: None
         """Lets the leader write more, before the step after `step`."""
         self._resources = contextlib.ExitStack()
@@ -140,7 +142,7 @@ class RunDirectory:
                 reader.set_aside(self.path, corrupt)
             self.on_begin(step)
             self._log = MetricsLog(self.path, step, trackers, self.config)
-            self._resources.callback(self._log.close)
+            self._resources.callback(self._close_log, self._log)
 
         if self._writer is None:
             pod.on_leader(tidy)
@@ -168,6 +170,10 @@ class RunDirectory:
     def close(self) -> None:
         """Waits for the last checkpoint, then gives the claim up."""
         self._resources.close()
+
+    def _close_log(self, log: MetricsLog) -> None:
+        """The writer is closed by now, so the fate of the last checkpoint is known."""
+        log.close(self.outcome if self.can_save else "failed")
 
     def _check(self) -> None:
         if self._writer:

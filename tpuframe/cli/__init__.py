@@ -21,6 +21,7 @@ class Command(NamedTuple):
 # One that reads its words in its own way also has `parse(parser, words)`.
 COMMANDS = {
     "train": Command("train a model; the same command resumes"),
+    "rollback": Command("take a run back to an earlier checkpoint", takes_overrides=False),
     "config": Command("check a config and print it resolved"),
     "plan": Command("compile for a TPU slice and estimate memory and speed"),
     "doctor": Command("check this machine or pod, and a config on it"),

@@ -76,6 +76,7 @@ def describe_step(
         config.train.microbatches,
         config.seed,
         config.mesh.rules,
+        spike_sigmas=config.train.spike_limit,
     )
     batch = jax.tree.map(
         lambda x: x.update(sharding=x.sharding or batch_sharding(mesh)), inputs.batch

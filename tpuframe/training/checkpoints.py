@@ -15,7 +15,9 @@ from flax import nnx
 from tpuframe.checkpoint import reader
 from tpuframe.checkpoint.fitting import MODEL_PREFIX, Wanted, restore_fitted, with_model_prefix
 from tpuframe.checkpoint.reader import Arrays, Manifest, Restored
+from tpuframe.checkpoint.rollback import advice_after_divergence
 from tpuframe.checkpoint.run_directory import RunDirectory, refuse_changes
+from tpuframe.checkpoint.trackers import Outcome
 from tpuframe.checkpoint.write_errors import root_cause
 from tpuframe.checkpoint.writer import FrozenWeights
 from tpuframe.parallel import pod
@@ -25,6 +27,7 @@ from tpuframe.training.config import TrainConfig
 from tpuframe.training.position import DataPosition
 from tpuframe.training.program import State, TrainProgram
 from tpuframe.training.retention import Retention
+from tpuframe.training.spikes import SPIKES
 from tpuframe.training.weights import named_leaves
 
 logger = logging.getLogger(__name__)
@@ -119,7 +122,11 @@ class Checkpoints:
             return None
         self._saved_step, self._corrupt_steps = restored.step, restored.corrupt_steps
         logger.info("resuming from the checkpoint of step %d in %s", restored.step, self.path)
-        leaves = [restored.arrays[name] for name in targets]
+        arrays = restored.arrays
+        for name in sorted(targets.keys() - arrays.keys()):  # `train.skip_spikes` is new here.
+            target = targets[name]
+            arrays[name] = jax.numpy.zeros(target.shape, target.dtype, device=target.sharding)
+        leaves = [arrays[name] for name in targets]
         return jax.tree.unflatten(jax.tree.structure(abstract_state), leaves), restored.manifest
 
     def begin(self, step: int) -> None:
@@ -182,6 +189,18 @@ class Checkpoints:
         else:
             logger.info("saved step %d in %s before stopping", step, self.path)
 
+    def set_outcome(self, outcome: Outcome) -> None:
+        """What the trackers will be told when the folder is closed."""
+        if self._directory:
+            self._directory.outcome = outcome
+
+    def advice_after_divergence(self) -> str:
+        """Names the checkpoint to go back to. Call it after `close`, on all hosts."""
+        if (path := self.path) is None:
+            return ""
+        advice = pod.on_each(lambda: advice_after_divergence(path) if pod.is_leader() else None)
+        return pod.gather(advice)[0]
+
     def close(self) -> None:
         """Waits for the last checkpoint, then gives the claim up."""
         directory, self._directory = self._directory, None
@@ -191,11 +210,16 @@ class Checkpoints:
     def _read(
         self, path: epath.Path, targets: reader.Targets, on_manifest: Callable[[Manifest], None]
     ) -> Restored | None:
-        wanted = Wanted(targets, with_model_prefix(self._program.layout.variables))
+        variables = with_model_prefix(self._program.layout.variables)
 
         def choose(manifest: Manifest) -> Wanted:
             refuse_changes(path, manifest["identity"], self._identity)
-            misfits = (wanted.left_over(manifest) + wanted.misfits(manifest))[:_MISFITS_SHOWN]
+            # `train.skip_spikes` may change on a resume, so either side may lack its history.
+            held = manifest["arrays"]
+            needed = {n: x for n, x in targets.items() if n in held or not _is_spike_history(n)}
+            wanted = Wanted(needed, variables)
+            left_over = [x for x in wanted.left_over(manifest) if not _is_spike_history(x.name)]
+            misfits = (left_over + wanted.misfits(manifest))[:_MISFITS_SHOWN]
             saved = {misfit.name: _shown(misfit.saved) for misfit in misfits}
             refuse_changes(path, saved, {misfit.name: _shown(misfit.wanted) for misfit in misfits})
             on_manifest(manifest)
@@ -211,6 +235,10 @@ class Checkpoints:
     def _is_time_to_save(self) -> bool:
         seconds = self._config.checkpoint_seconds
         return seconds is not None and time.monotonic() - self._saved_at >= seconds
+
+
+def _is_spike_history(name: str) -> bool:
+    return name.startswith(f"{SPIKES}.")
 
 
 def _shown(shape: tuple[int, ...] | None) -> str:

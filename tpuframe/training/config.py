@@ -37,6 +37,15 @@ class TrainConfig(Section):
     keep_every: PositiveInt | None = None
     """Save at each multiple of this step, and never prune those checkpoints."""
     trackers: tuple[Literal["wandb", "mlflow"], ...] = ()
+    skip_spikes: bool = False
+    """Leave out the update of a step whose gradient norm is far above the recent ones."""
+    spike_sigmas: PositiveFloat = 6.0
+    """How far above their mean, in standard deviations."""
+
+    @property
+    def spike_limit(self) -> float | None:
+        """`spike_sigmas`, or None if no step is to be skipped for its size."""
+        return self.spike_sigmas if self.skip_spikes else None
 
     @property
     def watched_metric(self) -> str | None:
@@ -51,6 +60,8 @@ class TrainConfig(Section):
     def problems(self) -> Iterator[Problem]:
         if self.keep_best_mode != "auto" and not self.watched_metric:
             yield "keep_best_mode", "has no metric to apply to; set train.keep_best too."
+        if self.spike_sigmas != TrainConfig.spike_sigmas and not self.skip_spikes:
+            yield "spike_sigmas", "has no effect; remove it, or set train.skip_spikes=true."
         span = self.profile_steps
         if span and (len(span) != 2 or span[0] > span[1]):
             yield "profile_steps", "expected the first and the last step, such as [10, 12]."

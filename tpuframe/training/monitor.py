@@ -27,7 +27,7 @@ class Monitor:
         peak = chip.flops_per_device * mesh.size if chip else None
         self._seconds_at_peak = flops_per_step / peak if flops_per_step and peak else None
         self._max_nonfinite_steps = max_nonfinite_steps
-        self._unchecked: list[tuple[int, Any]] = []
+        self._unchecked: list[tuple[int, Any, Any]] = []
         self._tokens: list[Any] = []
         self._started = self._window_started = 0.0
         self._starved = 0.0
@@ -35,12 +35,14 @@ class Monitor:
         self._is_finite = True
         self.has_diverged = False
 
-    def record(self, step: int, tokens: jax.Array, streak: jax.Array) -> None:
+    def record(
+        self, step: int, tokens: jax.Array, streak: jax.Array, is_spike: jax.Array | bool = False
+    ) -> None:
         """Notes a step without waiting for it. `streak` counts the non-finite steps in a row."""
         if not self._started:  # The clock starts once the first step has compiled.
             self._started = self._window_started = time.monotonic()
         self._tokens.append(tokens)
-        self._unchecked.append((step, streak))
+        self._unchecked.append((step, streak, is_spike))
 
     def waited_for_input(self, seconds: float) -> None:
         """Waiting costs nothing while the devices still have earlier steps to run."""
@@ -57,14 +59,17 @@ class Monitor:
     def check_finite(self) -> bool:
         """Waits for the device. Returns whether the last step was finite; raises after a streak."""
         unchecked, self._unchecked = jax.device_get(self._unchecked), []
-        bad = [(step, streak) for step, streak in unchecked if streak]
+        if spikes := ", ".join(str(step) for step, _, is_spike in unchecked if is_spike):
+            logger.warning("step %s: the gradient norm spiked, so the update was skipped", spikes)
+        bad = [(step, streak) for step, streak, _ in unchecked if streak]
         for step, streak in bad:
             if streak >= self._max_nonfinite_steps:
                 self.has_diverged = True
                 raise RunError(
                     f"steps {step - streak + 1} to {step} were all not finite (NaN or infinity), "
                     "so the run has stopped; no such value is in the weights or a checkpoint. "
-                    "Lower optimizer.learning_rate, set optimizer.clip_norm, or check the data."
+                    "Lower optimizer.learning_rate, set optimizer.clip_norm or train.skip_spikes, "
+                    "or check the data."
                 )
         if bad:
             steps = ", ".join(str(step) for step, _ in bad)

@@ -27,17 +27,18 @@ from tpuframe.training.gradients import (
     in_microbatches,
 )
 from tpuframe.training.optimizer import StackingOptimizer
+from tpuframe.training.spikes import SPIKES, detect_spike, empty_history
 from tpuframe.training.task import Loss, Task
 from tpuframe.training.update import averaged, choose, given_loss, guarded_update
 from tpuframe.training.weights import Arrays, ModelLayout, adopted
 
 State = dict[str, Any]
-"""`model` (arrays by name), `optimizer` (optax's state) and `counters`.
+"""`model` (arrays by name), `optimizer` (optax's state), `counters`, and perhaps `spikes`.
 
 Between steps, the weights of scanned layers are stacked; `TrainProgram.per_layer` undoes that.
 """
 
-# Steps taken, those among them that were not finite, and how many such have come in a row.
+# Steps taken, those among them that made no update, and how many in a row were not finite.
 _COUNTERS = ("step", "skipped", "streak")
 # What a model writes for itself. A filter such as `nnx.Not(...)` selects these without meaning to.
 _NEVER_TRAINED = (nnx.RngState, nnx.BatchStat, nnx.Cache, nnx.Intermediate)
@@ -56,9 +57,10 @@ class TrainProgram:
         microbatches: int = 1,
         seed: int = 0,
         axis_rules: AxisRules | None = None,
+        spike_sigmas: float | None = None,
     ) -> None:
         self.task, self.optimizer, self.mesh, self.tpu = task, optimizer, mesh, tpu
-        self._microbatches, self._seed = microbatches, seed
+        self._microbatches, self._seed, self._spike_sigmas = microbatches, seed, spike_sigmas
         # A sparse task has embedding tables, whose rows it reads and updates outside optax.
         self._is_sparse = hasattr(task, "apply_gradients")
         if self._is_sparse != hasattr(task, "lookup"):
@@ -154,7 +156,8 @@ class TrainProgram:
     def _initial_rest(self, weights: Arrays) -> State:
         """The "rest" is all of the state except the model."""
         counters = {name: jnp.zeros((), jnp.int32) for name in _COUNTERS}
-        return {"optimizer": self.optimizer.init(weights), "counters": counters}
+        spikes = {SPIKES: empty_history()} if self._spike_sigmas else {}
+        return {"optimizer": self.optimizer.init(weights), "counters": counters, **spikes}
 
     def _describe_state(self, shard_over_data: bool) -> State:
         """The state as sharded `ShapeDtypeStruct`s. It also traces `_rest`, for `initial_state`."""
@@ -275,29 +278,35 @@ class TrainProgram:
             weight = jnp.where(loss.weight == 0, 1, loss.weight)
             grad_norm = global_norm(gradients) / jnp.abs(weight)
             is_finite = jnp.isfinite(loss.total) & jnp.isfinite(grad_norm)
+            is_taken, spikes = is_finite, {}
+            if sigmas := self._spike_sigmas:
+                is_spike, spikes[SPIKES] = detect_spike(state[SPIKES], grad_norm, is_finite, sigmas)
+                is_taken &= ~is_spike
             dense, sparse = gradients
             old = {name: stored[name] for name in self._trained}
             update = given_loss(self._update, loss.total / weight)
             on_cpu = self._is_on_cpu
             may_overflow = not (on_cpu and getattr(self.optimizer, "is_bounded", False))
             model, optimizer, overflowed = guarded_update(
-                update, old, state["optimizer"], dense, weight, is_finite, on_cpu, may_overflow
+                update, old, state["optimizer"], dense, weight, is_taken, on_cpu, may_overflow
             )
-            model |= choose(is_finite, new_buffers, buffers)
+            model |= choose(is_taken, new_buffers, buffers)
         if self._is_sparse:
             task: Any = self.task
             module = self._merge(model)
             with jax.named_scope("embedding"):
-                task.apply_gradients(module, batch, averaged(sparse, weight), is_finite)
+                task.apply_gradients(module, batch, averaged(sparse, weight), is_taken)
             model = self._arrays(module)
 
         counters = {
             "step": counters["step"] + 1,
-            "skipped": counters["skipped"] + ~is_finite,
+            "skipped": counters["skipped"] + ~is_taken,
             "streak": jnp.where(is_finite & ~overflowed, 0, counters["streak"] + 1),
         }
         metrics: Arrays = {"loss": loss.total / weight}
         metrics |= {name: value / weight for name, value in loss.metrics.items()}
         metrics |= {"grad_norm": grad_norm, "tokens": loss.metrics.get("tokens", loss.weight)}
         metrics |= {"skipped": counters["skipped"], "streak": counters["streak"]}
-        return {"model": model, "optimizer": optimizer, "counters": counters}, metrics
+        if spikes:
+            metrics |= {"is_spike": is_spike, "spikes_skipped": spikes[SPIKES]["skipped"]}
+        return {"model": model, "optimizer": optimizer, "counters": counters, **spikes}, metrics

@@ -26,8 +26,8 @@ from jax.sharding import Mesh
 
 from tpuframe.checkpoint.reader import Manifest
 from tpuframe.checkpoint.run_directory import RunDirectory
-from tpuframe.checkpoint.trackers import require_trackers
-from tpuframe.errors import ConfigError, Preempted, UserError
+from tpuframe.checkpoint.trackers import Outcome, require_trackers
+from tpuframe.errors import ConfigError, Preempted, RunError, UserError
 from tpuframe.parallel.memory import MemoryConfig, memory_settings
 from tpuframe.parallel.mesh import create_mesh, with_standard_axes
 from tpuframe.parallel.sharding import AxisRules
@@ -82,9 +82,9 @@ class Trainer:
         _check(self._config, has_run_dir=run_dir is not None)
         self.mesh = create_mesh(tpu) if mesh is None else with_standard_axes(mesh)
         memory = memory_settings(tpu.memory_optimization, memory)
-        microbatches = self._config.microbatches
+        microbatches, spike_sigmas = self._config.microbatches, self._config.spike_limit
         self._program = TrainProgram(
-            task, optimizer, self.mesh, tpu, memory, microbatches, seed, axis_rules=axis_rules
+            task, optimizer, self.mesh, tpu, memory, microbatches, seed, axis_rules, spike_sigmas
         )
         identity = {"seed": seed, **(identity or {})}
         self._checkpoints = Checkpoints(run_dir, self._program, self._config, identity)
@@ -155,14 +155,15 @@ class Trainer:
             if self._prefetcher is None or self._prefetcher.source is not batches:
                 self._prefetcher = Prefetcher(batches, self.mesh, self._program.tpu.prefetch_depth)
             self._start(self._prefetcher)
+            checkpoints.set_outcome("failed")  # Until it ends in some other way.
             monitor = Monitor(self.mesh, self._flops_per_step, self._config.max_nonfinite_steps)
             try:
                 yield from self._loop(self._prefetcher, monitor, evaluation, stop)
-            except (Exception, GeneratorExit) as cause:
-                if not monitor.has_diverged:
-                    checkpoints.save_despite(cause, self._current_state(), self._progress)
+            except BaseException as cause:
+                self._end_early(cause, monitor)
                 raise
             self._save()
+            checkpoints.set_outcome("finished")
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """The loss and metrics over all of `batches`, each divided once by their total weight."""
@@ -192,7 +193,8 @@ class Trainer:
                 profiler.before_step(step)
                 metrics = self._take_step(batch, prefetcher)
                 profiler.after_step(step, metrics)
-                monitor.record(step, metrics.pop("tokens"), metrics.pop("streak"))
+                is_spike = metrics.pop("is_spike", False)
+                monitor.record(step, metrics.pop("tokens"), metrics.pop("streak"), is_spike)
                 self.stopwatch.stop_when_ready(metrics)
 
                 # Looks ahead, since the last step is always logged, evaluated and saved.
@@ -259,8 +261,25 @@ class Trainer:
     def _save(self) -> None:
         self._checkpoints.save(self._current_state(), self._progress)
 
+    def _end_early(self, cause: BaseException, monitor: Monitor) -> None:
+        """Saves the run if it is sound. If it has diverged, raises with advice instead."""
+        checkpoints = self._checkpoints
+        checkpoints.set_outcome(self._outcome_of(cause))
+        if monitor.has_diverged:
+            self.close()
+            raise RunError(f"{cause}\n{checkpoints.advice_after_divergence()}".strip()) from None
+        if isinstance(cause, Exception | GeneratorExit):
+            checkpoints.save_despite(cause, self._current_state(), self._progress)
+
+    def _outcome_of(self, cause: BaseException) -> Outcome:
+        if isinstance(cause, GeneratorExit):  # The caller has left its loop.
+            is_done = self._config.steps is None or self._progress.is_at_last_step(self._config)
+            return "finished" if is_done else "killed"
+        return "failed" if isinstance(cause, Exception) else "killed"
+
     def _stop_with_checkpoint(self) -> NoReturn:
         self._save()
+        self._checkpoints.set_outcome("killed")
         self.close()
         message = f"stopped at step {self.step} with a checkpoint in {self._checkpoints.path}"
         raise Preempted(f"{message}; run the same command to resume")

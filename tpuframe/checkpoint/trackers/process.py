@@ -19,7 +19,7 @@ from typing import Any
 from etils import epath
 
 from tpuframe.checkpoint.trackers.secrets import public_settings
-from tpuframe.checkpoint.trackers.writers import TrackedRun
+from tpuframe.checkpoint.trackers.writers import Outcome, TrackedRun
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.storage import is_remote, write_atomically
 
@@ -85,11 +85,12 @@ class TrackerProcess:
         self._relay = threading.Thread(target=self._converse, args=(orders,), daemon=True)
         self._relay.start()
 
-    def finish(self) -> None:
-        """Tells it that no more lines will come."""
+    def finish(self, outcome: Outcome) -> None:
+        """Tells it that no more lines will come, and how the run has ended."""
         self._deadline = time.monotonic() + (1 if self._name in _hung else CLOSING_SECONDS)
         if self._has_orders.wait(CLOSING_SECONDS) and self._process.stdin:
             with contextlib.suppress(OSError):
+                self._process.stdin.write(outcome.encode())
                 self._process.stdin.close()
 
     def wait(self) -> None:

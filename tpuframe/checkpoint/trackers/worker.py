@@ -1,21 +1,22 @@
 """A tracker's process: sends each line that metrics.jsonl gains, until its input is closed.
 
-It reads its orders as one line of JSON, and answers with a line for each thing to log.
+It reads its orders as one line of JSON, and answers with a line for each thing to log. The
+last of its input is the run's outcome, which a trainer that was killed never gets to write.
 """
 
 import contextlib
+import io
 import json
 import logging
 import os
 import pathlib
 import signal
-import sys
 import threading
 import time
 from typing import Any, BinaryIO
 
 from tpuframe.checkpoint.trackers.secrets import without_secrets
-from tpuframe.checkpoint.trackers.writers import WRITERS, TrackedRun, Writer
+from tpuframe.checkpoint.trackers.writers import WRITERS, Outcome, TrackedRun, Writer
 
 _POLL_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 60
@@ -32,8 +33,8 @@ class _Follower:
         self._parent = os.dup(1)
         os.dup2(2, 1)  # A client's own output is not meant for the parent.
 
-    def catch_up(self, finish: bool) -> bool:
-        """Sends what the tracker lacks, and says whether it took it."""
+    def catch_up(self, outcome: Outcome | None = None) -> bool:
+        """Sends what the tracker lacks, and says whether it took it. An `outcome` ends the run."""
         try:
             if self._writer is None:
                 self._writer = WRITERS[self._name](self._run)
@@ -44,12 +45,12 @@ class _Follower:
                 draft = self._state_file.with_suffix(".tmp")
                 draft.write_text(json.dumps({"id": self._run.id, "sent": self._sent}))
                 draft.replace(self._state_file)
-            if finish:
-                self._writer.close()
+            if outcome:
+                self._writer.close(outcome)
         except Exception as error:  # Each client has errors of its own.
-            if finish or not self._is_failing:
+            if outcome or not self._is_failing:
                 cause = without_secrets(f"{type(error).__name__}: {error}").partition("\n")[0]
-                then = "the next resume sends the rest" if finish else "training goes on"
+                then = "the next resume sends the rest" if outcome else "training goes on"
                 self._say(logging.WARNING, f"not taking metrics; {then}. {cause[:300]}")
             self._is_failing = True
             return False
@@ -68,11 +69,14 @@ class _Follower:
 
 
 def main() -> None:
-    orders, ended = json.loads(sys.stdin.readline()), threading.Event()
+    # Unbuffered, or this would take the outcome too, and the thread would hold a lock at exit.
+    trainer = io.FileIO(0, closefd=False)
+    orders, ended = json.loads(trainer.readline()), threading.Event()
+    outcome: Any = None
 
     def await_the_end() -> None:
-        while os.read(0, 1):
-            pass
+        nonlocal outcome
+        outcome = trainer.readall().decode() or "killed"
         ended.set()
         time.sleep(orders["closing_seconds"])  # The trainer may be dead, and unable to end us.
         os.killpg(os.getpid(), signal.SIGKILL)
@@ -81,9 +85,9 @@ def main() -> None:
     with open(orders["log_file"], "rb") as log:
         follower, pause = _Follower(orders, log), 0
         while not ended.wait(pause):
-            has_worked = follower.catch_up(finish=False)
+            has_worked = follower.catch_up()
             pause = _POLL_SECONDS if has_worked else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
-        follower.catch_up(finish=True)
+        follower.catch_up(outcome)
 
 
 if __name__ == "__main__":

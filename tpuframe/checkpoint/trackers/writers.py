@@ -6,12 +6,16 @@ import pathlib
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 Line = Mapping[str, Any]
 """A line of metrics.jsonl: `step`, and a number or null for each metric."""
 
+Outcome = Literal["finished", "failed", "killed"]
+"""A run that was stopped before its end is `killed`, whether or not it could save first."""
+
 _PROJECT = "tpuframe"
+_WANDB_EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}  # Its client's for Ctrl-C is 255.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Writer(Protocol):
 
     def write(self, lines: Sequence[Line]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, outcome: Outcome) -> None: ...
 
 
 class WandbWriter:
@@ -59,8 +63,8 @@ class WandbWriter:
         for line in lines:
             self._run.log({"step": line["step"], **_numbers(line)})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, outcome: Outcome) -> None:
+        self._run.finish(exit_code=_WANDB_EXIT_CODES[outcome])
 
 
 class MlflowWriter:
@@ -99,8 +103,8 @@ class MlflowWriter:
         ]
         self._client.log_batch(self._id, metrics)
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def close(self, outcome: Outcome) -> None:
+        self._client.set_terminated(self._id, outcome.upper())
 
     def _experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _PROJECT
