@@ -6,7 +6,9 @@ FROM --platform=linux/amd64 python:3.12-slim
 COPY pyproject.toml requirements.lock README.md LICENSE /src/
 COPY configs /src/configs
 COPY tpuframe /src/tpuframe
-RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[tpu]" \
+# Every extra that a config can ask for. For a smaller image, give --build-arg EXTRAS=tpu.
+ARG EXTRAS=tpu,wandb,mlflow,sparsecore
+RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[${EXTRAS}]" \
     && pip show --quiet libtpu
 
 WORKDIR /work

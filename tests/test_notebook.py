@@ -3,6 +3,8 @@
 import ast
 import json
 import pathlib
+import types
+from unittest import mock
 
 import nbclient
 import nbformat
@@ -11,6 +13,31 @@ import pytest
 from tpuframe.cli import main
 
 NOTEBOOK = pathlib.Path(__file__).parents[1] / "examples" / "finetune.ipynb"
+
+
+@pytest.mark.parametrize(
+    ("devices", "packages", "extras"),
+    [
+        ([], ["jax", "jax_cuda12_plugin", "jax-cuda12-pjrt"], ["cuda12"]),
+        ([], ["jax-cuda13-plugin"], ["cuda13"]),
+        (["/dev/accel0"], ["jax"], ["tpu"]),
+        ([], ["jax"], []),
+    ],
+)
+def test_the_accelerators_plugin_follows_the_new_jax(devices, packages, extras):
+    (cell,) = (x.source for x in nbformat.read(NOTEBOOK, 4).cells if "def run(" in x.source)
+    installed = [types.SimpleNamespace(name=name) for name in packages]
+    with (
+        mock.patch("glob.glob", return_value=devices),
+        mock.patch("importlib.metadata.distributions", return_value=installed),
+        mock.patch("importlib.metadata.version", return_value="9.9"),
+        mock.patch("importlib.util.find_spec", return_value=None),
+        mock.patch("subprocess.Popen") as pip,
+    ):
+        pip.return_value.__enter__.return_value.returncode = 0
+        exec(cell, {"SOURCE": "./tpuframe"})
+    asked = [call.args[0][-1] for call in pip.call_args_list]
+    assert asked == ["./tpuframe", *(f"jax[{extra}]==9.9" for extra in extras)]
 
 
 @pytest.mark.slow

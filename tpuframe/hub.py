@@ -1,8 +1,11 @@
 """The files of a model, in a folder or on the hub."""
 
+import contextlib
+import contextvars
 import json
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal, cast
 
 from etils import epath
 
@@ -12,6 +15,29 @@ from tpuframe.storage import names_in, to_path
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
 """OWNER/NAME, and perhaps @REVISION: a branch, a tag or a commit."""
 _CHOICES = "Give a run directory, a Hugging Face folder or a hub name such as google/flan-t5-small."
+_WEIGHT_FILES = (".safetensors", ".bin", ".msgpack")
+
+Fetching = Literal["all", "headers", "nothing"]
+# Every family and tokenizer reads through `ModelFiles`, so none of them has to pass this on.
+_fetching = contextvars.ContextVar[Fetching]("fetching", default="all")
+
+
+@contextlib.contextmanager
+def fetching(what: Fetching) -> Iterator[None]:
+    """Limits downloads, for a command that only checks or plans. Cached files are always used.
+
+    With `headers`, a file of weights is read in parts, so its header costs only its own bytes.
+    With `nothing`, a file that is not cached raises `RunError`.
+    """
+    token = _fetching.set(what)
+    try:
+        yield
+    finally:
+        _fetching.reset(token)
+
+
+def fetches_weights() -> bool:
+    return _fetching.get() == "all"
 
 
 class ModelFiles:
@@ -36,17 +62,20 @@ class ModelFiles:
         from huggingface_hub import constants, errors
 
         try:
+            if not fetches_weights():
+                cached = self._cached(file)
+                if cached is not None:  # The cache also knows of files that a model lacks.
+                    return epath.Path(cached) if isinstance(cached, str) else None
+                if _fetching.get() == "nothing":
+                    raise RunError(f"{self.name} has not been downloaded")
+                if file.endswith(_WEIGHT_FILES) and not constants.HF_HUB_OFFLINE:
+                    return self._in_parts(file)
             return epath.Path(
                 huggingface_hub.hf_hub_download(self._repository, file, revision=self._revision)
             )
         except errors.LocalEntryNotFoundError as error:
             # The client says this of every time-out, 429 and 5xx, and of a mirror's plain 404.
-            is_known_absent = (
-                huggingface_hub.try_to_load_from_cache(
-                    self._repository, file, revision=self._revision
-                )
-                is not None
-            )
+            is_known_absent = self._cached(file) is not None
             if is_known_absent or constants.HF_HUB_OFFLINE or _status(error.__cause__) == 404:
                 return None
             raise self._failure(file, error.__cause__ or error) from None
@@ -55,15 +84,42 @@ class ModelFiles:
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise self._failure(file, error) from None
 
+    def _cached(self, file: str) -> object:
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self._repository, file, revision=self._revision)
+
+    def _in_parts(self, file: str) -> epath.Path | None:
+        from huggingface_hub import hf_hub_url
+
+        from tpuframe.hub_ranges import HubFile
+
+        url = hf_hub_url(self._repository, file, revision=self._revision)
+        try:
+            return cast(epath.Path, HubFile(url))
+        except Exception as error:  # The HTTP client's errors differ between releases.
+            if _status(error) == 404:
+                return None
+            raise self._failure(file, error) from None
+
     def _failure(self, file: str, error: BaseException) -> Exception:
         """A refusal is the user's to mend. An outage may pass, so a restart should try again."""
-        from huggingface_hub.errors import HFValidationError
+        from huggingface_hub.errors import GatedRepoError, HFValidationError
 
+        if isinstance(error, GatedRepoError):
+            # The client's own text begins with a status and a request id.
+            said = str(error.server_message or error).strip().splitlines()[-1]
+            return UserError(
+                f"{self.name} is gated. The hub says: {said}\nAccept its licence at "
+                f"https://huggingface.co/{self._repository}, and set HF_TOKEN to a token of that "
+                "account. `tpuframe launch` sends it to the hosts only with --env HF_TOKEN."
+            )
         is_bad_name = isinstance(error, HFValidationError)
         start, status = f"there is no folder {self.name}, and the hub", _status(error)
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         if is_bad_name or (400 <= status < 500 and status not in (408, 429)):
-            return UserError(f"{start} answered: {reason}\n{_CHOICES}")
+            private = " A private model needs HF_TOKEN." if status in (401, 403) else ""
+            return UserError(f"{start} answered: {reason}\n{_CHOICES}{private}")
         return RunError(
             f"{start} cannot be reached for its {file} ({reason}). Try again, or set "
             "HF_HUB_OFFLINE=1 to use only what is cached."

@@ -1,13 +1,16 @@
 """Both trackers with their real clients: offline, on a local store, or against a local socket."""
 
-import contextlib
 import json
 import os
+import pathlib
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
 
+from tests.pods.processes import wait_until
 from tpuframe.checkpoint.metrics_log import MetricsLog, read_metrics
 from tpuframe.checkpoint.trackers import process, require_trackers
 from tpuframe.checkpoint.trackers.secrets import public_settings, without_secrets
@@ -41,11 +44,12 @@ def run_dir(tmp_path):
     return to_path(tmp_path / "run")
 
 
-def leg(run_dir, tracker, resumed_step, steps, rate=0.1):
+def leg(run_dir, tracker, resumed_step, steps, rate=0.1, outcome="finished"):
     config = {"optimizer": {"learning_rate": rate}, "task_args": {"api_key": SECRET}}
-    with contextlib.closing(MetricsLog(run_dir, resumed_step, [tracker], config)) as log:
-        for step in steps:
-            log.write(step, {"loss": step * rate, "recall@10": float("nan")})
+    log = MetricsLog(run_dir, resumed_step, [tracker], config)
+    for step in steps:
+        log.write(step, {"loss": step * rate, "recall@10": float("nan")})
+    log.close(outcome)
 
 
 def holds_secret(folder):
@@ -76,27 +80,33 @@ def test_mlflow_catches_up_after_an_outage_and_resumes_one_run(
     assert "recall_10" in run.data.metrics and not holds_secret(tmp_path)
 
 
-def wandb_history(file):
+def wandb_records(file):
     """A run's file is a 7-byte header, then records in LevelDB's log format."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     content, start = file.read_bytes(), 7
     while start < len(content):
         end = start + 7 + int.from_bytes(content[start + 4 : start + 6], "little")
-        if items := Record.FromString(content[start + 7 : end]).history.item:
-            yield {x.key or x.nested_key[0]: json.loads(x.value_json) for x in items}
+        yield Record.FromString(content[start + 7 : end])
         start = end
+
+
+def wandb_history(file):
+    for items in filter(None, (record.history.item for record in wandb_records(file))):
+        yield {x.key or x.nested_key[0]: json.loads(x.value_json) for x in items}
 
 
 @pytest.mark.slow
 def test_wandb_resumes_one_run(run_dir, tmp_path, caplog):
     pytest.importorskip("wandb")
-    leg(run_dir, "wandb", 0, [1, 2, 3])
+    leg(run_dir, "wandb", 0, [1, 2, 3], outcome="failed")
     leg(run_dir, "wandb", 2, [3, 4], rate=0.5)
     files = sorted(tmp_path.glob("run/trackers/wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
     sent = [(line["step"], line["loss"]) for file in files for line in wandb_history(file)]
     assert sent == [(1, 0.1), (2, 0.2), (3, 3 * 0.1), (3, 1.5), (4, 2)]
+    exits = [x.exit.exit_code for file in files for x in wandb_records(file) if x.HasField("exit")]
+    assert exits == [1, 0]
     assert b"optimizer.learning_rate" in files[0].read_bytes() and not holds_secret(tmp_path)
     assert [x.message for x in caplog.records if x.levelname == "WARNING"] == []
 
@@ -119,6 +129,27 @@ def test_a_tracker_that_hangs_is_left_behind(run_dir, monkeypatch, caplog):
             while waiting.recv(1 << 16):  # It ends once the process is gone.
                 pass
     assert "mlflow: no answer in time" in caplog.text and len(read_metrics(run_dir)) == 3000
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_shows_as_killed(run_dir):
+    mlflow = pytest.importorskip("mlflow")
+    program = f"""
+import os, signal
+from tpuframe.checkpoint.metrics_log import MetricsLog
+from tpuframe.storage import to_path
+log = MetricsLog(to_path({str(run_dir)!r}), 0, ["mlflow"])
+log.write(1, dict(loss=1.0))
+log._trackers[0]._has_orders.wait()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -9
+    store = pathlib.Path(run_dir, "trackers/mlruns")
+    wait_until(lambda: any(store.glob("*/*/metrics/loss")))
+    client = mlflow.MlflowClient(store.as_uri())
+    experiments = [client.get_experiment_by_name("tpuframe").experiment_id]
+    wait_until(lambda: client.search_runs(experiments)[0].info.end_time)
+    assert client.search_runs(experiments)[0].info.status == "KILLED"
 
 
 def test_a_missing_package_is_named(monkeypatch):

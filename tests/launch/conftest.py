@@ -10,7 +10,9 @@ import sysconfig
 import pytest
 
 from tpuframe import cli
-from tpuframe.launch import tpu_vm
+from tpuframe.cli import host_check
+from tpuframe.errors import UserError
+from tpuframe.launch import rehearsal, tpu_vm
 
 
 class Cloud:
@@ -54,6 +56,22 @@ def cloud(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     yield Cloud(folder)
     Cloud(folder).kill_workers()
+
+
+@pytest.fixture(autouse=True)
+def quick_check(monkeypatch):
+    """Checks in the unpacked bundle, but in this process. test_rehearsal.py starts a real one."""
+
+    def check(python, cwd, variables, orders, env):
+        try:
+            with contextlib.chdir(cwd):
+                host_check.check(orders)
+        except UserError as error:
+            raise UserError(f"{error}\n{rehearsal.NOTHING_STARTED}") from None
+
+    monkeypatch.setattr(rehearsal, "_make_venv", lambda *_: sys.executable)
+    monkeypatch.setattr(rehearsal, "_check", check)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # A config's modules add their folder.
 
 
 @pytest.fixture

@@ -5,13 +5,16 @@ commands run; the environment describes the pod, as the metadata service would.
 """
 
 import argparse
+import importlib.metadata
 import json
 import os
 import pathlib
+import re
 import shutil
 import socket
 import subprocess
 import sys
+import venv
 import zipfile
 
 CLOUD = pathlib.Path(os.environ["STAND_IN_CLOUD"])
@@ -91,7 +94,11 @@ def scp(args, worker):
 
 def ssh(args, worker):
     home = CLOUD / f"workers/{worker}"
-    environment = os.environ | {
+    inherited = dict(os.environ)
+    if os.environ.get("STAND_IN_FRESH"):
+        kept = ("PATH", "STAND_IN_", "STORAGE_EMULATOR_HOST", "GCE_METADATA_", "JAX_", "TPU_SKIP")
+        inherited = {name: value for name, value in inherited.items() if name.startswith(kept)}
+    environment = inherited | {
         "HOME": str(home),
         "TPUFRAME_COORDINATOR": (CLOUD / "coordinator").read_text(),
         "TPUFRAME_NUM_PROCESSES": str(WORKERS),
@@ -105,20 +112,27 @@ def ssh(args, worker):
 
 
 def uv(verb, *words):
-    """Unpacks the shipped wheel, and borrows its dependencies from the tests' interpreter."""
+    """Unpacks the shipped wheel, and borrows the listed packages, and no others, from the tests."""
     if verb == "venv":
-        pathlib.Path(words[-1], "bin").mkdir(parents=True, exist_ok=True)
+        venv.create(words[-1], symlinks=True)
         return
-    wheel = pathlib.Path(words[-1]).read_text().splitlines()[0].removesuffix("[tpu]")
-    zipfile.ZipFile(wheel).extractall("venv/lib")
+    wheel, *pins = pathlib.Path(words[-1]).read_text().splitlines()
     script = pathlib.Path("venv/bin/tpuframe")
     script.write_text(
         os.environ.get("STAND_IN_TRAINER")
-        or f"#!{sys.executable} -S\nimport sys\n"
-        f"sys.path += {[os.path.abspath('venv/lib'), os.environ['STAND_IN_PACKAGES']]}\n"
-        "from tpuframe.cli import main\nsys.exit(main())\n"
+        or f'#!/bin/sh\nexec {os.path.abspath("venv/bin/python")} -P -m tpuframe "$@"\n'
     )
     script.chmod(0o755)
+    if "STAND_IN_TRAINER" in os.environ:
+        return
+    (site,) = pathlib.Path("venv").glob("lib/*/site-packages")
+    zipfile.ZipFile(wheel.partition("[")[0]).extractall(site)
+    source = pathlib.Path(os.environ["STAND_IN_PACKAGES"])
+    for name in (re.match(r"[\w.-]+", pin)[0] for pin in pins):
+        for package in importlib.metadata.distributions(name=name, path=[str(source)]):
+            for top in set(re.findall(r"^\w[^/,]*", package.read_text("RECORD"), re.MULTILINE)):
+                if not (site / top).is_symlink():
+                    (site / top).symlink_to(source / top)
 
 
 def kubectl(verb, *words):

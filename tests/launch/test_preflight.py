@@ -117,4 +117,7 @@ def test_what_only_the_hosts_have_is_no_reason_to_refuse(launch, no_storage):
     assert "must be on the hosts" in launch(*PAIRS, *VM, "data.train=/mnt/a.jsonl", "--dry-run").err
     pathlib.Path("needs_more.py").write_text("import only_on_the_hosts")
     pathlib.Path("own.yaml").write_text("task: needs_more:job")
-    assert "No module named 'only_on_the_hosts'" in launch("own.yaml", *VM, "--dry-run").err
+    words = "own.yaml", *VM, "--dry-run"
+    assert "Add --requirement" in launch(*words, status=2).err
+    messages = launch(*words, "--requirement=only-on-the-hosts").err
+    assert "No module named 'only_on_the_hosts'" in messages and "left unchecked" in messages

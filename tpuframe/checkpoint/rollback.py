@@ -30,7 +30,7 @@ ROLLED_BACK_FOLDER = "rolled_back"
 # With these beside them, the later checkpoints are a run directory of their own.
 _COPIED = (
     *(MARKER_FILE, CONFIG_FILE, HISTORY_FOLDER, METRICS_FILE),
-    *(FROZEN_FOLDER, "tokenizer", "samples"),
+    *(FROZEN_FOLDER, "tokenizer", "catalogue", "samples"),
 )
 _SMOOTHED_LINES = 5
 

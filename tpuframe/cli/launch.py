@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_FILE_JOBS = ("generate", "score", "embed", "predict")
-_OTHER_COMMANDS = ("doctor", *_FILE_JOBS)
+FILE_JOBS = ("generate", "score", "embed", "predict")
+_OTHER_COMMANDS = ("doctor", *FILE_JOBS)
 _LOCAL, _TPU_VM, _GKE = ("local",), ("tpu-vm",), ("gke",)
 _CLOUD = _TPU_VM + _GKE
 _VARIABLE = re.compile(r"([A-Z][A-Z0-9_]+)=")
@@ -105,7 +105,7 @@ def parse(
         return parser.parse_known_intermixed_args(joined)
     command, *rest = joined
     parser.set_defaults(command=command)
-    if command not in _FILE_JOBS:
+    if command not in FILE_JOBS:
         return parser.parse_known_intermixed_args(rest)
     own = argparse.ArgumentParser(prog=f"{parser.prog} {command}", allow_abbrev=False)
     own.epilog = f"The other arguments are those of `tpuframe {command}`."
@@ -124,7 +124,7 @@ def _refuse_stray_secrets(parser: argparse.ArgumentParser, words: list[str]) -> 
         if stray and SECRET_NAME.search(stray[1]) and before not in _TAKE_PAIRS:
             parser.error(f"{stray[1]} is no config key; give each variable an --env of its own")
         name = before if earlier == "--env" else before.partition("--env=")[2]
-        is_model = words[0] in _FILE_JOBS and "/" in word  # It may be on the hub.
+        is_model = words[0] in FILE_JOBS and "/" in word  # It may be on the hub.
         is_config = word.removesuffix(".yaml") in bundled_configs()
         if name and "=" not in name and not is_model and not is_config:
             parser.error("the word after `--env KEY` is no config or file; write --env KEY=VALUE")
@@ -135,23 +135,20 @@ def run(args: argparse.Namespace) -> None:
 
     from tpuframe.doctor.preflight import Preflight
     from tpuframe.launch import gke, local, tpu_vm
+    from tpuframe.launch.rehearsal import NOTHING_STARTED
     from tpuframe.launch.request import FileJobRequest, Request, RunRequest
     from tpuframe.launch.tools import Tools
 
     given["env"] = env = Environment.parse(given.get("env", ()))
     simulated = ["tpu.simulate=true"] if args.on in _LOCAL else []
     request: Request
-    if args.command in _FILE_JOBS:
+    if args.command in FILE_JOBS:
         parsed = vars(args.job) | {"overrides": [*args.job.overrides, *simulated]}
         request = FileJobRequest.load(args.command, [*args.words, *simulated], parsed)
     else:
         request = RunRequest.load(args.command, args.config, [*args.overrides, *simulated])
 
-    def check_job(out: str | None) -> None:
-        job = argparse.Namespace(**vars(args.job) | {"out": out})
-        importlib.import_module(f"{cli.__name__}.{args.command}").check(job)
-
-    def check(files: "LocalFiles") -> None:
+    def check(files: "LocalFiles", as_the_hosts: Callable[[], None]) -> None:
         if given.get("spot") and request.config and not request.config.train.checkpoint_seconds:
             logger.warning(
                 "spot capacity ends too abruptly for a save; set train.checkpoint_seconds"
@@ -159,13 +156,21 @@ def run(args: argparse.Namespace) -> None:
         if args.no_check:
             for key, message in files.missing:
                 logger.warning("%s: %s", key, message)
-            return
-        with env.for_the_hub():
-            processes = args.processes or local.DEFAULT_PROCESSES
-            Preflight(request, args.on, args.dry_run, check_job, processes)(files)
+        else:
+            as_the_hosts()
+
+    def check_here(files: "LocalFiles") -> None:
+        """A local pod's workers have all that this process has."""
+        check_job = job_check(args.command, getattr(args, "job", args))
+        processes = args.processes or local.DEFAULT_PROCESSES
+        try:
+            with env.for_the_hub():
+                Preflight(request, args.on, args.dry_run, check_job, processes=processes)(files)
+        except UserError as error:
+            raise UserError(f"{error}\n{NOTHING_STARTED}") from None
 
     if args.on in _LOCAL:
-        local.launch(request, args.dry_run, check, **given)
+        local.launch(request, args.dry_run, lambda x: check(x, lambda: check_here(x)), **given)
         return
     launched = (
         gke.GkeRun(request, gke.Options(**given), Tools(args.dry_run))
@@ -176,6 +181,16 @@ def run(args: argparse.Namespace) -> None:
         getattr(launched, args.action)()
     else:
         launched.start(check)
+
+
+def job_check(command: str, args: argparse.Namespace) -> Callable[[str | None], None]:
+    """How a job over files checks itself, given its output if that may be read."""
+
+    def check(out: str | None) -> None:
+        job = argparse.Namespace(**vars(args) | {"out": out})
+        importlib.import_module(f"{cli.__name__}.{command}").check(job)
+
+    return check
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:

@@ -42,11 +42,19 @@ def _price(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tpuframe import hub
+
+    with hub.fetching("headers"):
+        _plan(args)
+
+
+def _plan(args: argparse.Namespace) -> None:
     from tpuframe.parallel import pod
     from tpuframe.plan import generation
     from tpuframe.plan.dump import prepare_folder, write_dump
     from tpuframe.plan.text import as_text
     from tpuframe.plan.workflow import load_for_planning, plan_run
+    from tpuframe.run.foresight import warn_of_refusals
 
     if args.generate and (args.fit or args.measure):
         raise UserError("--fit and --measure are for the train step; drop them or --generate.")
@@ -63,3 +71,6 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(summary) if args.json else as_text(plan, summary), flush=True)
         if folder:
             write_dump(folder, plan, summary)
+        # A plan of a preset needs no network. One of a pretrained model has used it already.
+        has_model = any(named.is_model and named.value for named in config.named_paths())
+        warn_of_refusals(config, "headers" if has_model else "nothing")

@@ -46,15 +46,17 @@ def check_weights(name: str) -> None:
         raise refusal(files, f"it has no weights in a {' or '.join(_WEIGHTS)} file.")
 
 
-def check_model(config: RunConfig) -> RunConfig:
-    """The config with the shape of its model written out."""
+def check_model(config: RunConfig, hidden: Collection[str] = ()) -> RunConfig:
+    """The config with the shape of its model written out. The `hidden` keys are not read."""
     read = resolve(config, Reading.MODEL)
     for named in config.named_paths():
-        if named.key == PRETRAINED and named.value and not _has_checkpoint(config):
+        if not (named.is_model and named.value) or named.key in hidden:
+            continue
+        if named.key != PRETRAINED or not _has_checkpoint(config):
             try:
                 check_weights(named.value)
             except UserError as error:
-                raise ConfigError([(PRETRAINED, str(error))]) from None
+                raise ConfigError([(named.key, str(error))]) from None
     return read
 
 

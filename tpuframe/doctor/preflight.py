@@ -8,12 +8,14 @@ import logging
 import os
 import pathlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
+from tpuframe import hub
 from tpuframe.checkpoint.run_directory import refuse_foreign
+from tpuframe.checkpoint.trackers import require_trackers
 from tpuframe.config.imports import import_named
 from tpuframe.config.sources import merge, parse_overrides
 from tpuframe.data.records.builtin import BUILTIN
@@ -34,6 +36,10 @@ Hidden = dict[str, dict[str, str]]
 """For each key, the paths that are not to be read here, each with the reason."""
 
 _COMPRESSED = (".gz", ".zst", ".xz", ".bz2")
+_TRACKER_LOGINS = {
+    "wandb": ("WANDB_API_KEY", "they cannot log in"),
+    "mlflow": ("MLFLOW_TRACKING_URI", "its store will be on their disk"),
+}
 
 
 @dataclasses.dataclass
@@ -43,7 +49,9 @@ class Preflight:
     dry_run: bool
     check_job: Callable[[str | None], None]
     """A job over files checks itself, given its output if that may be read."""
-    processes: int
+    absent_packages: Sequence[str] = ()
+    """What TPU VMs will install and this machine lacks."""
+    processes: int = 1
     """The devices of a local pod that names no slice."""
     _checked: list[str] = dataclasses.field(default_factory=lambda: ["the keys"])
     _unchecked: list[str] = dataclasses.field(default_factory=list)
@@ -52,14 +60,12 @@ class Preflight:
 
     def __call__(self, local: LocalFiles) -> None:
         jax.config.update("jax_platforms", "cpu")  # This machine's TPU may be in use.
-        try:
+        with hub.fetching("headers"):
             self._refuse_missing(local)
             if isinstance(self.request, FileJobRequest):
                 self._check_file_job(self.request)
             elif self.request.config is not None:
                 self._check_run(self.request.config)
-        except UserError as error:
-            raise UserError(f"{error}\nNothing was started. --no-check skips this check.") from None
         logger.info("checked: %s", "; ".join(self._checked))
         for what in self._unchecked:
             logger.info("left unchecked: %s", what)
@@ -87,6 +93,10 @@ class Preflight:
         if absent := [module for key, module in modules.items() if key in self._missing]:
             self._unchecked.append(f"the model, data and fit, since {absent[0]} is not here")
             return
+        self._check_trackers(config)
+        for key, module in config.named_modules():
+            with self._checking(f"that {module} can be imported"):
+                import_named(key, f"{module}:__name__")
         with tempfile.TemporaryDirectory() as nowhere:
             config = self._with_visible_run_dir(config, nowhere)
             if "task" in modules:  # A factory may do anything, and expect a worker.
@@ -95,6 +105,24 @@ class Preflight:
                 self._unchecked.append("the model, data and fit, which your factory decides")
             else:
                 self._check_sources(config, os.path.join(nowhere, "hidden"))
+
+    def _check_trackers(self, config: RunConfig) -> None:
+        trackers = config.train.trackers
+        if trackers and (self.target == "gke" or self.absent_packages):
+            self._unchecked.append("the trackers' packages, which only the hosts may have")
+        elif trackers:
+            try:
+                require_trackers(trackers)
+            except ConfigError as error:
+                hint = "\nOn TPU VMs, --requirement installs it." if self.target != "local" else ""
+                raise UserError(f"{error}{hint}") from None
+        for name in trackers if self.target != "local" else ():
+            variable, loss = _TRACKER_LOGINS[name]
+            is_offline = name == "wandb" and os.environ.get("WANDB_MODE", "online") != "online"
+            if not (os.environ.get(variable) or is_offline):
+                logger.warning(
+                    "%s: the hosts have no %s, so %s; add --env %s", name, variable, loss, variable
+                )
 
     def _with_visible_run_dir(self, config: RunConfig, nowhere: str) -> RunConfig:
         is_ours = is_remote(config.run_dir) or self.target == "local"
@@ -117,7 +145,7 @@ class Preflight:
         read, has_opened = None, False
         if not hidden.get(config_checks.PRETRAINED):
             with self._checking("the model"):
-                read = config_checks.check_model(config)
+                read = config_checks.check_model(config, [key for key in hidden if hidden[key]])
         if read is None:
             self._unchecked.append("the fit and the tokenizer, which need the model")
         else:
@@ -172,10 +200,29 @@ class Preflight:
         try:
             yield
             self._checked.append(what)
-        except UserError:
-            raise
         except Exception as error:
+            lacks_package = isinstance(error.__cause__, ModuleNotFoundError)
+            hosts_may_have_it = self.target == "gke" or self.absent_packages
+            if isinstance(error, UserError) and not (lacks_package and hosts_may_have_it):
+                raise
+            refuse_what_hosts_lack(error, self.target, self.absent_packages)
             self._unchecked.append(f"{what}, since {str(error) or type(error).__name__}")
+
+
+def refuse_what_hosts_lack(error: Exception, target: str, absent_packages: Sequence[str]) -> None:
+    """Raises if this error, met in the unpacked bundle, would be met on TPU VMs too."""
+    if target != "tpu-vm":
+        return
+    if isinstance(error, ImportError) and not absent_packages:
+        raise UserError(
+            f"the hosts would fail with {type(error).__name__}: {error}. Add --requirement for a "
+            "package, or --include for a module of your own."
+        )
+    if isinstance(error, FileNotFoundError) and isinstance(error.filename, str | os.PathLike):
+        file = os.fspath(error.filename)
+        # A file outside the bundle may be on the hosts' own disk.
+        if "://" not in file and pathlib.Path(file).absolute().is_relative_to(os.getcwd()):
+            raise UserError(f"the hosts would not find {file}; send it with --include.")
 
 
 @contextlib.contextmanager

@@ -12,12 +12,10 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-
 from tpuframe.config import Section, yaml_text
 from tpuframe.config.sources import bundled_configs
 from tpuframe.errors import UserError
+from tpuframe.launch import packages
 from tpuframe.launch.environment import exports
 from tpuframe.launch.local_files import FAMILIES
 from tpuframe.run import RunConfig
@@ -30,7 +28,8 @@ CONFIG = "config.yaml"
 REQUIREMENTS = "requirements.txt"
 SECRETS = "secrets.sh"
 
-_WORKER = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+# Hidden files may hold secrets, so only these travel unasked. They describe a T5X array.
+_ZARR_FILES = (".zarray", ".zattrs", ".zgroup", ".zmetadata")
 
 
 def config_text(config: RunConfig) -> str:
@@ -68,14 +67,19 @@ def write_bundle(
     requirements: Sequence[str],
     secrets: Mapping[str, str] | None = None,
     families: Mapping[str, str] | None = None,
+    extras: Sequence[str] = (),
+    rewritten: Mapping[str, bytes] | None = None,
 ) -> None:
+    """`extras` are tpuframe's. `rewritten` holds other contents for some of the files."""
     wheel_name, wheel = build_wheel()
-    wanted = [f"./{wheel_name}[tpu]", *installed_versions(["tpuframe[tpu]"]), *requirements]
+    chosen = f"[{','.join(dict.fromkeys(['tpu', *extras]))}]"
+    wanted = [f"./{wheel_name}{chosen}", *packages.pinned(f"tpuframe{chosen}", requirements)]
     generated = {
         wheel_name: wheel,
         REQUIREMENTS: "".join(f"{line}\n" for line in wanted).encode(),
         SECRETS: os.fsencode("".join(f"{line}\n" for line in exports(secrets or {}))),
     }
+    generated |= {f"{WORK}/{name}": content for name, content in (rewritten or {}).items()}
     if config is not None:
         generated[CONFIG] = config_text(config).encode()
     if families:
@@ -90,7 +94,8 @@ def write_bundle(
             entry.size, entry.mode = len(content), 0o600
             archive.addfile(entry, io.BytesIO(content))
         for name, file in shipped_files(files).items():
-            archive.add(file, f"{WORK}/{name}")
+            if f"{WORK}/{name}" not in generated:
+                archive.add(file, f"{WORK}/{name}")
 
 
 def build_wheel() -> tuple[str, bytes]:
@@ -115,39 +120,14 @@ def build_wheel() -> tuple[str, bytes]:
     return f"{stem}-py3-none-any.whl", wheel.getvalue()
 
 
-def installed_versions(roots: Sequence[str]) -> list[str]:
-    """Pins all that `roots` need on a worker, to any depth, to the versions installed here.
-
-    A slice made next month then runs the same libraries. What is absent here, such as libtpu on a
-    Mac, is left to the bounds of whatever needs it.
-    """
-    pins: dict[str, str] = {}
-    seen: set[tuple[str, str]] = set()
-    pending = [Requirement(root) for root in roots]
-    while pending:
-        wanted = pending.pop()
-        name = canonicalize_name(wanted.name)
-        try:
-            found = importlib.metadata.distribution(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-        pins[name] = found.version.partition("+")[0]
-        for extra in ("", *wanted.extras):
-            if (name, extra) not in seen:
-                seen.add((name, extra))
-                needs = map(Requirement, found.requires or ())
-                worker = _WORKER | {"extra": extra}
-                pending += [r for r in needs if r.marker is None or r.marker.evaluate(worker)]
-    return [f"{name}=={version}" for name, version in sorted(pins.items()) if name != "tpuframe"]
-
-
 def _walk(place: str, path: pathlib.Path) -> Iterator[tuple[str, pathlib.Path]]:
     """The file at `path`, or the files under it that are neither hidden nor Python's caches."""
     if path.is_file():
         yield place, path
     for folder, folders, names in os.walk(path, followlinks=True):
         folders[:] = sorted(n for n in folders if n != "__pycache__" and not n.startswith("."))
-        for file in (pathlib.Path(folder, n) for n in sorted(names) if not n.startswith(".")):
+        visible = [n for n in sorted(names) if not n.startswith(".") or n in _ZARR_FILES]
+        for file in (pathlib.Path(folder, name) for name in visible):
             yield os.path.normpath(f"{place}/{file.relative_to(path)}"), file
 
 

@@ -7,15 +7,16 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tpuframe.config import yaml_text
 from tpuframe.errors import ConfigError, UserError
+from tpuframe.launch import rehearsal
 from tpuframe.launch.bundle import config_text
 from tpuframe.launch.environment import Environment
 from tpuframe.launch.local_files import LocalFiles
-from tpuframe.launch.request import Request
+from tpuframe.launch.request import Check, Request
 from tpuframe.launch.tools import ToolError, Tools
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import CHIPS_PER_POD_HOST, format_topology
@@ -88,7 +89,7 @@ class GkeRun:
                 "https:// and no spaces."
             )
 
-    def start(self, check: Callable[[LocalFiles], None]) -> None:
+    def start(self, check: Check) -> None:
         options = self._options
         options.env.require_all()
         self._request.require_bucket("a pod's disk does not outlive it")
@@ -97,7 +98,9 @@ class GkeRun:
         if not options.image:
             logger.info("IMAGE is a placeholder; give --image")
         text, local = yaml_text.dump(self._manifest()), self._request.local_files()
-        check(local)
+        words = [self._request.command, *self._request.words]
+        orders = rehearsal.Orders(words, "gke", self._tools.dry_run)
+        check(local, lambda: rehearsal.rehearse_image(orders, options.env))
         self._advise(local)
         if self._tools.dry_run:
             print(text, end="")

@@ -1,5 +1,7 @@
 """Finds the files of this machine that a config depends on, and where workers will have them."""
 
+import ast
+import contextlib
 import dataclasses
 import glob
 import importlib.machinery
@@ -14,10 +16,13 @@ from typing import Any
 
 from tpuframe.data.records.indexed import GRAIN
 from tpuframe.errors import UserError
+from tpuframe.hub import ModelFiles
+from tpuframe.pretrained import adapters
 from tpuframe.tasks.config import NamedPath, RunConfig
 
 FAMILIES = "tpuframe.families"
-_OUTSIDE = "outside"  # Holds what lies outside the current folder, under its absolute path.
+OUTSIDE = "outside"  # Holds what lies outside the current folder, under its absolute path.
+_INSTALLED = ("site-packages", "dist-packages")
 
 
 @dataclasses.dataclass
@@ -28,6 +33,8 @@ class LocalFiles:
     """They point the config at the files that move."""
     moved: dict[str, str] = dataclasses.field(default_factory=dict)
     """What a worker calls each of those."""
+    rewritten: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    """New contents for the files that name another file which moves."""
     requirements: list[str] = dataclasses.field(default_factory=list)
     families: dict[str, str] = dataclasses.field(default_factory=dict)
     """The entry points of the families that travel as files, and so are not installed."""
@@ -85,12 +92,25 @@ def _relocate(named: NamedPath, value: Any, found: LocalFiles) -> Any:
     elif value.startswith(GRAIN):
         _add_module(named.key, value.removeprefix(GRAIN).partition(":")[0], found)
     elif _add_matches(value, found):
+        if named.is_model and os.path.isdir(os.path.expanduser(value)):
+            _add_adapters_base(value, found)
         if _place(value) != os.path.normpath(value):
             return found.moved.setdefault(value, _place(value))
     elif named.is_data and not value.startswith(("/", "~")):  # Those may be a worker's disk.
         message = f"no file here matches {value}; give one, or a gs:// path."
         found.missing.append((named.key, message))
     return value
+
+
+def _add_adapters_base(model: str, found: LocalFiles) -> None:
+    """An adapter names its base model, which may be another folder of this machine."""
+    with contextlib.suppress(UserError):  # The check reports what is wrong with a model.
+        files = ModelFiles(model)
+        if (base := adapters.base_of(files)) and _add_matches(base, found):
+            settings = files.read_json(adapters.CONFIG_FILE) or {}
+            settings["base_model_name_or_path"] = _place(base)
+            file = os.path.normpath(f"{_place(model)}/{adapters.CONFIG_FILE}")
+            found.rewritten[file] = json.dumps(settings, indent=2).encode()
 
 
 def _matches(pattern: str) -> list[str]:
@@ -107,7 +127,7 @@ def _add_matches(pattern: str, found: LocalFiles) -> bool:
 def _place(path: str) -> str:
     normal = os.path.normpath(os.path.expanduser(path))
     is_outside = os.path.isabs(normal) or normal.split(os.sep)[0] == os.pardir
-    return _OUTSIDE + os.path.abspath(normal) if is_outside else normal
+    return OUTSIDE + os.path.abspath(normal) if is_outside else normal
 
 
 def _add_families(found: LocalFiles) -> None:
@@ -133,10 +153,37 @@ def _add_module(key: str, module: str, found: LocalFiles) -> None:
         found.missing.append((key, f"no module {name!r}; launch from the folder that holds it."))
         return
     source = pathlib.Path(next(iter(spec.submodule_search_locations or [spec.origin or name])))
-    if source.parent.name in ("site-packages", "dist-packages"):
+    if source.parent.name in _INSTALLED:
         for owner in importlib.metadata.packages_distributions().get(name, ()):
             distribution = importlib.metadata.distribution(owner)
             if distribution.read_text("direct_url.json") is None:
                 found.requirements.append(f"{owner}=={distribution.version}")
                 return
+    _add_source(source, found)
+
+
+def _add_source(source: pathlib.Path, found: LocalFiles) -> None:
+    """Ships a module or a package, and those beside it or in this folder that it imports."""
+    if source.name in found.files:
+        return
     found.files[source.name] = source
+    beside = [] if source.parent.name in _INSTALLED else [source.parent]
+    for name in sorted(_imported_names(source) - {"tpuframe", *sys.stdlib_module_names}):
+        for folder in (*beside, pathlib.Path.cwd()):
+            if next((folder / name).rglob("*.py"), None):
+                _add_source(folder / name, found)
+            elif (folder / f"{name}.py").is_file():
+                _add_source(folder / f"{name}.py", found)
+
+
+def _imported_names(source: pathlib.Path) -> set[str]:
+    """The top-level names in the import statements of a module or a package."""
+    modules: list[str] = []
+    for file in source.rglob("*.py") if source.is_dir() else [source]:
+        with contextlib.suppress(SyntaxError, ValueError):  # Such a file cannot be imported.
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Import):
+                    modules += [alias.name for alias in node.names]
+                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                    modules.append(node.module)
+    return {module.partition(".")[0] for module in modules}

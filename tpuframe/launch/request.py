@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from tpuframe.config import Section
@@ -20,6 +20,9 @@ from tpuframe.storage import is_remote
 from tpuframe.tasks.config import NamedPath
 
 COORDINATED = "tpu.enable_pod_coordination=true"
+
+Check = Callable[[LocalFiles, Callable[[], None]], None]
+"""The check before renting. Its second argument runs it as the hosts would, unless it is off."""
 
 # Kubernetes allows 63 characters, and lengthens the name for each job and pod.
 _MAX_NAME_LENGTH = 36
@@ -139,8 +142,9 @@ class FileJobRequest(Request):
         values = parse_overrides([*parsed["overrides"], COORDINATED])
         tpu = _SliceSection.from_mapping({"tpu": values["tpu"]}).tpu
         paths = (
-            NamedPath("MODEL", parsed["model"]),
+            NamedPath("MODEL", parsed["model"], is_model=True),
             NamedPath("FILE", file, is_data=True),
+            NamedPath("--allowed", parsed.get("allowed"), is_data=True),
             NamedPath("data.tokenizer", (values.get("data") or {}).get("tokenizer")),
         )
         return cls(command, (*words, COORDINATED), tpu, parsed["out"], None, paths)
@@ -156,7 +160,7 @@ class FileJobRequest(Request):
     def words_on_worker(self, config_file: str, shipped: LocalFiles) -> list[str]:
         def moved(word: str) -> str:
             key, _, value = word.partition("=")
-            if key in ("--input", "data.tokenizer") and value in shipped.moved:
+            if key in ("--input", "--allowed", "data.tokenizer") and value in shipped.moved:
                 return f"{key}={shipped.moved[value]}"
             return shipped.moved.get(word, word)
 

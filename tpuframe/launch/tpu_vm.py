@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -10,13 +11,13 @@ import re
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tpuframe.errors import ConfigError, Preempted, RunError, UserError
-from tpuframe.launch import bundle, gcloud, ssh_key, worker_commands
+from tpuframe.launch import bundle, gcloud, rehearsal, ssh_key, worker_commands
 from tpuframe.launch.environment import Environment
 from tpuframe.launch.local_files import LocalFiles
-from tpuframe.launch.request import Request
+from tpuframe.launch.request import Check, Request
 from tpuframe.launch.tools import ToolError, Tools
 from tpuframe.storage import is_remote
 
@@ -73,21 +74,19 @@ class TpuVmRun:
         self._may_be_live = True
         """Whether deleting the slice might end a run."""
 
-    def start(self, check: Callable[[LocalFiles], None]) -> None:
+    def start(self, check: Check) -> None:
         """Uses the slice of this name if there is one, and otherwise creates it."""
         creation, local = self._creation(), self._checked_files()
-        check(local)
         archive = worker_commands.archive_name(self._name)
-        if self._tools.dry_run:
-            self._describe_dry_run(archive)
-            for command in (creation, *self._deployment(archive, local)):
-                self._tools.run(command)
-            return
         with tempfile.TemporaryDirectory() as folder:
-            path = pathlib.Path(folder, archive)
-            requirements = [*local.requirements, *self._options.requirement]
-            config, secrets = self._request.config, self._options.env.secret
-            bundle.write_bundle(path, config, local.files, requirements, secrets, local.families)
+            packed = functools.cache(lambda: self._pack(pathlib.Path(folder, archive), local))
+            check(local, lambda: self._rehearse(packed(), local))
+            if self._tools.dry_run:
+                self._describe_dry_run(archive)
+                for command in (creation, *self._deployment(archive, local)):
+                    self._tools.run(command)
+                return
+            path = packed()
             ssh_key.make_usable(self._resource.key_file)
             self._announce_bill()
             has_failed = True
@@ -143,6 +142,34 @@ class TpuVmRun:
             logger.info("shipping %d local file(s) or folder(s)", len(local.files))
         return local
 
+    def _pack(self, path: pathlib.Path, local: LocalFiles) -> pathlib.Path:
+        config = self._request.config
+        bundle.write_bundle(
+            path,
+            config,
+            local.files,
+            [*local.requirements, *self._options.requirement],
+            self._options.env.secret,
+            local.families,
+            list(config.named_extras()) if config else [],
+            local.rewritten,
+        )
+        return path
+
+    def _rehearse(self, archive: pathlib.Path, local: LocalFiles) -> None:
+        orders = rehearsal.Orders(self._words(local), "tpu-vm", self._tools.dry_run)
+        env = dataclasses.replace(self._options.env, plain=self._variables(local))
+        rehearsal.rehearse_bundle(archive, orders, env)
+
+    def _words(self, local: LocalFiles) -> list[str]:
+        return self._request.words_on_worker(f"../{bundle.CONFIG}", local)
+
+    def _variables(self, local: LocalFiles) -> dict[str, str]:
+        variables = dict(self._options.env.plain)
+        if local.families:  # Entry points are looked for only on Python's path.
+            variables["PYTHONPATH"] = ":".join(filter(None, [".", variables.get("PYTHONPATH")]))
+        return variables
+
     def _describe_dry_run(self, archive: str) -> None:
         logger.info("a real launch packs %s from the package, config and files", archive)
         if secrets := self._options.env.secret:
@@ -171,10 +198,7 @@ class TpuVmRun:
         return self._resource.create(*size, options.spot, options.service_account, options.label)
 
     def _deployment(self, archive: str, local: LocalFiles) -> list[list[str]]:
-        words = self._request.words_on_worker(f"../{bundle.CONFIG}", local)
-        variables = dict(self._options.env.plain)
-        if local.families:  # Entry points are looked for only on Python's path.
-            variables["PYTHONPATH"] = ":".join(filter(None, [".", variables.get("PYTHONPATH")]))
+        words, variables = self._words(local), self._variables(local)
         return [
             self._resource.copy(archive, worker_commands.archive_name(self._name)),
             self._resource.ssh(worker_commands.install(self._name, variables)),

@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 
 from tpuframe.errors import UserError
+from tpuframe.hub import fetches_weights
 
 Box = tuple[slice, ...]
 """A start and a stop on every axis."""
@@ -40,9 +41,9 @@ def are_equal(first: Callable[[], np.ndarray], second: Callable[[], np.ndarray])
         return True
     a, b = as_tensor(first), as_tensor(second)
     row = (slice(0, 1), *(slice(0, size) for size in a.shape[1:]))
-    return (
-        a.shape == b.shape and np.array_equal(a.read(row), b.read(row)) and np.array_equal(a(), b())
-    )
+    if a.shape != b.shape or not np.array_equal(a.read(row), b.read(row)):
+        return False
+    return not fetches_weights() or np.array_equal(a(), b())  # A check or a plan goes by that row.
 
 
 def raw_tensor(

@@ -63,6 +63,8 @@ class NamedPath(NamedTuple):
     value: Any
     is_data: bool = False
     """Otherwise a name that is no file may still mean something, such as a hub model."""
+    is_model: bool = False
+    """Its weights' headers are checked before a launch, and an adapter's base travels with it."""
 
 
 def rows_of(batches: Iterable[Any]) -> Iterator[dict[str, np.ndarray]]:
@@ -170,6 +172,13 @@ class RunConfig(Section, abc.ABC):
     def named_modules(self) -> Iterator[tuple[str, str]]:
         """Each key that names Python code, and its module."""
         return self.optimizer.named_modules()
+
+    def named_extras(self) -> Iterator[str]:
+        """The extras of tpuframe that the run needs, which `launch` installs on the hosts."""
+        return iter(self.train.trackers)
+
+    def check_without_data(self) -> None:
+        """Raises what `train` would for the model and the tokenizer. `plan` and `config` ask."""
 
     def workload(self) -> Workload:
         """What `auto` mesh axes are chosen from. It must not touch the network or a device."""

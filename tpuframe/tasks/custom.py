@@ -15,6 +15,8 @@ from tpuframe.tasks.config import NamedPath, RunConfig
 from tpuframe.tasks.custom_model import describe_text_model
 from tpuframe.training.job import Job, JobContext
 
+_MODEL_FILES = ("config.json", "adapter_config.json", "run.json", "checkpoint")
+
 
 @dataclasses.dataclass(frozen=True)
 class CustomRunConfig(RunConfig):
@@ -37,8 +39,11 @@ class CustomRunConfig(RunConfig):
 
     def named_paths(self) -> Iterator[NamedPath]:
         for name, value in self.task_args.items():
-            if isinstance(value, str) and os.path.isfile(os.path.expanduser(value)):
-                yield NamedPath(f"task_args.{name}", value)
+            path = os.path.expanduser(value) if isinstance(value, str) else ""
+            # Any other folder may be a place for output.
+            is_model = any(os.path.isfile(f"{path}/{file}") for file in _MODEL_FILES)
+            if path and (is_model or os.path.isfile(path)):
+                yield NamedPath(f"task_args.{name}", value, is_model=is_model)
 
     def named_modules(self) -> Iterator[tuple[str, str]]:
         yield from super().named_modules()

@@ -78,6 +78,11 @@ class RecommenderRunConfig(RunConfig):
     def corrections(self) -> Iterator[str]:
         return self.data.corrections()
 
+    def named_extras(self) -> Iterator[str]:
+        yield from super().named_extras()
+        if self.model.backend == "sparsecore":
+            yield "sparsecore"
+
     def filled_in(self, reading: Reading) -> Self:
         if reading is Reading.NOTHING:
             return self

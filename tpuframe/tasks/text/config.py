@@ -15,6 +15,7 @@ from tpuframe.config import Problem
 from tpuframe.config.imports import is_import_path
 from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.data.corpus.prepared import prepare
+from tpuframe.data.examples import ExampleMaker
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.lowering import DecodeInputs
@@ -32,7 +33,7 @@ from tpuframe.pretrained.saved_run import SavedRun
 from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs, StepShape
 from tpuframe.tasks.reader_version import saved_reader_version
-from tpuframe.tasks.resolution import Reading
+from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text import job
 from tpuframe.tasks.text.generation import decode_inputs
 from tpuframe.tasks.text.inheritance import with_inherited, with_input_format
@@ -90,7 +91,7 @@ class TextRunConfig(RunConfig):
         yield NamedPath("data.train", self.data.to_mapping()["train"] or "", is_data=True)
         yield NamedPath("data.eval", self.data.to_mapping()["eval"], is_data=True)
         yield NamedPath("data.tokenizer", self.data.tokenizer or None)
-        yield NamedPath("model.pretrained", self.model.pretrained or None)
+        yield NamedPath("model.pretrained", self.model.pretrained or None, is_model=True)
 
     def named_modules(self) -> Iterator[tuple[str, str]]:
         yield from super().named_modules()
@@ -98,6 +99,13 @@ class TextRunConfig(RunConfig):
         for objective in dict.fromkeys(source.objective for source in self.data.all_sources()):
             if is_import_path(objective):
                 yield "data.objective", objective.partition(":")[0]
+
+    def check_without_data(self) -> None:
+        config = resolve(self, Reading.EVERYTHING)
+        tokenizer, lengths = config.open_tokenizer(), config.data.lengths()
+        for source in config.data.all_sources():
+            for converter in source.converter.mixture():
+                ExampleMaker(converter, source.prefix, tokenizer, lengths)
 
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
         totals = prepare(
