@@ -61,7 +61,7 @@ def weights(trainer):
 
 
 def test_a_poisoned_batch_is_skipped_and_the_run_resumes_exactly(tmp_path, caplog):
-    poisoned, held_out = batches(60, {POISONED: 1000}), batches(70)[60:]
+    poisoned, held_out = batches(60, {POISONED: 10_000}), batches(70)[60:]
     clean, _ = trained(batches(60))
     ruined, _ = trained(poisoned)
     saved, steps = trained(poisoned, skip_spikes=True)
@@ -92,13 +92,13 @@ def skipped_among(norms):
 
 def test_the_rule_agrees_with_its_definition():
     random = np.random.default_rng(0)
-    norms = random.lognormal(0, 0.2, 400) * random.choice([1, 1, 1, 1, 1, 1, 1, 1, 3, 30], 400)
+    norms = random.lognormal(0, 0.2, 400) * random.choice([1] * 30 + [2, 30], 400)
     norms[random.choice(400, 20)] = [0, np.nan, np.inf, 0] * 5
     recent, expected = [], []
     for step, norm in enumerate(norms):
         if 0 < norm < np.inf:
             last = np.array(recent[-64:] or [0])
-            limit = max(last.mean() + 6 * last.std(), 1.5 * last.mean())
+            limit = max(last.mean() + 6 * last.std(), 2 * last.mean())
             is_spike = len(recent) >= 8 and norm > limit
             expected += [step] * bool(is_spike)
             recent.append(limit if is_spike else norm)

@@ -15,7 +15,7 @@ SPIKES = "spikes"
 WINDOW = 64
 MIN_HISTORY = 8
 # However steady the norms have been, one that is less than this multiple of their mean is normal.
-MIN_RATIO = 1.5
+MIN_RATIO = 2.0
 
 
 def empty_history() -> Arrays:
