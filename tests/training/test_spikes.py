@@ -78,7 +78,7 @@ def test_a_poisoned_batch_is_skipped_and_the_run_resumes_exactly(tmp_path, caplo
 
 
 def test_the_key_may_change_on_a_resume_and_changes_no_normal_step(tmp_path):
-    for steps, skips in ((20, False), (40, True), (60, False)):
+    for steps, skips in ((32, False), (50, True), (60, False)):
         resumed, _ = trained(batches(60), tmp_path, steps=steps, skip_spikes=skips)
     assert weights(resumed) == weights(trained(batches(60))[0])
 
