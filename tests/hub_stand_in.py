@@ -10,12 +10,12 @@ GATE = "Access to this model is restricted. You must have access to it and be au
 
 
 @contextlib.contextmanager
-def serving(folder, token=None, ranges=True):
-    """With a `token`, the model is gated."""
+def serving(folder, token=None, ranges=True, revision="main"):
+    """With a `token`, the model is gated. No other revision has any file."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            file = folder / self.path.partition("/resolve/main/")[2]
+            file = folder / self.path.partition(f"/resolve/{revision}/")[2]
             if token and self.headers.get("Authorization") != f"Bearer {token}":
                 return self.answer(401, {"X-Error-Code": "GatedRepo", "X-Error-Message": GATE})
             if not file.is_file():

@@ -10,7 +10,7 @@ from tests.hub_stand_in import GATE, serving
 from tests.models.t5.tiny_checkpoints import make_tensors, write_checkpoint
 from tpuframe import hub
 from tpuframe.cli import main
-from tpuframe.errors import UserError
+from tpuframe.errors import RunError, UserError
 from tpuframe.models.loading import open_pretrained
 
 
@@ -52,6 +52,20 @@ def test_the_header_tells_whether_the_head_is_tied(tmp_path, use, head, ranges):
     assert config.tie_embeddings == (head != "own")
     assert not any((tmp_path / "cache").rglob("*.safetensors"))
     assert server.sent < table.nbytes / 8 or not ranges
+
+
+def test_a_check_reads_the_revision_that_a_name_gives(tmp_path, use):
+    folder = write_checkpoint(tmp_path / "m", make_tensors(), tie_word_embeddings=True)
+    expected = open_pretrained(str(folder)).config
+    with serving(folder, revision="v2") as server, hub.fetching("headers"):
+        use(server)
+        assert open_pretrained("a/b@v2").config == expected
+        weights = hub.ModelFiles("a/b@v2").find("model.safetensors")
+        assert str(weights) == f"{server.url}/a/b/resolve/v2/model.safetensors"
+    with hub.fetching("nothing"):
+        assert hub.ModelFiles("a/b@v2").read("config.json") == (folder / "config.json").read_bytes()
+        with pytest.raises(RunError, match="has not been downloaded"):
+            hub.ModelFiles("a/b").find("config.json")
 
 
 def test_config_asks_no_hub(tmp_path, use, capsys):
