@@ -19,6 +19,7 @@ from tpuframe.checkpoint.reader import saved_steps
 from tpuframe.checkpoint.rollback import last_sound_step
 from tpuframe.cli import main
 from tpuframe.errors import Preempted, RunError
+from tpuframe.models.t5 import T5, T5Config
 from tpuframe.storage import to_path
 from tpuframe.training import spikes
 
@@ -75,6 +76,45 @@ def test_a_poisoned_batch_is_skipped_and_the_run_resumes_exactly(tmp_path, caplo
     trained(poisoned, tmp_path, skip_spikes=True, steps=POISONED - 1)
     resumed, _ = trained(poisoned, tmp_path, skip_spikes=True)
     assert weights(resumed) == weights(saved)
+
+
+class NoisyCopy:
+    def build(self, rngs):
+        shape = {"num_encoder_layers": 1, "num_decoder_layers": 1, "d_model": 32, "d_ff": 64}
+        return T5(T5Config.preset("tiny", vocab_size=16, **shape), rngs=rngs)
+
+    def loss(self, model, batch, key):
+        logits = model(batch["input"], jax.numpy.zeros_like(batch["target"]))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["target"])
+        return Loss(losses.sum(), losses.size)
+
+
+@pytest.mark.exhaustive
+def test_a_t5_survives_a_batch_of_wrong_targets(tmp_path):
+    def run(data, run_dir=None, steps=300, **settings):
+        optimizer = optax.adamw(optax.cosine_decay_schedule(0.01, 300))
+        config = TrainConfig(steps=steps, **settings)
+        trainer = Trainer(NoisyCopy(), optimizer, run_dir=run_dir, train=config, tpu=TWO)
+        *_, last = trainer.steps(data)
+        return trainer, last
+
+    random = np.random.default_rng(0)
+    inputs, noise = random.integers(2, 16, (2, 340, 128, 1), np.int32)
+    targets = np.where(random.random(inputs.shape) < 0.3, noise, inputs)
+    data = [{"input": x, "target": y} for x, y in zip(inputs, targets, strict=True)]
+    poisoned, held_out = data[:300], data[300:]
+    poisoned[199] = poisoned[199] | {"target": np.ones_like(targets[0])}
+
+    clean, _ = run(data)
+    saved, last = run(poisoned, skip_spikes=True)
+    losses = [trainer.evaluate(held_out)["loss"] for trainer in (saved, clean)]
+    print("held-out losses, poisoned and clean:", *losses)
+    assert losses[0] == pytest.approx(losses[1], rel=0.01) and last["spikes_skipped"] == 1
+
+    run(poisoned, tmp_path, steps=199, skip_spikes=True)
+    resumed, _ = run(poisoned, tmp_path, skip_spikes=True)
+    states = (jax.tree.leaves(nnx.state(trainer.model)) for trainer in (resumed, saved))
+    assert all(map(np.array_equal, *states))
 
 
 def test_the_key_may_change_on_a_resume_and_changes_no_normal_step(tmp_path):
