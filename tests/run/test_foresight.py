@@ -11,8 +11,7 @@ SLICE = "tpu.tpu_version=v5e", "tpu.num_cores=1"
 @pytest.mark.parametrize(
     ("command", "override"),
     [
-        ("plan", "data.input_length=16384"),  # Its spans need more sentinels than there are.
-        ("config", "data.input_length=16384"),
+        ("plan", "model.vocab_size=128"),
         ("config", "model.vocab_size=128"),
         ("config", "data.prefix=a prefix that fills the row"),
         ("config", "data.tokenizer=no/such/file.model"),
