@@ -129,6 +129,12 @@ def test_duplicates_are_counted_and_left_out_unless_they_are_wanted(tmp_path, ca
     assert "17 events of 2 users" in text and "7 events are exact duplicates" in text
 
 
+def test_an_id_that_stands_for_a_null_is_reported(tmp_path, caplog):
+    rows = [f"{user},{item},{item}" for user in ("a", "NULL") for item in range(5)]
+    text = summary_of(tmp_path, [*rows, r"a,\N,9"], caplog)
+    assert "5 events have the user 'NULL'" in text and "1 events have the item" in text
+
+
 def test_ties_that_decide_a_held_out_event_are_counted(tmp_path, caplog):
     times = {"a": "11234", "b": "12334", "c": "12344", "d": "44444", "e": "45678"}
     rows = [f"{user},{item},{t}" for user, own in times.items() for item, t in enumerate(own)]
@@ -141,5 +147,7 @@ def test_ties_that_decide_a_held_out_event_are_counted(tmp_path, caplog):
 def test_movielens_files(tmp_path, name, delimiter):
     rows = ["1 30 1 978300703", "1 7 5 978300701", "1 100 3 978300702", "1 9 4 978300700"]
     (tmp_path / name).write_text("\n".join(rows).replace(" ", delimiter))
+    with pytest.raises(DataError, match=r"name all its columns, in the file's order"):
+        read_events(str(tmp_path / name), EventDataConfig())
     data = EventDataConfig(columns=("user", "item", "rating", "time"))
     assert histories(read_events(str(tmp_path / name), data)) == {"1": ["9", "7", "100", "30"]}

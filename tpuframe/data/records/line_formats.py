@@ -83,8 +83,9 @@ def _check_fields(file: DataFile, fields: Fields) -> None:
         raise DataError(
             f"{file.path} is read as plain text, one document a line, so it cannot hold "
             f"{' and '.join(map(repr, fields.required))}. Use JSONL, CSV, TSV or Parquet, and set "
-            "data.format if the file's extension does not say which. Or give a file for each "
-            "field, aligned by line, as in [train.source, train.target]"
+            "data.format if the file's extension does not say which. For a table with no header, "
+            "name all its columns, in the file's order, with data.columns=[...]. Or give a file "
+            "for each field, aligned by line, as in [train.source, train.target]"
         )
 
 

@@ -227,5 +227,6 @@ class SequentialRunConfig(RunConfig):
         if self.train.epochs and steps < _FEW_STEPS and not self.model.pretrained:
             logger.info(f"{steps} steps are few to learn from; on a small log, raise train.epochs")
         summary.report_duplicates(dataset.num_duplicates, self.data.keep_duplicates)
+        summary.report_null_ids(events)
         summary.report_held_out(events, self.data.held_out_events, self.model.exclude_seen)
         summary.report_vectors(dataset.catalogue, len(popularity.items_with_events()))

@@ -1,9 +1,11 @@
 """Says what a log holds, and what in it would make the metrics mislead."""
 
+import itertools
 import logging
 
 import numpy as np
 
+from tpuframe.tasks.recsys.values import is_missing
 from tpuframe.tasks.sequential.dataset import Catalogue
 from tpuframe.tasks.sequential.events import Events
 from tpuframe.tasks.sequential.ranking import HeldOut
@@ -22,6 +24,18 @@ def report_duplicates(count: int, are_kept: bool) -> None:
             f"left out {count:,} events that are exact duplicates, with the user, item and time of "
             "another; if they are real repeats, set data.keep_duplicates=true"
         )
+
+
+def report_null_ids(events: Events) -> None:
+    """A database writes NULL or the like for a guest, which would make all guests one user."""
+    item_counts = np.bincount(events.histories.values, minlength=len(events.items))
+    kinds = {"user": (events.users, events.histories.lengths), "item": (events.items, item_counts)}
+    for kind, (ids, counts) in kinds.items():
+        for number in itertools.compress(range(len(ids)), map(is_missing, ids)):
+            logger.warning(
+                f"{counts[number]:,} events have the {kind} {ids[number]!r}, which counts as one "
+                f"{kind}; if it stands for an unknown {kind}, remove those events"
+            )
 
 
 def report_ties(events: Events, name: str, from_end: int, among: np.ndarray | bool = True) -> None:
