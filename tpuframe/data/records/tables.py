@@ -119,10 +119,10 @@ def find_layout(file: DataFile, sample: list[str], fields: Fields, config: DataC
     )
     number, delimiter, names = next(tables, headers[0])
     # In a table of one column, no program quotes a delimiter other than its own.
-    first, own = headers[0][0], _DELIMITERS[file.format][0]
-    if not given and delimiter != own and not is_blank(sample[first : number - 1]):
+    title, own = headers[0][0], _DELIMITERS[file.format][0]
+    if not given and delimiter != own and not is_blank(sample[title : number - 1]):
         raise DataError(
-            f"{file.path}, line {first}: this may be the header of one column, or a title above "
+            f"{file.path}, line {title}: this may be the header of one column, or a title above "
             f"the header on line {number}. Say which with data.delimiter: {own!r} for one column, "
             f"or {delimiter!r} for the table"
         )
