@@ -29,7 +29,9 @@ def folder_of_splits(folder, held_out):
 )
 def test_a_command_takes_the_held_out_split(tmp_path, command, sample, file):
     run, file = FORMATS / sample / "run", FORMATS / sample / file
-    out, log = tpuframe(command, run, folder_of_splits(tmp_path, file))
+    # The click sample is older than splits, and keeps its version of the reading rules.
+    rules = ["data.reader_version=2"] if sample == "v1_recommender" else []
+    out, log = tpuframe(command, run, folder_of_splits(tmp_path, file), *rules)
     assert "taking the test split" in log
     assert out and out == tpuframe(command, run, file)[0]
 

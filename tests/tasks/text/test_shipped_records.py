@@ -30,7 +30,7 @@ def test_generate_gives_one_output_for_each_line_and_counts_the_blank_ones(model
 def test_eval_reads_nested_squad(model):
     fields = "data.input_template={question}", "data.target_field=answers.text"
     nested = CASES / "dev-v1.1.json", "data.unnest=data.paragraphs.qas"
-    out, _ = tpuframe("eval", model, *nested, *fields, *EXACT)
+    out, _ = tpuframe("eval", model, *nested, *fields, "--json", *EXACT)
     assert json.loads(out)["examples"] == 2
 
 
