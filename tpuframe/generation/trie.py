@@ -48,8 +48,8 @@ class Trie(NamedTuple):
         mask_rows = has_many.cumsum() * has_many
         masks = np.zeros((1 + has_many.sum(), -(-vocab_size // _WORD_BITS)), np.uint32)
         words, bits = np.divmod(ids[has_many[parents]], _WORD_BITS)
-        places = mask_rows[parents[has_many[parents]]], words
-        np.bitwise_or.at(masks, places, (1 << bits).astype(np.uint32))
+        rows = mask_rows[parents[has_many[parents]]]
+        np.bitwise_or.at(masks, (rows, words), (1 << bits).astype(np.uint32))
         nodes = np.stack([1 + children.cumsum() - children, children, mask_rows], axis=1)
         padded_ids = np.pad(ids, (1, _MOST_LISTED))
         return cls(nodes.astype(np.int32), padded_ids.astype(np.int32), masks)  # type: ignore[arg-type]
