@@ -16,7 +16,7 @@ from tpuframe.config.imports import is_import_path
 from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.data.corpus.prepared import prepare
 from tpuframe.data.examples import ExampleMaker
-from tpuframe.errors import ConfigError, UserError
+from tpuframe.errors import ConfigError, RunError, UserError
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.layers.lora import LoraConfig
@@ -101,11 +101,23 @@ class TextRunConfig(RunConfig):
                 yield "data.objective", objective.partition(":")[0]
 
     def check_without_data(self) -> None:
-        config = resolve(self, Reading.EVERYTHING)
-        tokenizer, lengths = config.open_tokenizer(), config.data.lengths()
+        try:
+            config = resolve(self, Reading.EVERYTHING)
+            tokenizer, lengths = config.open_tokenizer(), config.data.lengths()
+        except RunError:  # The tokenizer is on the hub.
+            self._check_with_usual_sentinels()
+            raise
         for source in config.data.all_sources():
             for converter in source.converter.mixture():
                 ExampleMaker(converter, source.prefix, tokenizer, lengths)
+
+    def _check_with_usual_sentinels(self) -> None:
+        usual = self.data.sentinels or self.model.architecture_class.num_sentinels
+        for source in self.data.all_sources():
+            for converter in source.converter.mixture():
+                for key, message in converter.problems(self.data.lengths(), usual):
+                    assumed = f"The tokenizer is not here, so its {usual} sentinels are assumed."
+                    raise ConfigError(f"data.{key}: {message}. {assumed}")
 
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
         totals = prepare(
