@@ -47,17 +47,23 @@ def test_a_sampled_text_is_the_commands(model):
 
 
 @pytest.mark.slow
-def test_scores_and_vectors_are_the_commands(model, tmp_path):
+def test_scores_and_vectors_are_the_commands_and_compile_once(model, tmp_path, caplog):
     records = RECORDS[:2]
     texts, targets = ([x[name] for x in records] for name in ("input", "target"))
     (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
     printed, _ = tpuframe("score", BASE, file, *FORMAT)
     expected = [json.loads(line)["log_prob"] for line in printed.splitlines()]
-    assert model.score(texts, targets) == model.score(records) == expected
+    assert model.score(texts, targets) == model.score(records) == pytest.approx(expected, rel=1e-5)
 
     tpuframe("embed", BASE, file, "--out", out := tmp_path / "out.jsonl", *FORMAT)
     expected = [json.loads(line)["embedding"] for line in out.read_text().splitlines()]
-    np.testing.assert_allclose(model.embed(iter(texts)), expected, atol=1e-6)
+    np.testing.assert_allclose(model.embed(iter(texts)), expected, atol=1e-5)
+
+    caplog.clear()
+    with jax.log_compiles():
+        longer = ["river " * 64, "stone"]
+        model.score(longer, longer), model.embed(longer)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.parametrize(

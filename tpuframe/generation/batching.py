@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 Ids = Sequence[int] | np.ndarray
 Tree = TypeVar("Tree")
 
+FIRST_BUCKET = 32
 _BUCKET_STEP = 512
 _SHORTEST = 16
 _SHORTEST_ON_A_TPU = 128
@@ -35,7 +36,7 @@ _BATCHES_OF_A_LONG_JOB = 8
 _SECONDS_BETWEEN_REPORTS = 10
 
 
-def bucket(length: int, shortest: int = 32) -> int:
+def bucket(length: int, shortest: int = FIRST_BUCKET) -> int:
     """The padded length: `shortest`, or else a power of two, and past 512 a multiple of that."""
     if length <= shortest:
         return shortest
@@ -165,10 +166,10 @@ def batches(sizes: Sequence[Any], rows: int) -> Iterator[list[int]]:
 
 
 def padded(
-    sequences: Sequence[Ids], rows: int, length: int | None = None
+    sequences: Sequence[Ids], rows: int, length: int | None = None, *, shortest: int = FIRST_BUCKET
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ids or embeddings, [rows, length, ...], and segment ids. The default length is a bucket."""
-    shape = rows, length or bucket(max(map(len, sequences)))
+    shape = rows, length or bucket(max(map(len, sequences)), shortest)
     width = np.shape(sequences[0])[1:]
     values = np.zeros((*shape, *width), np.float32 if width else np.int32)
     segment_ids = np.zeros(shape, np.int32)

@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpuframe.generation.batching import Ids, Runner, batches, bucket, for_host, padded
+from tpuframe.generation.batching import (
+    FIRST_BUCKET,
+    Ids,
+    Runner,
+    batches,
+    bucket,
+    for_host,
+    padded,
+)
 from tpuframe.generation.decoding import Cache, Generative
 from tpuframe.layers.kv_cache import as_cursor
 
@@ -21,12 +29,17 @@ def target_log_probs(
     pairs: Sequence[tuple[Ids, Ids]],
     batch_size: int,
     compiler_options: Mapping[str, Any] | None = None,
+    shortest: int = FIRST_BUCKET,
 ) -> np.ndarray:
-    """The log-probability of the target of each (input, target) pair."""
+    """The log-probability of the target of each (input, target) pair.
+
+    Both are padded to at least `shortest`, which must be a multiple of 16.
+    """
     runner, results = Runner(model, compiler_options), np.zeros(len(pairs))
     rows = runner.rows(len(pairs), batch_size)
     for indices in batches([(bucket(len(x)), len(y)) for x, y in pairs], rows):
-        inputs, targets = (padded([pairs[i][side] for i in indices], rows) for side in (0, 1))
+        sides = ([pairs[i][side] for i in indices] for side in (0, 1))
+        inputs, targets = (padded(side, rows, shortest=shortest) for side in sides)
         sums = np.asarray(runner(_force_targets, None, *inputs, *targets))
         results[indices] = sums[: len(indices)]
     return results
@@ -59,12 +72,14 @@ def embeddings(
     pool: str,
     batch_size: int,
     compiler_options: Mapping[str, Any] | None = None,
+    shortest: int = FIRST_BUCKET,
 ) -> list[np.ndarray]:
     """The encoder's float32 output for each input: [width], or unpooled [length, width]."""
     runner, results = Runner(model, compiler_options), {}
     rows = runner.rows(len(inputs), batch_size)
     for indices in batches([len(x) for x in inputs], rows):
-        pooled = np.asarray(runner(_encode, pool, *padded([inputs[i] for i in indices], rows)))
+        batch = padded([inputs[i] for i in indices], rows, shortest=shortest)
+        pooled = np.asarray(runner(_encode, pool, *batch))
         for index, row in zip(indices, pooled, strict=False):
             results[index] = row[: len(inputs[index])] if pool == "none" else row
     return [results[index] for index in range(len(inputs))]

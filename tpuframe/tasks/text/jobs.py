@@ -17,6 +17,7 @@ from tpuframe.errors import DataError, UserError
 from tpuframe.file_jobs.job import FileJob
 from tpuframe.file_jobs.result_files import Row
 from tpuframe.generation import scoring
+from tpuframe.generation.batching import FIRST_BUCKET
 from tpuframe.generation.decoding import stop_ids
 from tpuframe.models.family import TextModel
 from tpuframe.tasks.text.allowed_texts import AllowedTexts
@@ -47,6 +48,8 @@ class TextJobs:
     load: Callable[[], tuple[TextModel, TextGenerator]]
     weights_checksum: Callable[[], str]
     mixed_precision: bool
+    #: A call from Python that fits one batch is padded to at least this, so that it shares a shape.
+    sentence_length: int = FIRST_BUCKET
     _warnings: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def generate(
@@ -101,7 +104,7 @@ class TextJobs:
             targets = self._targets([(pair.where, pair.references[0]) for pair in pairs])
             ids = list(zip(self._inputs(pairs), targets, strict=True))
             found = scoring.target_log_probs(
-                model, ids, generator.batch_size, generator.compiler_options
+                model, ids, generator.batch_size, generator.compiler_options, self._shortest(file)
             )
             return ({"log_prob": x} for x in found.tolist())
 
@@ -134,9 +137,8 @@ class TextJobs:
     def embed(self, file: str | InMemory, pool: str) -> FileJob:
         def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
             model, generator = self.load()
-            found = scoring.embeddings(
-                model, self._inputs(pairs), pool, generator.batch_size, generator.compiler_options
-            )
+            options = generator.batch_size, generator.compiler_options, self._shortest(file)
+            found = scoring.embeddings(model, self._inputs(pairs), pool, *options)
             return ({"embedding": x} for x in found)
 
         return self._job(
@@ -184,6 +186,10 @@ class TextJobs:
         return FileJob(
             records, counted, every_setting, lambda: self.load()[1].batch_size, finish, preview
         )
+
+    def _shortest(self, file: str | InMemory) -> int:
+        is_small = isinstance(file, InMemory) and len(file.inputs) <= self.load()[1].batch_size
+        return self.sentence_length if is_small else FIRST_BUCKET
 
     def _data_settings(self, keys: Sequence[str]) -> dict[str, Any]:
         return {f"data.{key}": getattr(self.data, key) for key in keys}

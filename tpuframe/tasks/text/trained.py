@@ -198,12 +198,16 @@ class TrainedTextModel(TrainedModel):
 
     @functools.cached_property
     def _session(self) -> Session:
-        """Its shapes fit a sentence together with the prefix, the template's text and EOS."""
+        return Session(self._sentence_length, max_new_tokens(self.config))
+
+    @functools.cached_property
+    def _sentence_length(self) -> int:
+        """A padded length that fits a sentence with the prefix, the template's text and EOS."""
         data, tokenizer = self.config.data, self.tokenizer
         literals = tokenizer.encode_many(data.template("input").literals, sentinels=True)
         frame = len(input_head(tokenizer, data.prefix)) + len(literals.values)
         length = _SENTENCE_TOKENS + frame + len(tokenizer.input_end)
-        return Session(length + -length % 16, max_new_tokens(self.config))
+        return length + -length % 16
 
     def _eval_data(self, file: str) -> DataConfig:
         """Pairs are evaluated whole. Any other objective keeps the lengths of its training."""
@@ -249,6 +253,7 @@ class TrainedTextModel(TrainedModel):
             load=lambda: self._loaded,
             weights_checksum=lambda: self._checksum,
             mixed_precision=self.config.tpu.mixed_precision,
+            sentence_length=self._sentence_length,
         )
 
     @functools.cached_property
