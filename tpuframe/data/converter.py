@@ -8,10 +8,11 @@ from __future__ import annotations
 import abc
 import pkgutil
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from tpuframe.config import Problem
 from tpuframe.config.imports import import_named, is_import_path
+from tpuframe.data.features import Role
 from tpuframe.errors import ConfigError, suggestion
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ BUILT_IN_OBJECTIVES = {
     "span_corruption": "tpuframe.objectives.span_corruption:SpanCorruption",
     "seq2seq": "tpuframe.objectives.base:Objective",
     "prefix_lm": "tpuframe.objectives.prefix_lm:PrefixLM",
+    "dpo": "tpuframe.objectives.dpo:DPO",
+    "grpo": "tpuframe.objectives.grpo:GRPO",
     "ul2": "tpuframe.objectives.ul2:UL2",
 }
 
@@ -73,7 +76,7 @@ class FeatureConverter(abc.ABC):
     @property
     def reference(self) -> str | None:
         """The name of the sequence with which evaluation compares the generated text."""
-        return next((field.name for field in self.fields if field.role == "target"), None)
+        return next((name for name, role in self.fields if role in ("target", "record")), None)
 
     def mixture(self) -> Sequence[FeatureConverter]:
         """The ways in which rows are made from the same records. UL2 has several."""
@@ -119,7 +122,7 @@ def find_objective(name: str) -> type[FeatureConverter]:
 
 def _fault_in_fields(fields: Sequence[Field]) -> str | None:
     roles = [getattr(field, "role", None) for field in fields]
-    if not roles or not set(roles) <= {"input", "target", "document", "number"}:
+    if not roles or not set(roles) <= set(get_args(Role)):
         return "must list Field(name, role), with the roles input, target, document or number"
     if "document" in roles and roles != ["document"]:
         return "has a document, which must be the only field"

@@ -13,10 +13,18 @@ import numpy as np
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.opening import find_prepared, find_sources, load_corpus, within_limit
 from tpuframe.data.corpus.prepared import is_prepared
-from tpuframe.data.examples import Conversion
-from tpuframe.data.features import Batch, Examples, FeatureGroup, are_documents, with_lengths
+from tpuframe.data.examples import Conversion, refuse_if_all_left_out
+from tpuframe.data.features import (
+    Batch,
+    Examples,
+    FeatureGroup,
+    are_documents,
+    keeps_records,
+    with_lengths,
+)
 from tpuframe.data.packing import BatchBuffer, Rows, Tiling, host_rows, make_rows, round_up
 from tpuframe.data.pairs import fields_of
+from tpuframe.data.prompts import Prompt
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.records import Record
 from tpuframe.data.records.aligned import AlignedFiles
@@ -53,6 +61,8 @@ class EvalExample:
     set_name: str | None = None
     #: An earlier example has the same input and references, and stands for both in metrics.
     is_repeat: bool = False
+    #: The whole record, for an objective whose reward reads it.
+    prompt: Prompt | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "references", self.references or (self.target_text,))
@@ -123,6 +133,7 @@ class _Loaded:
     #: The records' own texts, if each record is one example.
     texts: list[_Texts] | None
     inputs: EvalInputs
+    prompts: list[Prompt] | None = None
 
     @functools.cached_property
     def examples(self) -> Examples:
@@ -153,11 +164,22 @@ class EvalSet:
         prompt, reference = loaded.source.converter.prompt, loaded.source.converter.reference
         if prompt is None or reference is None:
             return []
+        if loaded.prompts is not None:
+            return self._rewarded_examples(loaded.sequences(prompt), loaded.prompts)
         ids = list(zip(loaded.sequences(prompt), loaded.sequences(reference), strict=True))
         texts = loaded.texts or [_Texts(decode(x), (decode(y),)) for x, y in ids]
         return [
             EvalExample(x, y, text, references[0], references, self.name, is_repeat)
             for (x, y), (text, references, is_repeat) in zip(ids, texts, strict=True)
+        ]
+
+    def _rewarded_examples(self, inputs: Ragged, prompts: list[Prompt]) -> list[EvalExample]:
+        """Each record counts by itself, since a reward may read any of its fields."""
+        targets = ["".join(x.references[:1]) for x in prompts]
+        target_ids = self._layout.tokenizer.encode_many(targets, sentinels=True)
+        return [
+            EvalExample(x, y, prompt.input, target, prompt.references, self.name, prompt=prompt)
+            for x, y, target, prompt in zip(inputs, target_ids, targets, prompts, strict=True)
         ]
 
 
@@ -242,6 +264,10 @@ def _load(pipeline: Pipeline, config: DataConfig) -> _Loaded:
         corpus = load_corpus(records, encoder)
     fields = corpus.everything().fields
     parts = [maker(fields, np.random.default_rng(_NOISE_SEED)) for maker in makers]
+    refuse_if_all_left_out(source, parts[0])
+    if left_out := sum(part.num_left_out for part in parts):
+        reason = source.converter.left_out_because
+        logger.info("%s: the loss leaves out %s, because %s", source.name, f"{left_out:,}", reason)
     if not all(len(part.examples) for part in parts):
         raise DataError(f"there is no text in {source.name}")
     if is_holdout:
@@ -250,6 +276,8 @@ def _load(pipeline: Pipeline, config: DataConfig) -> _Loaded:
         logger.info("%s: %s eval records have a field without text", source.name, f"{empty:,}")
     first = encoder.fields[0].name
     inputs = EvalInputs(fields[first], list(map(encoder.holdout_key, records)))
+    if keeps_records(encoder.fields):
+        return _Loaded(source, parts, None, inputs, list(map(encoder.prompt, records)))
     return _Loaded(source, parts, _own_texts(source, records, parts), inputs)
 
 

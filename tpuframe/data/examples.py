@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpuframe.data.config import Source
 from tpuframe.data.converter import FeatureConverter
 from tpuframe.data.features import Examples, FeatureGroup, Sequences, are_documents
 from tpuframe.data.framing import Framing
 from tpuframe.data.number_fields import decode_numbers
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.tokenizers import Tokenizer
-from tpuframe.errors import ConfigError, UserError
+from tpuframe.errors import ConfigError, DataError, UserError
 
 
 class Conversion(NamedTuple):
@@ -24,6 +25,17 @@ class Conversion(NamedTuple):
     num_truncated: int
     #: The settings to which they were cut, such as "data.input_length=128".
     exceeded_settings: list[str]
+
+    @property
+    def num_left_out(self) -> int:
+        """How many examples the objective made no features of."""
+        return max(0, len(next(iter(self.sequences.values()))) - len(self.examples))
+
+
+def refuse_if_all_left_out(source: Source, converted: Conversion) -> None:
+    if converted.num_left_out and not len(converted.examples):
+        reason = source.converter.left_out_because
+        raise DataError(f"every record of {source.name} is left out, because {reason}")
 
 
 class ExampleMaker:
@@ -50,7 +62,7 @@ class ExampleMaker:
         """Truncates and frames each field's tokens, then has the converter make the features."""
         prepared, truncated, exceeded_settings = dict(fields), set[int](), set[str]()
         for name, role in self.converter.fields:
-            if role == "number":
+            if role in ("number", "record"):
                 prepared[name] = decode_numbers(fields[name], self.framing.tokenizer.eos_id)
             elif role != "document":
                 limit = self.framing.limits[role]

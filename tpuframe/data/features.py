@@ -13,7 +13,7 @@ import numpy as np
 from tpuframe.data.ragged import Ragged
 
 Side = Literal["input", "target"]
-Role = Literal["input", "target", "document", "number"]
+Role = Literal["input", "target", "document", "number", "record"]
 
 #: Each key's array is [rows, length].
 Batch = dict[str, np.ndarray]
@@ -28,6 +28,8 @@ class Field(NamedTuple):
     - `target`: text for the decoder. It gets EOS, and fits `data.target_length`.
     - `document`: running text, which the objective cuts into examples. It is the only field.
     - `number`: a weight or a score, given to the objective as a sequence of one float.
+    - `record`: a target that may be absent. The objective gets the whole record's key in its place,
+      as the 64 bits of one float. See `data.prompts`.
     """
 
     name: str
@@ -40,6 +42,10 @@ PAIR_FIELDS = (Field("input", "input"), Field("target", "target"))
 
 def are_documents(fields: Sequence[Field]) -> bool:
     return any(field.role == "document" for field in fields)
+
+
+def keeps_records(fields: Sequence[Field]) -> bool:
+    return any(field.role == "record" for field in fields)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ import numpy as np
 from tpuframe.data.config import DataConfig
 from tpuframe.data.corpus.base import Fetched
 from tpuframe.data.evaluation import EvalBatches
+from tpuframe.data.examples import refuse_if_all_left_out
 from tpuframe.data.features import Batch
 from tpuframe.data.overlap import Overlap, find_overlaps
 from tpuframe.data.packing import BatchBuffer, Rows, host_rows
@@ -281,6 +282,7 @@ class TrainingBatches:
             stream = self._streams[cursor.stream]
             epoch = stream.blocks.count // stream.window_blocks
             if cursor.window - first > epoch + _SPARE_EMPTY_WINDOWS:
+                refuse_if_all_left_out(stream.source, stream.sample().converted)
                 raise DataError(f"there is no usable record in {stream.source.name}")
         return cursor.rows
 

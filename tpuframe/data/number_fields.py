@@ -16,9 +16,13 @@ from tpuframe.errors import DataError
 
 
 def encode_numbers(records: Sequence[Record], template: Template, eos_id: int) -> Ragged:
-    numbers = np.array([_number(record, template) for record in records], "<f8")
+    return as_entries(np.array([_number(record, template) for record in records], "<f8"), eos_id)
+
+
+def as_entries(numbers: np.ndarray, eos_id: int) -> Ragged:
+    """The stored form of little-endian numbers of 64 bits."""
     entries = numbers.view(np.uint8).astype(np.int32) + _shift(eos_id)
-    return Ragged.from_lengths(entries, np.full(len(records), 8))
+    return Ragged.from_lengths(entries, np.full(len(numbers), 8))
 
 
 def decode_numbers(stored: Ragged, eos_id: int) -> Ragged:

@@ -46,6 +46,12 @@ def fields_of(
     fields: Sequence[Field], templates: Mapping[str, Template], unnest: str | None = None
 ) -> Fields:
     """What to read from a file, so that the templates of these fields can be filled."""
+    if kept := next((field for field in fields if field.role == "record"), None):
+        wanted = fields_of([field for field in fields if field != kept], templates, unnest)
+        target = fields_of([Field(kept.name, "target")], templates)
+        extra = [x for x in (*target.required, *target.optional) if x not in wanted.required]
+        listed = tuple(name for name in target.listed if name in extra)
+        return replace(wanted, optional=(*wanted.optional, *extra), listed=listed, whole=True)
     used = [name for field in fields for name in templates[field.name].fields]
     # A target's own column may list several references, unless another template reads it too.
     targets = [templates[field.name] for field in fields if field.role == "target"]

@@ -64,9 +64,10 @@ def _facts(
     yield "truncated", f"{estimate(truncated) if truncated else 0} ({rate})"
     if totals["shortened"]:
         yield "shortened", f"{show(totals['shortened'])} inputs, in data.truncate_field"
+    keys = [name for name, role in stream.maker.converter.fields if role == "record"]
     if packing:
         yield _filling(stream, packs)
-    yield from _first_example(sequences, tokenizer)
+    yield from _first_example({x: sequences[x] for x in sequences if x not in keys}, tokenizer)
     if scale > 1:
         yield "note", f"estimates are from a sample of {1 / scale:.2%} of the data"
 

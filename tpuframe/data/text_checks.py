@@ -31,9 +31,8 @@ def check_texts(
         return
     records, is_all = _first_records(source, config)
     among = f"{'' if is_all else 'the first '}{len(records):,} records"
-    rows = [
-        [template.render(record) for template in source.templates.values()] for record in records
-    ]
+    templates = {x: source.templates[x] for x, role in source.converter.fields if role != "record"}
+    rows = [[template.render(record) for template in templates.values()] for record in records]
 
     if lost := lost_characters(tokenizer, [text[:_CHARACTERS] for row in rows for text in row]):
         common = lost.most_common(_NAMED_CHARACTERS)
@@ -49,7 +48,7 @@ def check_texts(
     if ends and (typed := sum(any(x.rstrip().endswith(ends) for x in row) for row in rows)):
         remedy = "remove it, since EOS is added for you"
         yield "typed EOS", f"{typed:,} of {among} end in {ends}, which is read as text; {remedy}"
-    for name, template in source.templates.items():
+    for name, template in templates.items():
         for optional in sorted(set(template.fields) - set(template.required)):
             if not any(x in record for x in names_in_records(optional) for record in records):
                 yield "hint", f"none of {among} has {{{optional}}}; check its spelling"

@@ -101,6 +101,18 @@ def with_adapters(
     return dataclasses.replace(block, layer_specs=layers)
 
 
+def without_adapters(model: Any) -> Any:
+    """A copy that shares the frozen weights, and computes as the model did before it trained."""
+    base = nnx.clone(model)
+    for _, module in list(nnx.iter_modules(base)):
+        if hasattr(module, "lora_scale"):
+            module.__class__ = type(module).__base__
+            del module.lora_a, module.lora_b
+        elif hasattr(module, "lora_b"):  # What has been added to the rows of new tokens.
+            module.lora_b.set_value(jnp.zeros_like(module.lora_b[...]))
+    return base
+
+
 def is_adapter(path: tuple[Any, ...], _variable: object) -> bool:
     """An nnx filter for the weights that LoRA trains."""
     return path[-1] in FACTORS

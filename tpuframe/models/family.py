@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
@@ -65,6 +65,11 @@ class Architecture(Section, abc.ABC):
     @abc.abstractmethod
     def training_flops(self, input_length: int, target_length: int) -> int:
         """Matmul FLOPs for one row: three times the forward pass, with no causal halving."""
+
+    def with_layers(self, stack: str, layers: Sequence[int]) -> Self:
+        """The shape of a model that has only these layers of the `encoder` or the `decoder`."""
+        changes: dict[str, Any] = {f"num_{stack}_layers": len(layers)}
+        return dataclasses.replace(self, **changes)
 
     def workload(self) -> Workload:
         """Override it to name the sizes that the mesh must divide."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from tpuframe.models.family import TextModel
     from tpuframe.objectives.context import LossContext
-    from tpuframe.training.task import Loss
+    from tpuframe.training.task import Loss, Rollout
 
 
 class ObjectiveSettings(Section):
@@ -37,6 +37,8 @@ class Objective(FeatureConverter):
     section: ClassVar[str | None] = None
     #: That section. Only the objective that computes the loss has it, not those of input workers.
     settings: Any = None
+    #: Whether `loss` compares with the model as it started, which is then `context.frozen`.
+    needs_reference: bool = False
 
     def feature_groups(self, input_length: int, target_length: int) -> tuple[FeatureGroup, ...]:
         return (
@@ -57,6 +59,10 @@ class Objective(FeatureConverter):
         The trainer divides the total and each metric by the weight of the whole global batch.
         """
         return context.cross_entropy(model, batch)
+
+    def rollout(self) -> Rollout | None:
+        """What samples from the current model before a step, if anything does."""
+        return None
 
     def stack_lengths(self, lengths: Sequence[int]) -> tuple[int, int]:
         """The positions that the encoder and the decoder compute for one row, for cost estimates.

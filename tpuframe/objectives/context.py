@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from tpuframe.generation.sampling import Outputs
 from tpuframe.layers.loss import TokenLosses, token_losses
 from tpuframe.layers.loss_chunks import chunks_for, map_tokens
+from tpuframe.parallel.sharding import constrain
 from tpuframe.training.task import Loss
 
 Result = TypeVar("Result")
@@ -38,17 +40,12 @@ class LossContext:
     label_smoothing: float = 0.0
     loss_chunks: int = 1
     gradient_dtype: DTypeLike = jnp.float32
+    #: The teacher, or for an objective that `needs_reference` the model as it started.
+    frozen: Any = None
 
     def cross_entropy(self, model: Any, batch: Mapping[str, jax.Array]) -> Loss:
         """The usual loss, over the target tokens of a batch with `Objective`'s own features."""
-        hidden = model.hidden_states(
-            batch["input_ids"],
-            batch["decoder_input_ids"],
-            batch["input_segment_ids"],
-            batch["decoder_segment_ids"],
-            dropout_key=self.dropout_key,
-            **self._example_ids,
-        )
+        hidden = self.hidden_states(model, batch)
         weights = (batch["decoder_segment_ids"] != 0).astype(jnp.float32)
 
         def losses_of(hidden: jax.Array, targets: jax.Array) -> TokenLosses:
@@ -61,6 +58,52 @@ class LossContext:
         if self.dropout_key is not None:
             metrics["tokens"] = weights.sum() + jnp.count_nonzero(batch["input_segment_ids"])
         return Loss(total, weights.sum(), metrics)
+
+    def hidden_states(self, model: Any, batch: Mapping[str, jax.Array]) -> jax.Array:
+        """The decoder's output, [rows, length, d_model], for `Objective`'s own features."""
+        return model.hidden_states(
+            batch["input_ids"],
+            batch["decoder_input_ids"],
+            batch["input_segment_ids"],
+            batch["decoder_segment_ids"],
+            dropout_key=self.dropout_key,
+            **self._example_ids,
+        )
+
+    def without_dropout(self) -> "LossContext":
+        return dataclasses.replace(self, dropout_key=None, example_ids=None)
+
+    def output_log_probs(
+        self,
+        model: Any,
+        input_ids: jax.Array,
+        segment_ids: jax.Array,
+        outputs: Outputs,
+        temperature: float = 1.0,
+    ) -> jax.Array:
+        """Each token's log-probability in several outputs of each row: [rows, outputs, length].
+
+        Those of padding are 0. The inputs are encoded once. There is no dropout, which would make
+        a model differ from an equal one.
+        """
+        rows, count, length = outputs.ids.shape
+        ids, shifted, output_segment_ids = (x.reshape(rows * count, length) for x in outputs)
+
+        def for_each_output(x: jax.Array) -> jax.Array:
+            return constrain(x.repeat(count, axis=0), *("batch", "length", None)[: x.ndim])
+
+        def log_probs_of(hidden: jax.Array, targets: jax.Array) -> jax.Array:
+            return -token_losses(model.logits(hidden) / temperature, targets).cross_entropy
+
+        repeated = for_each_output(segment_ids)
+        if hasattr(model, "decode"):
+            states = for_each_output(model.encode(input_ids, segment_ids))
+            hidden = model.decode(states, repeated, shifted, output_segment_ids)
+        else:  # A family of a user's own need not offer its two stacks apart.
+            inputs = for_each_output(input_ids)
+            hidden = model.hidden_states(inputs, shifted, repeated, output_segment_ids, None)
+        log_probs = self.map_tokens(log_probs_of, [model], hidden, ids)
+        return jnp.where(output_segment_ids != 0, log_probs, 0).reshape(rows, count, length)
 
     def encode(self, model: Any, input_ids: jax.Array, segment_ids: jax.Array) -> Encoded:
         """Runs the encoder on [rows, length] inputs. Any number of targets can share the result."""

@@ -42,6 +42,16 @@ def logical_axis_rules(rules: AxisRules, mesh: Mesh) -> Iterator[None]:
         _OWN_RULES.reset(token)
 
 
+@contextlib.contextmanager
+def unsplit(*logical_axes: str) -> Iterator[None]:
+    """Within it, no mesh axis splits these logical axes. The other rules stay."""
+    token = _OWN_RULES.set({**(_OWN_RULES.get() or {}), **dict.fromkeys(logical_axes)})
+    try:
+        yield
+    finally:
+        _OWN_RULES.reset(token)
+
+
 def partition_spec(
     axes: LogicalAxes | None, shape: Sequence[int], mesh: Mesh | AbstractMesh
 ) -> PartitionSpec:

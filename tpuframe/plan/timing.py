@@ -4,13 +4,16 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+import jax
 from jax.sharding import Mesh
 
 from tpuframe.errors import UserError
+from tpuframe.parallel.chips import Chip
 from tpuframe.plan.cost import Estimate, estimate
 from tpuframe.plan.counts import count
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.roofline import roofline
+from tpuframe.plan.text import duration, hbm_size
 from tpuframe.run import RunConfig
 from tpuframe.run.length import with_length
 from tpuframe.run.lowering import LoweredStep, lower_step
@@ -64,6 +67,9 @@ def with_time(plan: Plan) -> Plan:
     plan = with_program(plan)
     step = plan.step
     assert isinstance(step, LoweredStep)
+    if step.lower_sampling:
+        warning = _cost_of_sampling(step.lower_sampling(), plan.chip)
+        plan = dataclasses.replace(plan, warnings=(*plan.warnings, warning))
     if plan.is_rough:
         logger.info("partitioning the step for %d x %s", step.mesh.size, plan.chip.name)
         counts = count(step.lowered)
@@ -82,6 +88,20 @@ def with_time(plan: Plan) -> Plan:
             found, step.flops_per_step / (_commonest(plan.shapes).inputs.flops_per_step or 1)
         )
     return dataclasses.replace(plan, estimate=found)
+
+
+def _cost_of_sampling(lowered: jax.stages.Lowered, chip: Chip) -> str:
+    """It stays apart from the step's time, since the model decides how long its outputs are."""
+    counts = count(lowered)
+    start, token = (
+        duration(roofline(part, chip).seconds_exposed)
+        for part in (counts.outside_loop(), counts.loop_body())
+    )
+    gathered = counts.outside_loop().collective_bytes_by_kind.get("all-gather", 0)
+    return (
+        f"these figures leave out the sampling before a step. By counts, it takes {start} and "
+        f"then {token} for each token of the longest output"
+    ) + f", and gathers up to {hbm_size(gathered)} of weights on each device" * bool(gathered)
 
 
 def _with_steps(config: RunConfig, mesh: Mesh) -> RunConfig:

@@ -38,6 +38,9 @@ BY_HAND = (
     "In Python, build its model and fill it with tpuframe.load_weights(RUN_DIR, model). If that is "
     "a T5 or the like, tpuframe.save_pretrained(model, tokenizer, OUT_DIR) then exports it."
 )
+FROZEN_MODEL = "frozen_model"
+"""The attribute of a trained model under which its run holds a teacher or a reference."""
+_FROZEN_PREFIX = f"{MODEL_PREFIX}{FROZEN_MODEL}."
 ROWS_SUFFIX = "_rows"
 """Beside a table, the module with this ending holds what LoRA adds to the rows of added tokens."""
 
@@ -118,7 +121,7 @@ class SavedRun:
 
     def read_adapted(self, targets: Targets) -> Adapted:
         """Every weight, and what LoRA has added to it."""
-        restored = self.restore(lambda manifest: _with_adapters(manifest, targets))
+        restored = self.restore(lambda x: _with_adapters(x, targets), unread=(_FROZEN_PREFIX,))
         arrays, found = restored.arrays, Adapted({}, {}, [])
         for name in targets:
             weight = arrays.pop(MODEL_PREFIX + name)
@@ -131,6 +134,19 @@ class SavedRun:
                 found.tables.append(name)
             found.weights[name] = weight
         return found
+
+    def read_frozen(self, targets: Targets) -> Arrays:
+        """The run's teacher or reference. With LoRA, a reference is the model less its adapters."""
+
+        def prefix(manifest: Manifest) -> str:
+            is_stored = any(name.startswith(_FROZEN_PREFIX) for name in manifest["arrays"])
+            return _FROZEN_PREFIX if is_stored else MODEL_PREFIX
+
+        def choose(manifest: Manifest) -> Wanted:
+            return Wanted({prefix(manifest) + name: x for name, x in targets.items()})
+
+        restored = restore_trained(self.path, choose, self._which)
+        return {name: restored.arrays[prefix(restored.manifest) + name] for name in targets}
 
     def restore(
         self, choose: Callable[[Manifest], Wanted], unread: tuple[str, ...] = ()

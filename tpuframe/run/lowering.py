@@ -1,7 +1,8 @@
 """The step that `train` would run, lowered for devices that need not be there."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +29,8 @@ class Step:
     has_tables: bool
     table_slots: tuple[str, ...]
     """The arrays under `model` that are the state of an embedding table's optimizer."""
+    lower_sampling: Callable[[], jax.stages.Lowered] | None = None
+    """Lowers the program that samples before a step, if the task has one."""
 
     @property
     def weights(self) -> list[jax.ShapeDtypeStruct]:
@@ -93,5 +96,6 @@ def describe_step(
         inputs.flops_per_step,
         has_tables=bool(sparse),
         table_slots=tuple(name for name in sparse if not isinstance(variables[name], nnx.Param)),
+        lower_sampling=program.rollout and functools.partial(program.lower_sampling, batch),
     )
     return step, program, batch

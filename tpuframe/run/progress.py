@@ -15,6 +15,9 @@ from tpuframe.training.startup import Stopwatch
 
 logger = logging.getLogger(__name__)
 
+# Where a run logs these, they say more about it than its loss does.
+_ALSO_SHOWN = ("margin", "reward", "kl", "length")
+
 
 def follow(
     steps: Iterable[Mapping[str, Any]], start: int, total: int, stopwatch: Stopwatch
@@ -57,5 +60,6 @@ def follow(
 
 
 def _describe(metrics: Mapping[str, Any]) -> str:
-    line = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+    shown = "".join(f"  {name} {metrics[name]:.4g}" for name in _ALSO_SHOWN if name in metrics)
+    line = f"loss {metrics['loss']:.4f}{shown}  {metrics['tokens_per_second']:,.0f} tokens/s"
     return f"{line}  MFU {metrics['mfu']:.0%}" if "mfu" in metrics else line

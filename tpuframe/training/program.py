@@ -16,7 +16,7 @@ from tpuframe.func import global_norm
 from tpuframe.layers.scan import StackedWeights, remembering_stacks
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.memory import MemoryConfig
-from tpuframe.parallel.sharding import AxisRules, logical_axis_rules, spread
+from tpuframe.parallel.sharding import AxisRules, batch_sharding, logical_axis_rules, spread
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.training.creation import Creation
 from tpuframe.training.gradients import (
@@ -28,7 +28,7 @@ from tpuframe.training.gradients import (
 )
 from tpuframe.training.optimizer import StackingOptimizer
 from tpuframe.training.spikes import SPIKES, detect_spike, empty_history
-from tpuframe.training.task import Loss, Task
+from tpuframe.training.task import Loss, Rollout, Task
 from tpuframe.training.update import averaged, choose, given_loss, guarded_update
 from tpuframe.training.weights import Arrays, ModelLayout, adopted
 
@@ -40,6 +40,8 @@ Between steps, the weights of scanned layers are stacked; `TrainProgram.per_laye
 
 # Steps taken, those among them that made no update, and how many in a row were not finite.
 _COUNTERS = ("step", "skipped", "streak")
+# Folded into a step's key for sampling. No microbatch has this number.
+_SAMPLING = 2**31 - 1
 # What a model writes for itself. A filter such as `nnx.Not(...)` selects these without meaning to.
 _NEVER_TRAINED = (nnx.RngState, nnx.BatchStat, nnx.Cache, nnx.Intermediate)
 
@@ -85,6 +87,9 @@ class TrainProgram:
         outputs = self._shardings, self.replicated
         self._step = jit(self._train_step, donate_argnums=0, out_shardings=outputs)
         self._evaluate = jit(self._eval_step, out_shardings=self.replicated)
+        rollout = getattr(task, "rollout", None)
+        self.rollout = rollout if isinstance(rollout, Rollout) else None
+        self._sample = jit(self._sample_step, out_shardings=batch_sharding(mesh))
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -113,6 +118,10 @@ class TrainProgram:
     def step(self, state: State, batch: Any) -> tuple[State, Arrays]:
         """One update. It returns before the device has finished, and uses `state` up."""
         self._stacks.stack_in_place(state)
+        if self.rollout:  # If it raises, `state` is still whole, and can be saved.
+            steps_done = state["counters"]["step"]
+            sample = functools.partial(self._run, self._sample, state["model"], steps_done)
+            batch = self.rollout.step_batch(int(steps_done) + 1, batch, sample)
         return self._run(self._step, state, batch)
 
     def evaluate(self, state: State, batch: Any) -> Loss:
@@ -126,10 +135,21 @@ class TrainProgram:
 
     def lower(self, batch: Any) -> jax.stages.Lowered:
         """The step, ready to compile, for a batch of sharded `ShapeDtypeStruct`s."""
+        if self.rollout:
+            sampled, rows = self.lower_sampling(batch).out_info, batch_sharding(self.mesh)
+            batch = jax.tree.map(lambda x: x.update(sharding=rows), sampled)
+        return self._lower(self._step, self._stacked_state, batch)
+
+    def lower_sampling(self, batch: Any) -> jax.stages.Lowered:
+        """The program that samples before the step, for a task with a rollout."""
+        state = self._stacked_state
+        return self._lower(self._sample, state["model"], state["counters"]["step"], batch)
+
+    def _lower(self, function: Any, *arguments: Any) -> jax.stages.Lowered:
         # JAX would take the platform from the devices' client, which for absent TPUs is the CPU's.
         platforms = ("tpu",) if self.mesh.devices.flat[0].platform == "tpu" else None
         with self.context():
-            return self._step.trace(self._stacked_state, batch).lower(lowering_platforms=platforms)
+            return function.trace(*arguments).lower(lowering_platforms=platforms)
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.context(), contextlib.nullcontext() if self.tpu.enable_xla else jax.disable_jit():
@@ -235,6 +255,14 @@ class TrainProgram:
         model = self._merge(arrays)
         model.eval()
         return self._loss(model, batch, self._lookup(arrays, batch), None)
+
+    @remembering_stacks()
+    def _sample_step(self, stored: Arrays, steps_done: jax.Array, batch: Any) -> Any:
+        assert self.rollout is not None
+        model = self._merge({name: self._for_compute(name, x) for name, x in stored.items()})
+        model.eval()
+        key = jax.random.fold_in(jax.random.key(self._seed), steps_done + 1)
+        return self.rollout.sample(model, batch, jax.random.fold_in(key, _SAMPLING))
 
     def _sum_function(self, params: Arrays, activations: Any) -> SumFunction:
         """Its gradients are a pair: dense ones of `params`, and sparse ones of `activations`."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import abc
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -19,6 +20,18 @@ class Loss(NamedTuple):
     weight: ArrayLike
     metrics: Mapping[str, ArrayLike] = MappingProxyType({})
     """`loss` here is reported in place of `total`; `tokens` is not divided, and sets throughput."""
+
+
+class Rollout(abc.ABC):
+    """As a task's `rollout`, it makes each step's batch from samples of the current model."""
+
+    @abc.abstractmethod
+    def sample(self, model: Any, batch: Any, key: jax.Array) -> Any:
+        """A batch for the step, at its largest. It is traced, and `key` differs at each step."""
+
+    @abc.abstractmethod
+    def step_batch(self, step: int, batch: Any, sample: Callable[[Any], Any]) -> Any:
+        """Runs on every host before a step. `sample(batch)` runs the compiled `self.sample`."""
 
 
 class Task(Protocol):

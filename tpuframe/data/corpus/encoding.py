@@ -9,10 +9,11 @@ import numpy as np
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.base import Documents
-from tpuframe.data.features import Field, Sequences
+from tpuframe.data.features import Field, Sequences, keeps_records
 from tpuframe.data.holdout import Holdout
-from tpuframe.data.number_fields import encode_numbers
+from tpuframe.data.number_fields import as_entries, encode_numbers
 from tpuframe.data.pairs import fields_of
+from tpuframe.data.prompts import Prompt
 from tpuframe.data.ragged import Ragged
 from tpuframe.data.records.reader import read_fields
 from tpuframe.data.records.record import BadRecords, Fields, Record
@@ -62,7 +63,12 @@ class RecordEncoder:
     def kept(self, records: Iterable[Record]) -> Iterator[Record]:
         """The records on the wanted side of the holdout split."""
         side = self.holdout
+        if keeps_records(self.fields):  # Reading whole records makes one of each blank line too.
+            records = (x for x in records if any(str(value).strip() for value in x.own.values()))
         return (x for x in records if side is None or side.keeps(self.holdout_key(x)))
+
+    def prompt(self, record: Record) -> Prompt:
+        return Prompt.of(record, self.fields, self.templates)
 
     def encode(self, records: Sequence[Record], threads: int = 1) -> Documents:
         """Fills each field's template from each record, and tokenises the texts."""
@@ -70,7 +76,7 @@ class RecordEncoder:
         shortened = self._shorten(fields, records, self.shortening) if self.shortening else 0
         if self.limits:
             self._refuse_overlong(fields, records, self.limits)
-        texts = [fields[name] for name, role in self.fields if role != "number"]
+        texts = [fields[name] for name, role in self.fields if role not in ("number", "record")]
         tally = Counter(
             records=len(records),
             tokens=sum(len(text.values) for text in texts),
@@ -84,6 +90,9 @@ class RecordEncoder:
         template = self.templates[field.name]
         if field.role == "number":
             return encode_numbers(records, template, self.tokenizer.eos_id)
+        if field.role == "record":
+            keys = np.array([self.prompt(record).key for record in records], "<i8")
+            return as_entries(keys, self.tokenizer.eos_id)
         # An input or a target may spell out sentinels; pretraining text must not be able to.
         return self.tokenizer.encode_many(
             list(map(template.render, records)), sentinels=field.role != "document", threads=threads

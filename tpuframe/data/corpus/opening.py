@@ -12,8 +12,9 @@ from tpuframe.data.corpus.encoding import RecordEncoder, overlong_remedy
 from tpuframe.data.corpus.prepared import NO_HOLDOUT, expand_mixture, is_prepared, open_prepared
 from tpuframe.data.corpus.streamed import IndexedCorpus, LineCorpus
 from tpuframe.data.corpus.tokens import OFFSET_TYPE, TokenCorpus, write_tokens
-from tpuframe.data.features import are_documents
+from tpuframe.data.features import are_documents, keeps_records
 from tpuframe.data.holdout import Holdout
+from tpuframe.data.prompts import NOT_PREPARED
 from tpuframe.data.records import BadRecords, Record
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.indexed import GRAIN, IndexedRecords
@@ -28,6 +29,7 @@ SMALL_BYTES = 32 << 20
 MOST_BYTES_LOADED = 256 << 20
 
 _PREPARE = "Run `tpuframe prepare CONFIG OUT_DIR` once, then train with data.train=OUT_DIR"
+_KEPT_IN_MEMORY = "A reward needs the records at hand, so train on a part of them at a time"
 
 
 def find_sources(spec: DataSpec, config: DataConfig, split: str = "train") -> list[Source]:
@@ -63,6 +65,8 @@ def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> C
     """Small sources are tokenised into memory. Large ones are streamed, if their format allows."""
     if prepared := find_prepared(source, encoder):
         return prepared
+    if keeps_records(encoder.fields):
+        return _loaded(source, encoder, config, _KEPT_IN_MEMORY)
     parts = find_parts(source.paths, config, source.split)
     files = [part for part in parts if isinstance(part, DataFile)]
     if len(parts) == 1 and source.paths[0].startswith(GRAIN):
@@ -88,8 +92,12 @@ def open_corpus(source: Source, encoder: RecordEncoder, config: DataConfig) -> C
                 return ColumnarCorpus(groups, encoder, config)
     if size > MOST_BYTES_LOADED:
         raise _too_large(source.name, _PREPARE)
+    return _loaded(source, encoder, config, _PREPARE)
+
+
+def _loaded(source: Source, encoder: RecordEncoder, config: DataConfig, remedy: str) -> TokenCorpus:
     bad = BadRecords(config.skip_bad_records)
-    records = within_limit(encoder.read(source, config, bad), source.name, _PREPARE)
+    records = within_limit(encoder.read(source, config, bad), source.name, remedy)
     corpus = load_corpus(records, encoder)
     corpus.totals.update(skipped=bad.count)
     return corpus
@@ -99,6 +107,8 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
     """The prepared corpus that a source names, if it names one."""
     if not any(is_prepared(path) for path in source.paths):
         return None
+    if keeps_records(encoder.fields):
+        raise DataError(f"{source.name}: {NOT_PREPARED}")
     if len(source.paths) > 1:
         raise DataError(
             f"{source.name}: a prepared corpus is a source of its own. List each as "

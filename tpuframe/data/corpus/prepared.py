@@ -22,7 +22,8 @@ from tpuframe.data.corpus.tokens import (
     TokenStats,
     write_tokens,
 )
-from tpuframe.data.features import DOCUMENT_FIELDS, PAIR_FIELDS, Field, are_documents
+from tpuframe.data.features import DOCUMENT_FIELDS, PAIR_FIELDS, Field, are_documents, keeps_records
+from tpuframe.data.prompts import NOT_PREPARED
 from tpuframe.data.records import BadRecords
 from tpuframe.data.records.builtin import BUILTIN
 from tpuframe.data.records.files import HUB, stat_file
@@ -61,6 +62,8 @@ def prepare(
         raise ConfigError("data.train: is not set, so there is nothing to prepare")
     if config.holdout is not None:
         raise ConfigError(f"data.holdout: {NO_HOLDOUT}")
+    if keeps_records(config.converter().fields):
+        raise ConfigError(f"data.objective: {NOT_PREPARED}")
     root = storage.to_path(folder)
     _check_unused(root)
     sources = config.sources(config.train)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
 
 from tpuframe.config import (
@@ -100,6 +100,15 @@ class GemmaStacks(Architecture):
         """One for each layer of a stack."""
         depth = getattr(self, f"num_{name}_layers")
         return list(itertools.islice(itertools.cycle(self.stack(name).layer_types), depth))
+
+    def with_layers(self, stack: str, layers: Sequence[int]) -> Self:
+        """Each layer keeps its type."""
+        types = {name: self.types_of(name) for name in ("encoder", "decoder")}
+        types[stack] = [types[stack][i] for i in layers]
+        changes = self.encoder or EncoderChanges()
+        encoder = dataclasses.replace(changes, layer_types=tuple(types["encoder"]))
+        shape = super().with_layers(stack, layers)
+        return dataclasses.replace(shape, layer_types=tuple(types["decoder"]), encoder=encoder)
 
     def layer_config(self, name: str, execution: Execution | None = None) -> LayerConfig:
         shared = {f.name for f in dataclasses.fields(LayerConfig)} & vars(self).keys()

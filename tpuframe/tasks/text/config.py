@@ -22,9 +22,13 @@ from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import Pretrained, fastest_spec
+from tpuframe.models.fewer_layers import with_fewer_layers
 from tpuframe.models.loading import from_run, open_pretrained
 from tpuframe.models.registry import family_of
 from tpuframe.objectives.base import Objective, ObjectiveSettings
+from tpuframe.objectives.distillation import Distillation, DistillConfig
+from tpuframe.objectives.dpo import DpoConfig
+from tpuframe.objectives.grpo import GrpoConfig
 from tpuframe.parallel.chips import Chip
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.memory import MemoryConfig, Work
@@ -34,7 +38,8 @@ from tpuframe.storage import to_path
 from tpuframe.tasks.config import NamedPath, RunConfig, StepInputs, StepShape
 from tpuframe.tasks.reader_version import saved_reader_version
 from tpuframe.tasks.resolution import Reading, resolve
-from tpuframe.tasks.text import job
+from tpuframe.tasks.text import job, post_training
+from tpuframe.tasks.text.frozen import with_teacher
 from tpuframe.tasks.text.generation import decode_inputs
 from tpuframe.tasks.text.inheritance import with_inherited, with_input_format
 from tpuframe.tasks.text.outputs import TextGenerator
@@ -53,14 +58,17 @@ class TextRunConfig(RunConfig):
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     generate: GenerationConfig = dataclasses.field(default_factory=GenerationConfig)
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+    distill: DistillConfig = dataclasses.field(default_factory=DistillConfig)
+    dpo: DpoConfig = dataclasses.field(default_factory=DpoConfig)
+    grpo: GrpoConfig = dataclasses.field(default_factory=GrpoConfig)
 
     def checks(self) -> list[Iterator[Problem]]:
-        return [*super().checks(), self._unread_sections()]
+        return [*super().checks(), self._unread_sections(), post_training.problems(self)]
 
     def _unread_sections(self) -> Iterator[Problem]:
         used = self.objective.section
         for name, section in self.objective_sections().items():
-            if name != used and section != type(section)():
+            if name not in (used, Distillation.section) and section != type(section)():
                 unread = f"data.objective={self.data.objective} does not read this section"
                 yield name, f"{unread}; remove it, or set data.objective={name}."
 
@@ -92,10 +100,13 @@ class TextRunConfig(RunConfig):
         yield NamedPath("data.eval", self.data.to_mapping()["eval"], is_data=True)
         yield NamedPath("data.tokenizer", self.data.tokenizer or None)
         yield NamedPath("model.pretrained", self.model.pretrained or None, is_model=True)
+        yield NamedPath("distill.teacher", self.distill.teacher or None, is_model=True)
 
     def named_modules(self) -> Iterator[tuple[str, str]]:
         yield from super().named_modules()
         yield from self.model.named_modules()
+        if is_import_path(self.grpo.reward):
+            yield "grpo.reward", self.grpo.reward.partition(":")[0]
         for objective in dict.fromkeys(source.objective for source in self.data.all_sources()):
             if is_import_path(objective):
                 yield "data.objective", objective.partition(":")[0]
@@ -161,7 +172,8 @@ class TextRunConfig(RunConfig):
         return work._replace(is_frozen=bool(self.lora.rank))
 
     def filled_in(self, reading: Reading) -> Self:
-        model = self.model
+        config = with_teacher(self) if reading >= Reading.MODEL else self
+        model = config.model
         if reading >= Reading.MODEL and model.pretrained is not None:
             source = from_run(run) if (run := self.resumed_run()) else self.open_pretrained()
             model = model.shaped_like(source.config, source.guessed)
@@ -170,10 +182,10 @@ class TextRunConfig(RunConfig):
         data = with_input_format(self).data if reading >= Reading.MODEL else self.data
         data = dataclasses.replace(data, target_length=data.lengths()[1], inherit=())
         if reading < Reading.EVERYTHING:
-            return dataclasses.replace(self, model=model, data=data)
+            return dataclasses.replace(config, model=model, data=data)
         if saved_reader_version(self.run_dir) == 1:
             data = dataclasses.replace(data, reader_version=1)
-        return with_inherited(dataclasses.replace(self, model=model, data=data))
+        return with_inherited(dataclasses.replace(config, model=model, data=data))
 
     def corrections(self) -> Iterator[str]:
         from tpuframe.data.corrections import corrections_to_text
@@ -190,11 +202,17 @@ class TextRunConfig(RunConfig):
             run if run.values.get("model", {}).get("pretrained") == self.model.pretrained else None
         )
 
+    def trained_run(self) -> SavedRun | None:
+        """For a command such as `eval`, the run whose model it was given."""
+        return None
+
     def open_pretrained(self) -> Pretrained:
+        """A student may keep only some of the layers."""
         try:
-            return open_pretrained(self.model.pretrained or "", self.model.checkpoint)
+            source = open_pretrained(self.model.pretrained or "", self.model.checkpoint)
         except UserError as error:
             raise ConfigError([("model.pretrained", str(error))]) from None
+        return with_fewer_layers(source, self.model.shape) if self.distill.teacher else source
 
     def open_tokenizer(self) -> Tokenizer:
         return run_tokenizer(self)
@@ -202,6 +220,8 @@ class TextRunConfig(RunConfig):
     @property
     def objective(self) -> Objective:
         objective = typing.cast(Objective, self.data.converter())
+        if self.distill.teacher is not None and not objective.has_own_loss:
+            objective = Distillation(objective)
         if objective.section:
             objective.settings = getattr(self, objective.section)
         return objective

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
@@ -29,7 +30,9 @@ from tpuframe.storage import to_path
 from tpuframe.tasks.config import StepInputs, StepShape
 from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text.batches import compile_cost, repacked, tiling_on
+from tpuframe.tasks.text.frozen import check_teachers_tokenizer, frozen_model
 from tpuframe.tasks.text.outputs import TrainingEvaluation
+from tpuframe.tasks.text.post_training import reward_of, rewarded_rollout
 from tpuframe.tasks.text.task import TextTask
 from tpuframe.tasks.text.vocabulary import added_ids, check_vocabulary, read_fitted
 from tpuframe.training.job import Job, JobContext
@@ -44,8 +47,11 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
     """Opens the data, and joins it with the model and its evaluation."""
     tokenizer = config.open_tokenizer()
     check_vocabulary(tokenizer, config.model)
+    check_teachers_tokenizer(config, tokenizer)
     task = text_task(config, context.mesh)
     batches = training_batches(config.data, tokenizer, config.seed, context)
+    if rewarded := rewarded_rollout(config, tokenizer):
+        task = dataclasses.replace(task, rollout=rewarded)
     packed = _repacked(config, task, batches, context.mesh)
     held_out = evaluation = None
     if config.data.has_eval:
@@ -59,12 +65,14 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
     parameters = f"{task.config.num_parameters:,} parameters"
     logger.info("model: %s with %s, %s attention", config.model.family, parameters, task.spec)
     padded_flops = context.global_batch_size * task.row_flops([x.length for x in task.groups])
+    flops = packed.cost_per_step if packed else padded_flops
+    teacher = {"distill.teacher": config.distill.teacher} if config.distill.teacher else {}
     return Job(
         task=task,
         batches=packed or batches,
         evaluate=evaluation.evaluate if evaluation else None,
-        identity=_identity(config.model, config.lora) | batches.fingerprint(),
-        flops_per_step=packed.cost_per_step if packed else padded_flops,
+        identity=_identity(config.model, config.lora) | teacher | batches.fingerprint(),
+        flops_per_step=None if rewarded else flops,  # GRPO's depend on what is sampled.
         save_assets=lambda run_dir: tokenizer.save(run_dir / "tokenizer"),
         finish=evaluation.show_samples if evaluation else None,
     )
@@ -91,6 +99,8 @@ def text_task(config: TextRunConfig, mesh: Mesh) -> TextTask:
         functools.partial(_read_pretrained, config) if has_source else None,
         added_ids=added_ids(config) if config.lora.rank else (),
         objective=config.objective,
+        frozen=frozen_model(config),
+        rollout=config.objective.rollout(),
     )
 
 
@@ -126,12 +136,12 @@ def largest_step(config: TextRunConfig, context: JobContext) -> StepInputs:
     """The step on rows of the configured lengths. It opens no data."""
     task = text_task(config, context.mesh)
     padded = Shape(context.global_batch_size, tuple(group.length for group in task.groups))
-    return _step_inputs(task, padded, examples_per_row=1 if _may_repack(config.data) else None)
+    return _step_inputs(task, padded, examples_per_row=1 if _may_repack(config) else None)
 
 
 def repacked_steps(config: TextRunConfig, context: JobContext) -> Sequence[StepShape]:
     """The step for each shape bucket, which depends on the data. Empty without repacking."""
-    if not _may_repack(config.data):
+    if not _may_repack(config):
         return ()
     config = resolve(config, Reading.EVERYTHING)
     task, tokenizer = text_task(config, context.mesh), config.open_tokenizer()
@@ -160,14 +170,15 @@ def _step_inputs(task: TextTask, shape: Shape, examples_per_row: int | None) -> 
     return StepInputs(task, batch, task.spec, tokens, flops)
 
 
-def _may_repack(data: DataConfig) -> bool:
-    return data.repack and not data.pack
+def _may_repack(config: TextRunConfig) -> bool:
+    """Sampling needs a row for each input."""
+    return config.data.repack and not config.data.pack and config.objective.rollout() is None
 
 
 def _repacked(
     config: TextRunConfig, task: TextTask, batches: TrainingBatches, mesh: Mesh
 ) -> RepackedBatches | None:
-    if not _may_repack(config.data):
+    if not _may_repack(config):
         return None
     compiles = compile_cost(mesh, config.train.steps, config.optimizer.decay_steps)
     tiling = tiling_on(mesh, task.spec)
@@ -180,9 +191,9 @@ def _evaluation(
     rows = context.global_batch_size // config.train.microbatches
     held_out = held_out_batches(config.data, task, tokenizer, rows, context)
     generator = config.text_generator(tokenizer, context.mesh, rows)
-    run_dir = to_path(config.run_dir)
+    run_dir, reward = to_path(config.run_dir), reward_of(config, held_out)
     steps = config.train.steps
-    return held_out, TrainingEvaluation(generator, held_out, config.eval, run_dir, steps)
+    return held_out, TrainingEvaluation(generator, held_out, config.eval, run_dir, steps, reward)
 
 
 def _read_pretrained(config: TextRunConfig, targets: Targets) -> Arrays:

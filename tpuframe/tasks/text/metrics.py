@@ -60,12 +60,14 @@ def f1(outputs: Texts, references: References) -> float:
     return _mean_of_best(_squad_f1)(outputs, _squad_answers(references))
 
 
-def bleu(outputs: Texts, references: References, tokenizer: str = "13a") -> float:
+def bleu(
+    outputs: Texts, references: References, tokenizer: str = "13a", effective_order: bool = False
+) -> float:
     """Corpus BLEU from sacrebleu, with one of its tokenizers."""
     import sacrebleu
 
     # `force` only silences a warning about text that looks tokenised.
-    scorer = sacrebleu.BLEU(force=True, tokenize=tokenizer)
+    scorer = sacrebleu.BLEU(force=True, tokenize=tokenizer, effective_order=effective_order)
     return scorer.corpus_score(outputs, _streams(references)).score
 
 

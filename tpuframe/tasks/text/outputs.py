@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,9 +19,11 @@ from tpuframe.generation.placement import place_for_generation
 from tpuframe.models.family import TextModel
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import Chip
+from tpuframe.pretrained.saved_run import FROZEN_MODEL
 from tpuframe.storage import write_atomically
 from tpuframe.tasks.text.metric_notices import notices
 from tpuframe.tasks.text.metrics import METRICS
+from tpuframe.tasks.text.rewards import Reward
 from tpuframe.tasks.text.sections import EvalConfig
 from tpuframe.training.gradients import added, means
 from tpuframe.training.trainer import Trainer
@@ -67,10 +70,14 @@ class TextGenerator:
         )
 
     def score(
-        self, model: TextModel, sets: Sequence[Sequence[EvalExample]], config: EvalConfig
+        self,
+        model: TextModel,
+        sets: Sequence[Sequence[EvalExample]],
+        config: EvalConfig,
+        reward: Reward | None = None,
     ) -> tuple[dict[str, float], list[Sample]]:
         """The metrics of all sets together and of each named one, and the samples to show."""
-        scored = [x for examples in sets for x in scored_examples(examples, config)]
+        scored = [x for examples in sets for x in scored_examples(examples, config, reward)]
         every = (x for examples in sets for x in examples if not x.is_repeat)
         shown = list(itertools.islice(every, config.samples))
         if not (chosen := {id(x): x for x in scored + shown}):
@@ -79,6 +86,7 @@ class TextGenerator:
         if scored and (self.settings.max_new_tokens or longest) < longest:
             logger.warning("generate.max_new_tokens is under the longest target, %d", longest)
         limit = max(_FEWEST_EVAL_TOKENS, bucket(longest + longest // 4))
+        limit = reward.output_length if reward else limit
         inputs = [example.input_ids for example in chosen.values()]
         found = dict(zip(chosen, self.generate(model, inputs, limit), strict=True))
 
@@ -88,7 +96,11 @@ class TextGenerator:
                 groups.setdefault(f"{example.set_name}_", []).append(example)
         metrics: dict[str, float] = {}
         for prefix, examples in groups.items():
-            outputs = [self._as_scored(found[id(x)], x.target_text) for x in examples]
+            outputs = [as_scored(self.tokenizer, found[id(x)], x.target_text) for x in examples]
+            if reward:  # The loss is its opposite, since lower must be better.
+                prompts = [x.prompt for x in examples if x.prompt]
+                mean = statistics.fmean(reward.on_all_hosts(outputs, prompts))
+                metrics |= {f"{prefix}loss": -mean, f"{prefix}reward": mean}
             references = [x.references for x in examples]
             scores = {name: METRICS[name](outputs, references) for name in config.metric_names}
             metrics |= {prefix + name: score for name, score in scores.items()}
@@ -99,20 +111,23 @@ class TextGenerator:
         decode = self.tokenizer.decode
         return metrics, [Sample(x.input_text, x.target_text, decode(found[id(x)])) for x in shown]
 
-    def _as_scored(self, ids: list[int], reference: str) -> str:
-        """Special tokens are dropped, except those of a kind that the reference spells out."""
 
-        def is_kept(token_id: int) -> bool:
-            name = self.tokenizer.special_names.get(token_id, "")
-            kind = "<extra_id_" if name.startswith("<extra_id_") else name
-            return token_id != self.tokenizer.unk_id and kind in reference
+def as_scored(tokenizer: Tokenizer, ids: list[int], reference: str) -> str:
+    """Special tokens are dropped, except those of a kind that the reference spells out."""
 
-        return self.tokenizer.stopping_at(()).decode(filter(is_kept, ids))
+    def is_kept(token_id: int) -> bool:
+        name = tokenizer.special_names.get(token_id, "")
+        kind = "<extra_id_" if name.startswith("<extra_id_") else name
+        return token_id != tokenizer.unk_id and kind in reference
+
+    return tokenizer.stopping_at(()).decode(filter(is_kept, ids))
 
 
-def scored_examples(examples: Sequence[EvalExample], config: EvalConfig) -> list[EvalExample]:
+def scored_examples(
+    examples: Sequence[EvalExample], config: EvalConfig, reward: Reward | None = None
+) -> list[EvalExample]:
     """Those of one set that the metrics cover."""
-    distinct = [x for x in examples if not x.is_repeat] if config.metric_names else []
+    distinct = [x for x in examples if not x.is_repeat] if config.metric_names or reward else []
     return distinct[: config.max_examples]
 
 
@@ -126,18 +141,21 @@ class TrainingEvaluation:
         config: EvalConfig,
         run_dir: epath.Path,
         last_step: int | None,
+        reward: Reward | None = None,
     ) -> None:
+        """With a `reward`, that of the generated text takes the place of the loss."""
+        self._reward = reward
         self._text, self._held_out, self._config = text, held_out, config
         self._folder, self._last_step = run_dir / "samples", last_step
-        generates = config.metric_names or config.samples
+        generates = config.metric_names or config.samples or reward
         self._examples = [part.examples() for part in held_out.sets] if generates else []
         self._samples: list[Sample] | None = None
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
-        losses = self._losses(trainer)
+        losses = {} if self._reward else self._losses(trainer)
         if not self._examples:
             return losses
-        metrics, self._samples = self._score(trainer, self._config)
+        metrics, self._samples = self._score(trainer, self._config, self._reward)
         if self._samples and pod.is_leader():
             self._folder.mkdir(exist_ok=True)
             lines = (json.dumps(sample._asdict(), ensure_ascii=False) for sample in self._samples)
@@ -146,12 +164,16 @@ class TrainingEvaluation:
                 logger.info("samples at step %d:\n%s", trainer.step, describe(self._samples))
         return losses | metrics
 
-    def _score(self, trainer: Trainer, config: EvalConfig) -> tuple[dict[str, float], list[Sample]]:
+    def _score(
+        self, trainer: Trainer, config: EvalConfig, reward: Reward | None = None
+    ) -> tuple[dict[str, float], list[Sample]]:
         """Generates from a copy of the weights, which is freed before training goes on."""
-        model = place_for_generation(
-            trainer.model, chip=self._text.chip, beside=trainer.optimizer_state
-        )
-        return self._text.score(model, self._examples, config)
+        model, beside = trainer.model, [trainer.optimizer_state]
+        if hasattr(model, FROZEN_MODEL):
+            beside.append(getattr(model, FROZEN_MODEL))
+            delattr(model, FROZEN_MODEL)
+        model = place_for_generation(model, chip=self._text.chip, beside=beside)
+        return self._text.score(model, self._examples, config, reward)
 
     def _losses(self, trainer: Trainer) -> dict[str, float]:
         sets = self._held_out.sets

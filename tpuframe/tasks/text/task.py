@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,23 @@ from flax import nnx
 from tpuframe.checkpoint.reader import Arrays
 from tpuframe.data import DataConfig
 from tpuframe.layers import AuxiliaryLoss, Execution, take_auxiliary_loss
-from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter
+from tpuframe.layers.lora import FACTORS, LoraConfig, is_adapter, without_adapters
 from tpuframe.models.added_rows import with_trainable_rows
 from tpuframe.models.family import Architecture, SpecName
 from tpuframe.models.registry import family_of
 from tpuframe.objectives import FeatureGroup, LossContext, Objective
+from tpuframe.pretrained.saved_run import FROZEN_MODEL
 from tpuframe.training.gradients import checked_loss
-from tpuframe.training.task import Loss
+from tpuframe.training.task import Loss, Rollout
+
+_FROZEN_PREFIX = f"{FROZEN_MODEL}."
+
+
+class FrozenModel(NamedTuple):
+    """A model that the loss reads but does not train. By default, the model as it starts."""
+
+    config: Architecture | None = None
+    read: Callable[[Arrays], Arrays] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +46,8 @@ class TextTask:
     added_ids: tuple[int, ...] = ()
     """Tokens whose rows of the embedding and the head are trained beside LoRA's adapters."""
     objective: Objective = dataclasses.field(default_factory=lambda: Objective(DataConfig()))
+    frozen: FrozenModel | None = None
+    rollout: Rollout | None = None
 
     # `Execution.gradient_dtype` does this inside the layers.
     compresses_gradients = True
@@ -43,17 +55,29 @@ class TextTask:
     def build(self, rngs: nnx.Rngs) -> Any:
         build = family_of(self.config).build
         model = build(self.config, self.spec, self.execution, self.lora, rngs)
-        has_rows = self.lora.rank and self.added_ids
-        return with_trainable_rows(model, self.added_ids) if has_rows else model
+        if self.lora.rank and self.added_ids:
+            model = with_trainable_rows(model, self.added_ids)
+        if self.frozen and (shape := self.frozen.config):
+            teacher = family_of(shape).build(shape, self.spec, self.execution, LoraConfig(), rngs)
+            setattr(model, FROZEN_MODEL, teacher)
+        elif self.frozen:
+            setattr(model, FROZEN_MODEL, nnx.clone(model))
+        return model
 
     @property
     def trainable(self) -> nnx.filterlib.Filter:
-        return is_adapter if self.lora.rank else nnx.Param
+        is_frozen = nnx.PathContains(FROZEN_MODEL)
+        return is_adapter if self.lora.rank else nnx.All(nnx.Param, nnx.Not(is_frozen))
 
     def initial_weights(self, targets: Arrays) -> Arrays:
-        if self.read_pretrained is None:
-            return {}
-        return self.read_pretrained({n: x for n, x in targets.items() if not n.endswith(FACTORS)})
+        own = {n: x for n, x in targets.items() if not n.startswith(_FROZEN_PREFIX)}
+        stored = {name: x for name, x in own.items() if not name.endswith(FACTORS)}
+        weights = self.read_pretrained(stored) if self.read_pretrained else {}
+        if self.frozen is None:
+            return weights
+        rest = {n.removeprefix(_FROZEN_PREFIX): x for n, x in targets.items() if n not in own}
+        frozen = self.frozen.read(rest) if self.frozen.read else weights
+        return weights | {_FROZEN_PREFIX + name: x for name, x in frozen.items()}
 
     @property
     def groups(self) -> tuple[FeatureGroup, ...]:
@@ -62,7 +86,12 @@ class TextTask:
 
     def row_flops(self, lengths: Sequence[int]) -> float:
         """The matmul FLOPs of training on one row whose feature groups have these lengths."""
-        return self.config.training_flops(*self.objective.stack_lengths(lengths))
+        lengths = self.objective.stack_lengths(lengths)
+        flops = self.config.training_flops(*lengths)
+        if self.frozen or self.objective.needs_reference:  # Its forward pass is a third of that.
+            shape = (self.frozen and self.frozen.config) or self.config
+            return flops + shape.training_flops(*lengths) / 3
+        return flops
 
     def loss(self, model: Any, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
         """Sums over a batch of [rows, length] features. `key` is None in evaluation."""
@@ -79,6 +108,7 @@ class TextTask:
             label_smoothing=self.label_smoothing,
             loss_chunks=self.loss_chunks,
             gradient_dtype=self.execution.gradient_dtype,
+            frozen=self._frozen_beside(model),
         )
         total, weight, metrics = checked_loss(self.objective.loss(model, batch, context))
         metrics = {"loss": total, **metrics}
@@ -88,3 +118,11 @@ class TextTask:
         if key is not None and "tokens" not in metrics:
             metrics["tokens"] = sum(map(jnp.count_nonzero, segment_ids))
         return Loss(total, weight, metrics)
+
+    def _frozen_beside(self, model: Any) -> Any:
+        """A copy in evaluation mode, so that nothing it writes reaches the trainer's state."""
+        if not (self.frozen or self.objective.needs_reference):
+            return None
+        frozen = nnx.clone(getattr(model, FROZEN_MODEL)) if self.frozen else without_adapters(model)
+        frozen.eval()
+        return frozen

@@ -33,17 +33,19 @@ from tpuframe.pretrained.input_format import (
     drop_stale_truncate_field,
     read_input_format,
 )
-from tpuframe.pretrained.saved_run import open_run
+from tpuframe.pretrained.saved_run import SavedRun, open_run
 from tpuframe.tasks.config import Seed, TrainedModel
 from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text.allowed_texts import AllowedTexts
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.export import export
+from tpuframe.tasks.text.frozen import with_teacher
 from tpuframe.tasks.text.generation import max_new_tokens, mesh_for_commands, placed_for_commands
 from tpuframe.tasks.text.inheritance import with_inherited
 from tpuframe.tasks.text.job import held_out_batches
 from tpuframe.tasks.text.jobs import TextJobs
 from tpuframe.tasks.text.outputs import TextGenerator, describe, scored_examples
+from tpuframe.tasks.text.post_training import reward_of
 from tpuframe.tasks.text.vocabulary import read_fitted, run_tokenizer
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.trainer import Trainer
@@ -77,6 +79,9 @@ class _ModelRunConfig(TextRunConfig):
     def resumed_run(self) -> None:
         return None
 
+    def trained_run(self) -> SavedRun | None:
+        return open_run(self.model.pretrained or "", self.model.checkpoint)
+
 
 class TrainedTextModel(TrainedModel):
     """Starts no device and reads no weight until a method needs them."""
@@ -91,6 +96,7 @@ class TrainedTextModel(TrainedModel):
         # Only `evaluate` needs the objective's own section, or a user's own objective, whose module
         # may not be at hand.
         self._sections = {x: values.pop(x) for x in _OBJECTIVE_SECTIONS if x in values}
+        self._given_sections = self._sections.keys() & given.keys()
         self._objective = str(values["data"].get("objective", DataConfig.objective))
         if is_import_path(self._objective):
             values["data"]["objective"] = "seq2seq"
@@ -120,20 +126,21 @@ class TrainedTextModel(TrainedModel):
     def evaluate(self, file: str) -> tuple[dict[str, float], str]:
         """The loss and `eval.metrics` on a data file, and `eval.samples` outputs."""
         self._check_has_decoder()
-        data = self._eval_data(file)
-        held_out = EvalBatches(data, self.tokenizer, batch_size=1)
+        config = self._eval_config(file)
+        held_out = EvalBatches(config.data, self.tokenizer, batch_size=1)
         examples = held_out.examples()
-        config = dataclasses.replace(self.config, data=data, **self._sections)
-        if config.objective.has_own_loss:
+        if reward := reward_of(config, held_out):
+            metrics: dict[str, float] = {"examples": len(examples)}
+        elif config.objective.has_own_loss:
             metrics = self._objectives_loss(config) | {"examples": held_out.num_examples}
         else:
             metrics = self._cross_entropy(examples)
         if not examples:
             return metrics, ""
         model, generator = self._loaded
-        scores, samples = generator.score(model, [examples], self.config.eval)
+        scores, samples = generator.score(model, [examples], self.config.eval, reward)
         metrics |= scores
-        if 0 < (scored := len(scored_examples(examples, self.config.eval))) < len(examples):
+        if 0 < (scored := len(scored_examples(examples, self.config.eval, reward))) < len(examples):
             metrics["scored_examples"] = scored
         return metrics, describe(samples)
 
@@ -209,9 +216,18 @@ class TrainedTextModel(TrainedModel):
         length = _SENTENCE_TOKENS + frame + len(tokenizer.input_end)
         return length + -length % 16
 
-    def _eval_data(self, file: str) -> DataConfig:
+    def _eval_config(self, file: str) -> TextRunConfig:
+        """With the run's sections for its objective, unless the command has chosen another."""
+        has_teacher = bool((self._sections.get("distill") or {}).get("teacher"))
+        config = dataclasses.replace(self.config, data=self._eval_data(file, has_teacher))
+        objective = config.objective
+        used = {objective.section if objective.has_own_loss else "distill", *self._given_sections}
+        sections = {name: x for name, x in self._sections.items() if name in used}
+        return with_teacher(dataclasses.replace(config, **sections))
+
+    def _eval_data(self, file: str, has_teacher: bool) -> DataConfig:
         """Pairs are evaluated whole. Any other objective keeps the lengths of its training."""
-        if self._objective == "seq2seq":
+        if self._objective == "seq2seq" and not has_teacher:
             return dataclasses.replace(self._pair_data, eval=file)
         try:
             return dataclasses.replace(self.config.data, objective=self._objective, eval=file)

@@ -18,6 +18,7 @@ from tpuframe.errors import ConfigError, DataError
 from tpuframe.models.added_rows import grown, vocab_axis
 from tpuframe.models.config import ModelConfig
 from tpuframe.models.family import Pretrained
+from tpuframe.objectives.distillation import DistillConfig
 from tpuframe.pretrained.saved_run import SavedRun, find_run
 from tpuframe.pretrained.sources import places_of
 from tpuframe.storage import to_path
@@ -36,6 +37,8 @@ class _Run(Protocol):
     def model(self) -> ModelConfig: ...
     @property
     def data(self) -> DataConfig: ...
+    @property
+    def distill(self) -> DistillConfig: ...
     def resumed_run(self) -> SavedRun | None: ...
 
 
@@ -53,7 +56,8 @@ def run_tokenizer(config: _Run) -> Tokenizer:
 def _base_tokenizer(config: _Run, resumed: SavedRun | None) -> Tokenizer:
     """Before `data.added_tokens`, but with the sentinels that a bare SentencePiece file gets."""
     model, data = config.model, config.data
-    tokenizer = resolve_tokenizer(data.tokenizer, model.pretrained, resumed, _sentinels(config))
+    source = model.pretrained or config.distill.teacher or None
+    tokenizer = resolve_tokenizer(data.tokenizer, source, resumed, _sentinels(config))
     added = sum(map(bool, map(SENTINEL_PIECE.fullmatch, data.added_tokens)))
     if data.sentinels not in (None, tokenizer.num_sentinels, tokenizer.num_sentinels - added):
         owner = "the run that resumes" if resumed else "this tokenizer"
@@ -105,7 +109,7 @@ def resolve_tokenizer(
     if pretrained is None:
         return _named_tokenizer(asked or "bytes", sentinels)
     try:
-        own = _own_tokenizer(pretrained)
+        own = own_tokenizer(pretrained)
     except DataError as error:
         if asked is None:
             remedy = (
@@ -139,7 +143,7 @@ def _named_tokenizer(name: str, sentinels: Callable[[int], int]) -> Tokenizer:
     return SentencePieceTokenizer(found.model_bytes, extra_ids=count)
 
 
-def _own_tokenizer(pretrained: str) -> Tokenizer:
+def own_tokenizer(pretrained: str) -> Tokenizer:
     if run := find_run(pretrained):
         return load_tokenizer(run[0])
     absent = NoTokenizer(f"{pretrained} is a T5X checkpoint, which holds no tokenizer")
