@@ -32,14 +32,14 @@ STUDENT = "model.num_encoder_layers=1 model.num_decoder_layers=1 model.d_ff=128 
 TRANSLATOR = "google-t5/t5-small"
 TRANSLATION = ("data.prefix='translate English to German: '", "data.target_field=chosen")
 GREEDY = "generate.beams=1 generate.max_new_tokens=96"
-PENALTY, SHORT = 20, 72
+PENALTY, SHORT = 5, 72
 
 
 def short_and_good(outputs: list[str], records: list[dict[str, Any]]) -> list[float]:
-    """chrF, less a penalty for an output that has more characters than its input."""
+    """chrF, less a penalty for each character by which an output is longer than its input."""
     return [
         sacrebleu.sentence_chrf(output, [record["chosen"]]).score
-        - PENALTY * (len(output) > len(record["input"]))
+        - PENALTY * max(0, len(output) - len(record["input"]))
         for output, record in zip(outputs, records, strict=True)
     ]
 
@@ -76,7 +76,7 @@ class Experiments:
     def dpo(self) -> None:
         self._translations(TRANSLATOR)
         files = f"data.train={self.data}/train.jsonl data.eval={self.data}/dev.jsonl"
-        run = self._translator("dpo", "dpo", f"{files} dpo.sft_weight=1 train.steps=80")
+        run = self._translator("dpo", "dpo", f"{files} dpo.sft_weight=1 train.steps=50")
         print(f"held-out preference accuracy {_log(run)[-1]['eval_accuracy']:.1%}")
         self._translations(str(run))
 
@@ -88,7 +88,7 @@ class Experiments:
         if not short.exists():
             short.write_text("".join(x for x in lines if len(json.loads(x)["input"]) <= SHORT))
         settings = f"""grpo.reward=benchmarks.post_training:short_and_good data.train={short}
-            train.steps=40 train.global_batch_size=4 data.input_length=32 data.target_length=32"""
+            train.steps=30 train.global_batch_size=4 data.input_length=32 data.target_length=32"""
         self._translations(str(self._translator("grpo-length", "grpo", settings)))
 
     def _train(self, name: str, config: str, *words: str) -> pathlib.Path:

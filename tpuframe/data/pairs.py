@@ -50,8 +50,8 @@ def fields_of(
         wanted = fields_of([field for field in fields if field != kept], templates, unnest)
         target = fields_of([Field(kept.name, "target")], templates)
         extra = [x for x in (*target.required, *target.optional) if x not in wanted.required]
-        listed = tuple(name for name in target.listed if name in extra)
-        return replace(wanted, optional=(*wanted.optional, *extra), listed=listed, whole=True)
+        as_lists = tuple(name for name in target.listed if name in extra)
+        return replace(wanted, optional=(*wanted.optional, *extra), listed=as_lists, whole=True)
     used = [name for field in fields for name in templates[field.name].fields]
     # A target's own column may list several references, unless another template reads it too.
     targets = [templates[field.name] for field in fields if field.role == "target"]

@@ -120,7 +120,7 @@ def _draw(logits: jax.Array, key: jax.Array) -> jax.Array:
     It draws a block of ids and then an id in that block, which takes far fewer random numbers than
     one for each id.
     """
-    *rows, vocab_size = logits.shape
+    rows, vocab_size = logits.shape[:-1], logits.shape[-1]
     padding = [(0, 0)] * len(rows) + [(0, -vocab_size % _BLOCKS)]
     blocks = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*rows, _BLOCKS, -1)
     block_key, id_key = jax.random.split(key)

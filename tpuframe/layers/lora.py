@@ -104,7 +104,8 @@ def with_adapters(
 def without_adapters(model: Any) -> Any:
     """A copy that shares the frozen weights, and computes as the model did before it trained."""
     base = nnx.clone(model)
-    for _, module in list(nnx.iter_modules(base)):
+    modules: list[Any] = [module for _, module in nnx.iter_modules(base)]
+    for module in modules:
         if hasattr(module, "lora_scale"):
             module.__class__ = type(module).__base__
             del module.lora_a, module.lora_b

@@ -145,7 +145,9 @@ class SavedRun:
         def choose(manifest: Manifest) -> Wanted:
             return Wanted({prefix(manifest) + name: x for name, x in targets.items()})
 
-        restored = restore_trained(self.path, choose, self._which)
+        # Checkpoints that are averaged all hold the same one.
+        which = self._which if isinstance(self._which, int | str) else self._which[0]
+        restored = restore_trained(self.path, choose, which)
         return {name: restored.arrays[prefix(restored.manifest) + name] for name in targets}
 
     def restore(

@@ -96,6 +96,8 @@ def describe_step(
         inputs.flops_per_step,
         has_tables=bool(sparse),
         table_slots=tuple(name for name in sparse if not isinstance(variables[name], nnx.Param)),
-        lower_sampling=program.rollout and functools.partial(program.lower_sampling, batch),
+        lower_sampling=functools.partial(program.lower_sampling, batch)
+        if program.rollout
+        else None,
     )
     return step, program, batch

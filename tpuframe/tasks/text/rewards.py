@@ -66,7 +66,8 @@ class Reward:
 
     def on_all_hosts(self, outputs: Sequence[str], prompts: Sequence[Prompt]) -> list[float]:
         """Each host scores a share. If the reward fails on one of them, all raise."""
-        share = np.array_split(np.arange(len(outputs)), jax.process_count())[jax.process_index()]
+        shares = np.array_split(np.arange(len(outputs)), jax.process_count())
+        share = shares[jax.process_index()].tolist()
         own = pod.on_each(lambda: self([outputs[i] for i in share], [prompts[i] for i in share]))
         return [reward for part in pod.gather(own) for reward in part]
 
