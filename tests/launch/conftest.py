@@ -54,6 +54,7 @@ def cloud(tmp_path, monkeypatch):
     monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 0.1)
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr(sys, "path", list(sys.path))  # A config's modules add their folder.
     yield Cloud(folder)
     Cloud(folder).kill_workers()
 
@@ -71,7 +72,6 @@ def quick_check(monkeypatch):
 
     monkeypatch.setattr(rehearsal, "_make_venv", lambda *_: sys.executable)
     monkeypatch.setattr(rehearsal, "_check", check)
-    monkeypatch.setattr(sys, "path", list(sys.path))  # A config's modules add their folder.
 
 
 @pytest.fixture

@@ -56,9 +56,10 @@ def test_a_fresh_worker_trains_with_a_tracker_from_a_local_t5x_checkpoint(
     monkeypatch.setenv("STAND_IN_FRESH", "1")
     monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 2)
     write(tmp_path / "t5x/checkpoint_7", "zarr", t5x_weights())
-    pathlib.Path("mine.py").write_text("from helper import Objective")
-    pathlib.Path("helper.py").write_text("from tpuframe.objectives import Objective")
-    words = f"model.pretrained={tmp_path}/t5x", "data.objective=mine:Objective", "train.steps=2"
+    pathlib.Path("own_objective.py").write_text("from own_helper import Objective")
+    pathlib.Path("own_helper.py").write_text("from tpuframe.objectives import Objective")
+    objective = "data.objective=own_objective:Objective"
+    words = f"model.pretrained={tmp_path}/t5x", objective, "train.steps=2"
     options = "tpu.simulate=true", "train.trackers=[mlflow]", "--watch", "--max-restarts=0"
     with contextlib.closing(Emulator()) as storage:
         for name, value in storage.environment.items():
@@ -75,8 +76,8 @@ def test_a_fresh_worker_trains_with_a_tracker_from_a_local_t5x_checkpoint(
 
 @pytest.mark.slow
 def test_a_package_that_only_this_machine_has_is_missed(launch, cloud):
-    pathlib.Path("mine.py").write_text("import psutil, iniconfig\nfrom optax import sgd")
-    messages = launch("quickstart", *VM, "optimizer.name=mine:sgd", status=2).err
+    pathlib.Path("needy.py").write_text("import psutil, iniconfig\nfrom optax import sgd")
+    messages = launch("quickstart", *VM, "optimizer.name=needy:sgd", status=2).err
     assert "No module named" in messages and "--requirement" in messages
     assert "--no-check" in messages and cloud.calls("gcloud") == []
 
