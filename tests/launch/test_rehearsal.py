@@ -74,7 +74,7 @@ def test_a_fresh_worker_trains_with_a_tracker_from_a_local_t5x_checkpoint(
     assert not any(run.glob("venv/lib/*/site-packages/pytest"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_package_that_only_this_machine_has_is_missed(launch, cloud):
     pathlib.Path("needy.py").write_text("import psutil, iniconfig\nfrom optax import sgd")
     messages = launch("quickstart", *VM, "optimizer.name=needy:sgd", status=2).err
@@ -91,13 +91,8 @@ def test_a_requirement_and_an_include_mend_what_the_check_missed(launch):
     assert "the data as `train` opens it" in launch(*words, "--include=.rates").err
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        pytest.param(VM, marks=pytest.mark.slow),
-        pytest.param(("--on=gke", *SLICE, "run_dir=gs://b/r"), marks=pytest.mark.exhaustive),
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", [VM, ("--on=gke", *SLICE, "run_dir=gs://b/r")])
 def test_only_a_token_that_the_hosts_get_opens_a_gated_model(
     launch, cloud, tmp_path, monkeypatch, target
 ):
