@@ -16,8 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pool",
         choices=("mean", "first", "none"),
-        default="mean",
-        help="the mean over an input's tokens (the default), the first one's vector, or all",
+        help="the mean of the encoder's outputs, the first of them, or all. The default is an "
+        "embedder's own vector, and otherwise the mean",
+    )
+    parser.add_argument(
+        "--prompt", metavar="NAME", help="the prefix to use, such as query or document"
     )
 
 
@@ -30,4 +33,4 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _job(args: argparse.Namespace) -> "FileJob":
-    return model_arguments.open_model(args).embed(args.file, args.pool)
+    return model_arguments.open_model(args).embed(args.file, args.pool, args.prompt)

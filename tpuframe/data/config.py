@@ -43,6 +43,7 @@ class SourceConfig(Section):
     split: str | None = None
     chosen_field: str | None = None
     rejected_field: str | None = None
+    negative_field: str | None = None
     subset: str | None = None
     unnest: str | None = None
     truncate_field: str | None = None
@@ -126,10 +127,23 @@ class DataConfig(Section):
     truncate_field: str | None = None
     inherit: tuple[Literal["input_length", "target_length"], ...] = ()
     """The lengths whose values here give way to those that `model.pretrained` was trained with."""
+    negative_field: str | None = None
+    max_negatives: PositiveInt = 7
+    document_prefix: str | None = None
 
     @property
     def has_eval(self) -> bool:
         return self.eval is not None or self.holdout is not None
+
+    @property
+    def packs_examples(self) -> bool:
+        """An example that is a list of texts keeps its own row, and its texts are packed later."""
+        return self.pack and not self.converter().texts_per_example
+
+    @property
+    def has_negatives(self) -> bool:
+        entries = (*source_entries(self.train or ""), *source_entries(self.eval or ""), self)
+        return any(entry.negative_field for entry in entries)
 
     @property
     def eval_names(self) -> list[str]:
@@ -187,7 +201,7 @@ class DataConfig(Section):
             weight=entry.weight,
             objective=objective,
             prefix=setting("prefix"),
-            templates={name: self.template(name, entry) for name, _ in converter.fields},
+            templates={name: converter.template(name, entry) for name, _ in converter.fields},
             converter=converter,
             split="/".join(filter(None, (entry.subset, entry.split or split))),
             set_name=entry.name,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import abc
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from tpuframe.config import Problem
@@ -18,9 +18,10 @@ from tpuframe.errors import ConfigError, suggestion
 if TYPE_CHECKING:
     import numpy as np
 
-    from tpuframe.data.config import DataConfig
-    from tpuframe.data.features import FeatureGroup, Field, Sequences
+    from tpuframe.data.config import DataConfig, SourceConfig
+    from tpuframe.data.features import FeatureGroup, Field, Sequences, Side
     from tpuframe.data.framing import Framing
+    from tpuframe.data.templates import Template
 
 # Only the one in use is imported, as a user's own objective is.
 BUILT_IN_OBJECTIVES = {
@@ -30,6 +31,8 @@ BUILT_IN_OBJECTIVES = {
     "dpo": "tpuframe.objectives.dpo:DPO",
     "grpo": "tpuframe.objectives.grpo:GRPO",
     "ul2": "tpuframe.objectives.ul2:UL2",
+    "contrastive": "tpuframe.objectives.contrastive:Contrastive",
+    "rerank": "tpuframe.objectives.rerank:Rerank",
 }
 
 _LONGEST_DEFAULT_TARGET = 256
@@ -77,6 +80,19 @@ class FeatureConverter(abc.ABC):
     def reference(self) -> str | None:
         """The name of the sequence with which evaluation compares the generated text."""
         return next((name for name, role in self.fields if role in ("target", "record")), None)
+
+    @property
+    def texts_per_example(self) -> int | None:
+        """For examples that are lists of texts, the most in one. See `data.text_rows`."""
+        return None
+
+    def template(self, name: str, entry: SourceConfig) -> Template:
+        """How the text of a field is made from a record of this source."""
+        return self.data.template(name, entry)
+
+    def overlong(self, fields: Sequences, framing: Framing) -> Mapping[Side, np.ndarray]:
+        """The indices of the records that `examples` itself will cut, by the length they exceed."""
+        return {}
 
     def mixture(self) -> Sequence[FeatureConverter]:
         """The ways in which rows are made from the same records. UL2 has several."""

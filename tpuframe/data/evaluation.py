@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from tpuframe.data.records import Record
 from tpuframe.data.records.aligned import AlignedFiles
 from tpuframe.data.records.reader import aligned_parts
 from tpuframe.data.streams import Pipeline, source_pipelines
+from tpuframe.data.text_rows import packed_texts
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError
 
@@ -123,6 +124,19 @@ class _Layout:
         return replace(layout, batch_size=min(rows, self.batch_size))
 
 
+@dataclass(frozen=True, kw_only=True)
+class _TextsLayout(_Layout):
+    """For examples that are lists of texts. A batch keeps its examples, and packs their texts."""
+
+    tiling: Tiling
+    microbatches: int
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        whole = _Layout(self.tokenizer, self.groups, self.batch_size, (0, 1))
+        options = self.tokenizer.pad_id, self.tiling, self.microbatches, self.process
+        return packed_texts(lambda: whole.batches(examples), self.groups, *options)
+
+
 @dataclass(frozen=True)
 class _Loaded:
     """One source, whole and in memory."""
@@ -199,6 +213,7 @@ class EvalBatches:
         process_index: int = 0,
         process_count: int = 1,
         tiling: Tiling | None = None,
+        microbatches: int = 1,
     ) -> None:
         host_rows(batch_size, process_index, process_count)
         sources = _eval_sources(config)
@@ -206,7 +221,12 @@ class EvalBatches:
         loaded = [_load(x, config) for x in source_pipelines(sources, config, tokenizer, side)]
         groups = tuple(sources[0].converter.feature_groups(*config.lengths()))
         layout = _Layout(tokenizer, groups, batch_size, (process_index, process_count))
-        self._layout = layout.packed([x.examples for x in loaded], tiling) if tiling else layout
+        if sources[0].converter.texts_per_example:
+            options: dict[str, Any] = {"tiling": tiling or Tiling(), "microbatches": microbatches}
+            layout = _TextsLayout(**vars(layout), **options)
+        elif tiling:
+            layout = layout.packed([x.examples for x in loaded], tiling)
+        self._layout = layout
         self._examples = Examples.concatenate([x.examples for x in loaded])
         self.sets = [EvalSet(x, self._layout) for x in loaded]
         self.num_examples = len(self._examples)

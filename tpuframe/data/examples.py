@@ -6,10 +6,11 @@ import numpy as np
 
 from tpuframe.data.config import Source
 from tpuframe.data.converter import FeatureConverter
-from tpuframe.data.features import Examples, FeatureGroup, Sequences, are_documents
+from tpuframe.data.features import Examples, FeatureGroup, Sequences, Side, are_documents
 from tpuframe.data.framing import Framing
 from tpuframe.data.number_fields import decode_numbers
 from tpuframe.data.ragged import Ragged
+from tpuframe.data.text_lists import decode_lists
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import ConfigError, DataError, UserError
 
@@ -64,18 +65,32 @@ class ExampleMaker:
         for name, role in self.converter.fields:
             if role in ("number", "record"):
                 prepared[name] = decode_numbers(fields[name], self.framing.tokenizer.eos_id)
-            elif role != "document":
+            elif role == "texts":
+                prepared[name] = decode_lists(fields[name], self.framing.tokenizer.eos_id)
+            elif role in ("input", "target"):
                 limit = self.framing.limits[role]
                 if overlong := np.flatnonzero(fields[name].lengths > limit).tolist():
                     truncated.update(overlong)
                     exceeded_settings.add(f"data.{role}_length={self.framing.lengths[role]}")
                 prepared[name] = self.framing.frame(role, fields[name].truncate(limit))
+        for side, records in self.converter.overlong(prepared, self.framing).items():
+            if len(records) and self.converter.data.overlong == "error":  # In a prepared corpus.
+                remedy = "Raise it, or set data.overlong=truncate"
+                raise DataError(f"a text does not fit in data.{side}_length. {remedy}")
+            if len(records):
+                truncated.update(records.tolist())
+                exceeded_settings.add(f"data.{side}_length={self.framing.lengths[side]}")
         sequences = self.converter.examples(prepared, self.framing, rng)
         features = self.converter.features(sequences, self.framing)
         if fault := _fault_in_features(features, self.groups):
             raise UserError(f"{type(self.converter).__name__}.features: {fault}.")
         examples = Examples.from_features(features, self.groups)
         return Conversion(sequences, examples, len(truncated), sorted(exceeded_settings))
+
+    def first_overlong(self, fields: Sequences) -> tuple[int, Side] | None:
+        """The first record that the converter itself would cut, and the length that it exceeds."""
+        found = self.converter.overlong(fields, self.framing).items()
+        return min(((int(x.min()), side) for side, x in found if len(x)), default=None)
 
 
 def _fault_in_features(features: Sequences, groups: tuple[FeatureGroup, ...]) -> str | None:

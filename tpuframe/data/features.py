@@ -13,7 +13,7 @@ import numpy as np
 from tpuframe.data.ragged import Ragged
 
 Side = Literal["input", "target"]
-Role = Literal["input", "target", "document", "number", "record"]
+Role = Literal["input", "target", "document", "number", "record", "text", "texts"]
 
 #: Each key's array is [rows, length].
 Batch = dict[str, np.ndarray]
@@ -30,6 +30,8 @@ class Field(NamedTuple):
     - `number`: a weight or a score, given to the objective as a sequence of one float.
     - `record`: a target that may be absent. The objective gets the whole record's key in its place,
       as the 64 bits of one float. See `data.prompts`.
+    - `text`: tokenised, but left for the objective to frame and to cut.
+    - `texts`: the same for a text or a list of them, given as `TextLists`. Empty ones are absent.
     """
 
     name: str

@@ -22,7 +22,7 @@ class Framing:
     """
 
     def __init__(self, tokenizer: Tokenizer, prefix: str, lengths: tuple[int, int]) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.prefix = tokenizer, prefix
         self.lengths = {"input": lengths[0], "target": lengths[1]}
         head = input_head(tokenizer, prefix)
         self._frames = {

@@ -17,7 +17,7 @@ from tpuframe.data.config import DataConfig
 from tpuframe.data.corpus.base import Fetched
 from tpuframe.data.evaluation import EvalBatches
 from tpuframe.data.examples import refuse_if_all_left_out
-from tpuframe.data.features import Batch
+from tpuframe.data.features import Batch, Examples
 from tpuframe.data.overlap import Overlap, find_overlaps
 from tpuframe.data.packing import BatchBuffer, Rows, host_rows
 from tpuframe.data.streams import Window, WindowTask, open_streams, rows_per_pass
@@ -71,6 +71,9 @@ class TrainingBatches:
     A batch maps each of the objective's features, and the segment ids of each feature group, to an
     array [this host's rows, the group's length]. Segment id 0 marks padding.
     """
+
+    #: `TextRows`, which has the same interface, spreads an example over several rows.
+    rows_per_example = 1
 
     def __init__(
         self,
@@ -170,7 +173,7 @@ class TrainingBatches:
             "data.tokenizer": self.tokenizer.fingerprint,
             "data.input_length": self.lengths[0],
             "data.target_length": self.lengths[1],
-            "data.pack": self.config.pack,
+            "data.pack": self.config.packs_examples,
         }
         corpora = {id(stream.corpus): stream for stream in self._streams}.values()
         total = sum(stream.source.weight for stream in corpora)
@@ -197,7 +200,12 @@ class TrainingBatches:
 
     def sample_lengths(self) -> np.ndarray:
         """The [examples, groups] lengths of a sample of all streams, the same on every host."""
-        samples = [stream.sample().converted.examples.lengths for stream in self._streams]
+        lengths = self.sample(lambda examples: examples.lengths)
+        return lengths if len(lengths) else np.array([[x.length for x in self.groups]])
+
+    def sample(self, measure: Callable[[Examples], np.ndarray]) -> np.ndarray:
+        """The rows that `measure` gives for the examples of that sample, one for each."""
+        samples = [measure(stream.sample().converted.examples) for stream in self._streams]
         total = max(sum(map(len, samples)), _MIN_SAMPLED_LENGTHS)
         counts = np.ceil(self._shares * total).astype(int)
         parts = [
@@ -205,7 +213,7 @@ class TrainingBatches:
             for lengths, count in zip(samples, counts, strict=True)
             if len(lengths)
         ]
-        return np.concatenate(parts) if parts else np.array([[x.length for x in self.groups]])
+        return np.concatenate(parts or samples)
 
     def summary(self, *, packing: bool = True, steps: int | None = None) -> str:
         """Describes the data for a person about to train on it. The position does not move.

@@ -21,17 +21,18 @@ def encode_numbers(records: Sequence[Record], template: Template, eos_id: int) -
 
 def as_entries(numbers: np.ndarray, eos_id: int) -> Ragged:
     """The stored form of little-endian numbers of 64 bits."""
-    entries = numbers.view(np.uint8).astype(np.int32) + _shift(eos_id)
+    entries = numbers.view(np.uint8).astype(np.int32) + byte_shift(eos_id)
     return Ragged.from_lengths(entries, np.full(len(numbers), 8))
 
 
 def decode_numbers(stored: Ragged, eos_id: int) -> Ragged:
     """A sequence of one float64 for each record."""
-    numbers = (stored.values - _shift(eos_id)).astype(np.uint8).view("<f8")
+    numbers = (stored.values - byte_shift(eos_id)).astype(np.uint8).view("<f8")
     return Ragged.from_lengths(numbers, np.ones(len(numbers), np.int64))
 
 
-def _shift(eos_id: int) -> int:
+def byte_shift(eos_id: int) -> int:
+    """What is added to a stored byte, so that it cannot equal the id of EOS."""
     return eos_id + 1 if eos_id < 256 else 0
 
 

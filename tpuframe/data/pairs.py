@@ -54,7 +54,7 @@ def fields_of(
         return replace(wanted, optional=(*wanted.optional, *extra), listed=as_lists, whole=True)
     used = [name for field in fields for name in templates[field.name].fields]
     # A target's own column may list several references, unless another template reads it too.
-    targets = [templates[field.name] for field in fields if field.role == "target"]
+    targets = [templates[field.name] for field in fields if field.role in ("target", "texts")]
     listed = [x.only_field for x in targets if x.only_field]
     listed = [name for name in listed if sum(name in templates[f.name].fields for f in fields) == 1]
     optional = [name for x in used if x.endswith(OPTIONAL) for name in names_in_records(x)]

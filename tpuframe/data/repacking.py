@@ -19,6 +19,7 @@ from tpuframe.data.shapes import (
     choose_buckets,
     slots,
 )
+from tpuframe.data.text_rows import TextRows
 
 #: Runs a function on every host, and gives each the results of all.
 OnAllHosts = Callable[[Callable[[], Any]], Sequence[Any]]
@@ -36,7 +37,7 @@ class RepackedBatches:
 
     def __init__(
         self,
-        batches: TrainingBatches,
+        batches: TrainingBatches | TextRows,
         tiling: Tiling,
         cost: RowCost,
         microbatches: int = 1,
@@ -46,7 +47,9 @@ class RepackedBatches:
         self._batches, self._on_all_hosts = batches, on_all_hosts
         self._microbatches = microbatches
         hosts, count = batches.process_count, len(batches.rows) // microbatches
-        self._pool_size = max(size for size in range(1, _LARGEST_POOL + 1) if count % size == 0)
+        each = batches.rows_per_example
+        sizes = range(each, max(each, _LARGEST_POOL) + 1, each)
+        self._pool_size = max(size for size in sizes if count % size == 0)
         self._pools_per_microbatch = count // self._pool_size
         self._pools = hosts * self._pools_per_microbatch * microbatches
         multiple = tiling.rows // math.gcd(tiling.rows, hosts * self._pools_per_microbatch)
@@ -54,7 +57,7 @@ class RepackedBatches:
         self._tokens = self._pool_size * float(sample.sum(1).mean())
         padded = Shape(self._pool_size, tuple(group.length for group in batches.groups))
         self.buckets = choose_buckets(
-            sample, padded, self._pools, tiling._replace(rows=multiple), cost, compiles
+            sample, padded, self._pools, tiling._replace(rows=multiple), cost, compiles, each
         )
         #: The mean `cost` of a global batch.
         self.cost_per_step = self._pools * self.buckets.mean(cost)
@@ -100,9 +103,12 @@ class RepackedBatches:
     def describe(self) -> str:
         shapes = [str(shape) for shape, _ in self.global_shapes()]
         fill = self._tokens / self.buckets.mean(sum)
+        each = self._batches.rows_per_example
+        examples = f"{self._pools * self._pool_size // each} examples"
+        packed = f"each step's {examples}" if each == 1 else f"the texts of each step's {examples}"
         return (
-            f"each step's {self._pools * self._pool_size} examples are packed into the first that "
-            f"holds them of {', '.join(shapes)}; about {fill:.0%} of positions filled"
+            f"{packed} are packed into the first that holds them of {', '.join(shapes)}; "
+            f"about {fill:.0%} of positions filled"
         )
 
     def _read(self) -> list[bool]:
@@ -148,7 +154,7 @@ class RepackedBatches:
             packed[group.segment_ids][to] = np.repeat(slot + 1, sizes)
         packed["example_ids"] = np.zeros((rows, slots(self._pool_size, shape.rows)), np.int32)
         packed["example_ids"][row_of, slot] = self._batches.rows.start + order
-        return packed
+        return batch | packed
 
     def _lengths(self, batch: Batch) -> np.ndarray:
         """The lengths of the examples of an unpacked batch: [rows, feature groups]."""

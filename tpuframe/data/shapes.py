@@ -104,14 +104,18 @@ def choose_buckets(
     tiling: Tiling,
     cost: RowCost,
     compiles: CompileCost = FREE_COMPILES,
+    together: int = 1,
 ) -> ShapeBuckets:
     """The shapes that make the run cheapest, counting both its steps and its compiles.
 
     It simulates steps of `pools` pools of `padded.rows` examples, whose lengths it draws from
     `sample`, [examples, feature groups]. A step's pools share a shape, no larger than `padded`.
+    Runs of `together` entries of the sample are drawn as one, as a query comes with its documents.
     """
     rng, cost = np.random.default_rng(0), functools.cache(cost)
-    drawn = sample[rng.integers(len(sample), size=(_SIMULATED_POOLS, padded.rows))]
+    runs = sample.reshape(-1, together, sample.shape[1])
+    drawn = runs[rng.integers(len(runs), size=(_SIMULATED_POOLS, padded.rows // together))]
+    drawn = drawn.reshape(_SIMULATED_POOLS, padded.rows, -1)
     steps = rng.integers(_SIMULATED_POOLS, size=(_SIMULATED_POOLS, pools))
     limits = np.array(padded.lengths)
     longest = np.minimum(limits, sample.max(0) * _OUTLIER_LENGTH)

@@ -163,7 +163,7 @@ def open_streams(config: DataConfig, tokenizer: Tokenizer, seed: int) -> list[St
         own = []
         for number, maker in enumerate(makers, start=len(streams)):
             own_seed = np.random.SeedSequence([seed, number]).generate_state(1).item()
-            own.append(Stream(source, corpus, maker, pack=config.pack, seed=own_seed))
+            own.append(Stream(source, corpus, maker, pack=config.packs_examples, seed=own_seed))
         if config.size_exponent and len(sources) > 1:
             weight = source.weight * rows_per_pass(own) ** config.size_exponent
             for stream in own:
@@ -212,6 +212,7 @@ def source_pipelines(
             allows_target_lists=not skipped_lists,
             shortening=Shortening.of_source(source, config, tokenizer),
             unnest=source.unnest,
+            first_overlong=makers[0].first_overlong,
         )
         pipelines.append(Pipeline(source, makers, encoder))
     readers = [(x.source, x.encoder) for x in pipelines]

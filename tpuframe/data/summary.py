@@ -30,7 +30,7 @@ def summarize(
         source, (input_length, target_length) = stream.source, config.lengths()
         share = f", {stream.weight / total:.0%} of the rows" if len(streams) > 1 else ""
         lines.append(f"{source.name}: {source.objective} at {input_length}/{target_length}{share}")
-        facts = list(_facts(stream, tokenizer, packing, config.pack))
+        facts = list(_facts(stream, tokenizer, packing, config.packs_examples))
         if source not in inspected:
             inspected.append(source)
             facts += _passes(stream, streams, config, rows)

@@ -67,6 +67,14 @@ class Template:
             text += (value if isinstance(value, str) else value[0]) + literal
         return text
 
+    def render_all(self, record: Mapping[str, Any]) -> list[str]:
+        """One text for each value of the only field, repeats included. A blank value gives none."""
+        if (field := self.only_field) is None:
+            return [self.render(record)] if self.fields else []
+        values = _value_of(field, record)
+        listed = [values] if isinstance(values, str) else values
+        return [self.render({field: value}) for value in listed if value.strip()]
+
     def render_each(self, record: Mapping[str, Any]) -> tuple[str, ...]:
         """One text for each different value, where the only field holds several."""
         if (field := self.only_field) is None or isinstance(

@@ -48,11 +48,13 @@ def check_texts(
     if ends and (typed := sum(any(x.rstrip().endswith(ends) for x in row) for row in rows)):
         remedy = "remove it, since EOS is added for you"
         yield "typed EOS", f"{typed:,} of {among} end in {ends}, which is read as text; {remedy}"
+    roles = dict(source.converter.fields)
     for name, template in templates.items():
         for optional in sorted(set(template.fields) - set(template.required)):
             if not any(x in record for x in names_in_records(optional) for record in records):
                 yield "hint", f"none of {among} has {{{optional}}}; check its spelling"
-        if several := sum(len(template.render_each(record)) > 1 for record in records):
+        several = sum(len(template.render_each(record)) > 1 for record in records)
+        if several and roles[name] != "texts":
             found = f"{several:,} of {among} list several {name}s"
             yield "references", f"{found}; the first is trained on"
     has_line_documents = are_documents(source.converter.fields) and config.documents == "line"

@@ -1,6 +1,6 @@
 """Likelihoods of given outputs, and encoder outputs, for any number of inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -83,6 +83,26 @@ def embeddings(
         for index, row in zip(indices, pooled, strict=False):
             results[index] = row[: len(inputs[index])] if pool == "none" else row
     return [results[index] for index in range(len(inputs))]
+
+
+def map_inputs(
+    model: Any,
+    function: Callable[..., jax.Array],
+    static: Hashable,
+    inputs: Sequence[Ids],
+    batch_size: int,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> np.ndarray:
+    """[inputs, ...]: the rows of `function(model, static, ids, segment ids)` over padded batches."""
+    if not len(inputs):
+        return np.zeros(0, np.float32)
+    runner, order, results = Runner(model, compiler_options), [], []
+    rows = runner.rows(len(inputs), batch_size)
+    for indices in batches([len(x) for x in inputs], rows):
+        found = runner(function, static, *padded([inputs[i] for i in indices], rows))
+        order += indices
+        results.append(np.asarray(found)[: len(indices)])
+    return np.concatenate(results)[np.argsort(order)]
 
 
 def _force_targets(

@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Literal
 from tpuframe.config import PositiveInt, Problem, Section
 from tpuframe.config.imports import is_import_path
 from tpuframe.errors import ConfigError, suggestion
+from tpuframe.layers.pooling import EmbedderConfig
 from tpuframe.models.family import Architecture, SpecName, report_guesses
 from tpuframe.models.registry import DEFAULT_FAMILY, family_name, family_names, get_family
 
 _SPEC_KEYS = ("encoder_spec", "decoder_spec")
-_CHANGEABLE = ("dropout_rate", "attention_dropout_rate", *_SPEC_KEYS)
+_CHANGEABLE = ("dropout_rate", "attention_dropout_rate", "embedder", *_SPEC_KEYS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,8 @@ class ModelConfig(Section):
     def shaped_like(self, found: Architecture, guessed: Collection[str] = ()) -> "ModelConfig":
         """With the pretrained model's architecture written out.
 
-        Dropout, the specs and any value that had to be guessed may differ from the model's.
+        Dropout, the specs, the embedder and any value that had to be guessed may differ from the
+        model's, and the decoder may be left out.
         """
         model = dataclasses.replace(self.written_out(found), preset=None)
         given: dict[str, Any] = self.shape | ({"family": self.family} if self.family else {})
@@ -87,12 +89,26 @@ class ModelConfig(Section):
         conflicts = [
             (f"model.{key}", f"is {value}, but {self.pretrained} has {had[key]}; remove it.")
             for key, value in given.items()
-            if value != had[key] and not may_differ(key)
+            if value != had[key]
+            and not may_differ(key)
+            and (key, value) != ("num_decoder_layers", 0)
         ]
         if conflicts:
             raise ConfigError(conflicts)
         report_guesses(self.pretrained or "", found, [key for key in guessed if key not in given])
+        if found.embedder and (own := given.get("embedder")):
+            changes = {key: getattr(own, key) for key in own.given_keys}
+            given["embedder"] = dataclasses.replace(found.embedder, **changes)
         return dataclasses.replace(model, **given)
+
+    def as_embedder(self) -> "ModelConfig":
+        """The model's encoder alone, to be trained on the cosines of its vectors."""
+        shape = self.architecture()
+        if not hasattr(shape, "num_decoder_layers"):
+            raise ConfigError([("model.family", f"{self.family} has no encoder to train alone.")])
+        embedder = dataclasses.replace(shape.embedder or EmbedderConfig(), similarity="cosine")
+        changes: dict[str, Any] = {"num_decoder_layers": 0, "embedder": embedder}
+        return dataclasses.replace(self, **changes)
 
     def named_modules(self) -> Iterator[tuple[str, str]]:
         """Each key that names a user's spec, and its module."""

@@ -19,6 +19,7 @@ from tpuframe.layers import Execution
 from tpuframe.layers.cores import SpecName as SpecName
 from tpuframe.layers.cores import fastest_spec as fastest_spec
 from tpuframe.layers.lora import LoraConfig
+from tpuframe.layers.pooling import EmbedderConfig
 from tpuframe.parallel.memory import Work
 from tpuframe.parallel.mesh_config import Workload
 from tpuframe.pretrained.writer import Exported
@@ -40,6 +41,8 @@ class Architecture(Section, abc.ABC):
     encoder_spec: str | None = None
     """`package.module:function`, which makes the spec of a stack or of a layer to repeat."""
     decoder_spec: str | None = None
+    embedder: EmbedderConfig | None = None
+    """How the model makes one vector for a text, if it is an embedder."""
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Self:

@@ -1,5 +1,6 @@
 """Loads a trained model of any family from a run directory, a Hugging Face folder or the hub."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -20,7 +21,8 @@ from tpuframe.models.registry import DEFAULT_FAMILY, family_names, family_of, ge
 from tpuframe.parallel.mesh import one_device_mesh, with_standard_axes
 from tpuframe.pretrained.generation_settings import SETTINGS_FILE
 from tpuframe.pretrained.saved_run import Checkpoint, SavedRun, open_run
-from tpuframe.pretrained.sources import open_files
+from tpuframe.pretrained.sentence_transformers import read_modules
+from tpuframe.pretrained.sources import open_files, own_files
 from tpuframe.pretrained.tensors import TranslatedFiles, read_config, refusal
 from tpuframe.training.weights import ModelLayout, part_of_build
 
@@ -69,7 +71,15 @@ def open_pretrained(name: str, checkpoint: Checkpoint = "latest") -> Pretrained:
         return from_run(run)
     if checkpoint != "latest":
         raise UserError(f"only a run directory has checkpoints to choose from, and {name} is none.")
-    return _from_transformers(open_files(name))
+    files = open_files(name)
+    modules = read_modules(own) if (own := own_files(name)) else None
+    source = _from_transformers(files)
+    if modules is None:
+        return source
+    return source._replace(
+        config=dataclasses.replace(source.config, embedder=modules.config),
+        read=lambda targets: source.read(targets) | modules.read(targets),
+    )
 
 
 def from_run(run: SavedRun) -> Pretrained:

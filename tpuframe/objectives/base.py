@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from tpuframe.models.family import TextModel
     from tpuframe.objectives.context import LossContext
+    from tpuframe.training.gradients import Microbatches
     from tpuframe.training.task import Loss, Rollout
 
 
@@ -39,6 +40,8 @@ class Objective(FeatureConverter):
     settings: Any = None
     #: Whether `loss` compares with the model as it started, which is then `context.frozen`.
     needs_reference: bool = False
+    #: Whether the run keeps only the model's encoder, and trains its vectors.
+    trains_embedder: ClassVar[bool] = False
 
     def feature_groups(self, input_length: int, target_length: int) -> tuple[FeatureGroup, ...]:
         return (
@@ -64,6 +67,17 @@ class Objective(FeatureConverter):
         """What samples from the current model before a step, if anything does."""
         return None
 
+    def before_microbatches(self, microbatches: Microbatches) -> Mapping[str, jax.Array]:
+        """The step's batch, to which a loss that spans the microbatches may add arrays.
+
+        `microbatches.map` takes a function with the arguments of `loss`.
+        """
+        return microbatches.batch
+
+    def packed_groups(self) -> tuple[FeatureGroup, ...]:
+        """The groups whose rows the model computes, at the configured lengths."""
+        return self.feature_groups(*self.data.lengths())
+
     def stack_lengths(self, lengths: Sequence[int]) -> tuple[int, int]:
         """The positions that the encoder and the decoder compute for one row, for cost estimates.
 
@@ -74,6 +88,10 @@ class Objective(FeatureConverter):
     def mixes_with(self, other: FeatureConverter) -> bool:
         has_same_loss = type(self).loss is getattr(type(other), "loss", None)
         return has_same_loss and super().mixes_with(other)
+
+    @property
+    def spans_microbatches(self) -> bool:
+        return type(self).before_microbatches is not Objective.before_microbatches
 
     @property
     def has_own_loss(self) -> bool:

@@ -66,6 +66,13 @@ class Work(NamedTuple):
     """Of the head once the fsdp axis has gathered it, whatever the number of rows."""
     lookups: tuple[Lookup, ...] = ()
 
+    def times(self, count: int) -> "Work":
+        """The work of an example that takes `count` such rows."""
+        fixed = ("layer_parameters", "is_frozen", "head_parameters", "lookups")
+        grown = {name: x * count for name, x in self._asdict().items() if name not in fixed}
+        lookups = tuple(x._replace(tokens=x.tokens * count) for x in self.lookups)
+        return self._replace(**grown, lookups=lookups)
+
 
 def memory_settings(optimization: str, custom: MemoryConfig | None) -> MemoryConfig:
     """The settings behind a `tpu.memory_optimization` word."""

@@ -13,9 +13,16 @@ from tpuframe.checkpoint.reader import Arrays
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.data.tokenizers.published import CONFIG_FILE as TOKENIZER_CONFIG
 from tpuframe.errors import UserError
+from tpuframe.layers.pooling import EmbedderConfig
 from tpuframe.pretrained import adapters
 from tpuframe.pretrained.generation_settings import SETTINGS_FILE
 from tpuframe.pretrained.reader import Stored
+from tpuframe.pretrained.sentence_transformers import (
+    MODULES_FILE,
+    Prompts,
+    dense_names,
+    module_files,
+)
 from tpuframe.pretrained.tokenizer_files import tokenizer_files
 from tpuframe.storage import names_in, to_path, write_atomically
 
@@ -47,6 +54,8 @@ class Usage(NamedTuple):
     input_length: int | None = None
     files: Mapping[str, str] = {}
     """The text of any further files, by name."""
+    embedder: EmbedderConfig | None = None
+    prompts: Prompts = Prompts()
 
 
 def unused_folder(out_dir: str) -> epath.Path:
@@ -67,6 +76,7 @@ def write_model(
 ) -> None:
     """config.json comes last, so that a folder left half-written does not load."""
     _write_assets(folder, tokenizer, model.token_ids, usage or Usage())
+    _write_modules(folder, model.weights, usage or Usage(), dtype)
     _write_weights(folder, model, shard_bytes, dtype)
     # transformers 4 reads the one key, and 5 the other.
     _write_json(folder / "config.json", model.config_json | {"torch_dtype": dtype, "dtype": dtype})
@@ -84,6 +94,20 @@ def write_adapter(
     _write_assets(folder, tokenizer, token_ids, usage)
     _write_tensors(folder / adapters.WEIGHTS_FILE, tensors, dtype)
     _write_json(folder / adapters.CONFIG_FILE, settings)
+
+
+def _write_modules(folder: epath.Path, weights: Arrays, usage: Usage, dtype: str) -> None:
+    """sentence-transformers' JSON files, and the dense layers among a model's `weights`."""
+    if usage.embedder is None:
+        return
+    files = module_files(usage.embedder, weights["embedding.table"].shape[1], usage.prompts)
+    for path, values in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        _write_json(folder / path, values)
+    dense_folders = [x["path"] for x in files[MODULES_FILE] if x["type"].endswith(".Dense")]
+    for index, path in enumerate(dense_folders):
+        layer = Exported({}, weights, dense_names(index, weights))
+        _write_weights(folder / path, layer, SHARD_BYTES, dtype)
 
 
 def _write_assets(
@@ -126,5 +150,5 @@ def _write_tensors(path: epath.Path, tensors: Mapping[str, np.ndarray], dtype: s
     write_atomically(path, safetensors.numpy.save(cast, metadata={"format": "pt"}))
 
 
-def _write_json(path: epath.Path, values: Mapping[str, Any]) -> None:
+def _write_json(path: epath.Path, values: object) -> None:
     write_atomically(path, json.dumps(values, indent=2) + "\n")

@@ -98,7 +98,7 @@ class TrainedModel:
     def score(self, file: str, choices: Sequence[str] = ()) -> FileJob:
         raise self._not_offered("score")
 
-    def embed(self, file: str, pool: str = "mean") -> FileJob:
+    def embed(self, file: str, pool: str | None = None, prompt: str | None = None) -> FileJob:
         raise self._not_offered("embed")
 
     def predict(self, file: str, top: int | None = None, *, events: str | None = None) -> FileJob:

@@ -1,5 +1,7 @@
 """The loss and gradient sums of a global batch, over microbatches and replicas."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,14 +52,44 @@ def means(loss: Any) -> dict[str, float]:
     return {name: x if name == "tokens" else x / loss.weight for name, x in metrics.items()}
 
 
+@dataclasses.dataclass(frozen=True)
+class Microbatches:
+    """A step's microbatches, for a loss that must see them all before any gradient is taken."""
+
+    count: int
+    batch: Any
+    #: The step's dropout key. None in evaluation.
+    key: jax.Array | None
+    #: Calls a function with the model, and with the given microbatch and its key.
+    call: Callable[[Callable[..., Any], Any, jax.Array | None], Any]
+
+    def map(self, function: Callable[..., Any]) -> Any:
+        """The rows that `function` gives for each microbatch in turn, in the batch's order.
+
+        It gets the keys that the gradient's pass will get, so both have the same dropout.
+        """
+        keys = None if self.key is None else jax.random.split(self.key, self.count)
+        parts = self.split(self.batch), keys
+        return self.join(jax.lax.map(lambda part: self.call(function, *part), parts))
+
+    def split(self, arrays: Any) -> Any:
+        """[rows, ...] arrays as [microbatches, the rows of one, ...]."""
+        return jax.tree.map(lambda x: _microbatches_of(x, self.count), arrays)
+
+    def join(self, parts: Any) -> Any:
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), parts)
+
+
+def _microbatches_of(x: jax.Array, count: int) -> jax.Array:
+    _check_rows(x, count, "train.microbatches")
+    # Every count-th row goes to a part, so that no row has to change device.
+    parts = x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1)
+    return constrain(parts, None, "batch", *[None] * (x.ndim - 1))
+
+
 def in_microbatches(sums_of: SumFunction, count: int) -> SumFunction:
     """Adds up `count` parts of the batch in turn."""
-
-    def split(x: jax.Array) -> jax.Array:
-        _check_rows(x, count, "train.microbatches")
-        # Every count-th row goes to a part, so that no row has to change device.
-        parts = x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1)
-        return constrain(parts, None, "batch", *[None] * (x.ndim - 1))
+    split = functools.partial(_microbatches_of, count=count)
 
     def accumulate(buffers: Arrays, batch: Any, key: jax.Array) -> tuple[Sums, Arrays]:
         def add(carry: tuple[Sums, Arrays], part: Any) -> tuple[tuple[Sums, Arrays], None]:

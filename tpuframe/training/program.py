@@ -20,6 +20,7 @@ from tpuframe.parallel.sharding import AxisRules, batch_sharding, logical_axis_r
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.training.creation import Creation
 from tpuframe.training.gradients import (
+    Microbatches,
     SumFunction,
     Sums,
     checked_loss,
@@ -249,11 +250,27 @@ class TrainProgram:
         with jax.named_scope("embedding"):
             return task.lookup(self._merge(arrays), batch) if self._is_sparse else None
 
+    def _before_microbatches(self, arrays: Arrays, batch: Any, key: jax.Array | None) -> Any:
+        """The batch, with what the task works out from all of its microbatches at once."""
+        prepare = getattr(self.task, "before_microbatches", None)
+        if prepare is None or self._microbatches == 1:
+            return batch
+
+        @remembering_stacks()
+        def call(function: Callable[..., Any], part: Any, key: jax.Array | None) -> Any:
+            model = self._merge(arrays)
+            if key is None:
+                model.eval()
+            return function(model, part, key)
+
+        return prepare(Microbatches(self._microbatches, batch, key, call))
+
     @remembering_stacks()
     def _eval_step(self, stored: Arrays, batch: Any) -> Loss:
         arrays = {name: self._for_compute(name, array) for name, array in stored.items()}
         model = self._merge(arrays)
         model.eval()
+        batch = self._before_microbatches(arrays, batch, None)
         return self._loss(model, batch, self._lookup(arrays, batch), None)
 
     @remembering_stacks()
@@ -299,6 +316,7 @@ class TrainProgram:
             params = {name: self._for_compute(name, stored[name]) for name in self._trained}
         buffers = {name: array for name, array in stored.items() if name not in params}
         key = jax.random.fold_in(jax.random.key(self._seed), counters["step"] + 1)
+        batch = self._before_microbatches(buffers | params, batch, key)
         sums_of = self._sum_function(params, self._lookup(buffers | params, batch))
         (loss, gradients), new_buffers = sums_of(buffers, batch, key)
 

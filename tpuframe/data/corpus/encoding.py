@@ -2,14 +2,14 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.corpus.base import Documents
-from tpuframe.data.features import Field, Sequences, keeps_records
+from tpuframe.data.features import Field, Sequences, Side, keeps_records
 from tpuframe.data.holdout import Holdout
 from tpuframe.data.number_fields import as_entries, encode_numbers
 from tpuframe.data.pairs import fields_of
@@ -19,6 +19,7 @@ from tpuframe.data.records.reader import read_fields
 from tpuframe.data.records.record import BadRecords, Fields, Record
 from tpuframe.data.shortening import Shortening, Surroundings
 from tpuframe.data.templates import Template
+from tpuframe.data.text_lists import TextLists, encode_lists
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.errors import DataError
 
@@ -44,12 +45,20 @@ class RecordEncoder:
     allows_target_lists: bool = True
     shortening: Shortening | None = None
     unnest: str | None = None
+    #: Finds a record whose `text` and `texts` fields are too long, if that is an error.
+    first_overlong: Callable[[Sequences], tuple[int, Side] | None] | None = None
 
     @property
     def wanted(self) -> Fields:
         """The file's columns that the templates refer to."""
         wanted = fields_of(self.fields, self.templates, self.unnest)
         return wanted if self.allows_target_lists else replace(wanted, listed=())
+
+    @property
+    def openings(self) -> dict[str, str]:
+        """The words that are tokenised with each `text` or `texts` field, such as its prefix."""
+        bare = (name for name, role in self.fields if role in ("text", "texts"))
+        return {name: self.templates[name].literals[0] for name in bare}
 
     def read(
         self, source: Source, config: DataConfig, bad: BadRecords | None = None
@@ -77,13 +86,18 @@ class RecordEncoder:
         if self.limits:
             self._refuse_overlong(fields, records, self.limits)
         texts = [fields[name] for name, role in self.fields if role not in ("number", "record")]
+        # Only a list of negatives may well be empty.
+        needed = [text for text in texts if text is not fields.get("negative")]
         tally = Counter(
             records=len(records),
             tokens=sum(len(text.values) for text in texts),
             unknown=sum(int((text.values == self.tokenizer.unk_id).sum()) for text in texts),
-            empty=int(np.any([text.lengths == 0 for text in texts], axis=0).sum()),
+            empty=int(np.any([text.lengths == 0 for text in needed], axis=0).sum()),
         )
         tally.update({"shortened": shortened} if shortened else {})
+        for name, field in fields.items():
+            if isinstance(field, TextLists):
+                fields[name] = encode_lists(field, self.tokenizer.eos_id)
         return Documents(fields, tally)
 
     def _encode_field(self, field: Field, records: Sequence[Record], threads: int) -> Ragged:
@@ -93,6 +107,11 @@ class RecordEncoder:
         if field.role == "record":
             keys = np.array([self.prompt(record).key for record in records], "<i8")
             return as_entries(keys, self.tokenizer.eos_id)
+        if field.role == "texts":
+            lists = [template.render_all(record) for record in records]
+            texts = [text for listed in lists for text in listed]
+            encoded = self.tokenizer.encode_many(texts, sentinels=True, threads=threads)
+            return TextLists.of(encoded, np.array([len(x) for x in lists], np.int64))
         # An input or a target may spell out sentinels; pretraining text must not be able to.
         return self.tokenizer.encode_many(
             list(map(template.render, records)), sentinels=field.role != "document", threads=threads
@@ -132,6 +151,9 @@ class RecordEncoder:
                 f"{records[index].where}: the {name} has {fields[name].lengths[index]} tokens, "
                 f"but there is room for {limits[role]}. {overlong_remedy(role)}"
             )
+        if found := self.first_overlong and self.first_overlong(fields):
+            too_long = f"a text does not fit in data.{found[1]}_length"
+            raise DataError(f"{records[found[0]].where}: {too_long}. {overlong_remedy(found[1])}")
 
     def encode_chunks(self, records: Iterable[Record]) -> Iterator[Documents]:
         """Tokenises any number of records in bounded memory, on every core."""
@@ -139,7 +161,7 @@ class RecordEncoder:
         chunk, size = [], 0
         for record in records:
             chunk.append(record)
-            size += sum(map(len, record.values()))
+            size += sum(len(x) if isinstance(x, str) else sum(map(len, x)) for x in record.values())
             if size >= _CHUNK_CHARACTERS * threads or len(chunk) >= _CHUNK_RECORDS * threads:
                 yield self.encode(chunk, threads)
                 chunk, size = [], 0

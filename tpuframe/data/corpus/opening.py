@@ -9,7 +9,13 @@ import numpy as np
 from tpuframe.data.config import DataConfig, DataSpec, Source
 from tpuframe.data.corpus.base import Corpus
 from tpuframe.data.corpus.encoding import RecordEncoder, overlong_remedy
-from tpuframe.data.corpus.prepared import NO_HOLDOUT, expand_mixture, is_prepared, open_prepared
+from tpuframe.data.corpus.prepared import (
+    NO_HOLDOUT,
+    check_openings,
+    expand_mixture,
+    is_prepared,
+    open_prepared,
+)
 from tpuframe.data.corpus.streamed import IndexedCorpus, LineCorpus
 from tpuframe.data.corpus.tokens import OFFSET_TYPE, TokenCorpus, write_tokens
 from tpuframe.data.features import are_documents, keeps_records
@@ -115,6 +121,7 @@ def find_prepared(source: Source, encoder: RecordEncoder) -> TokenCorpus | None:
             "{path: FOLDER, weight: W}"
         )
     corpus = open_prepared(source.paths[0], encoder.tokenizer, encoder.fields)
+    check_openings(source.paths[0], encoder)
     for (name, role), longest in zip(encoder.fields, corpus.stats.longest, strict=True):
         if role == "input" and encoder.shortening and longest > encoder.shortening.room:
             raise DataError(

@@ -164,6 +164,17 @@ def open_prepared(path: str, tokenizer: Tokenizer, fields: tuple[Field, ...]) ->
     return TokenCorpus(fields, tokens, offsets, stats, tokenizer.eos_id)
 
 
+def check_openings(path: str, encoder: RecordEncoder) -> None:
+    """Refuses a corpus whose texts were tokenised with other prefixes than this run's."""
+    stored = _read_manifest(storage.to_path(path)).get("openings", {})
+    for name, opening in encoder.openings.items():
+        if encoder.templates[name].fields and stored.get(name, "") != opening:
+            raise DataError(
+                f"{path} was prepared with {stored.get(name, '')!r} before each {name}, but this "
+                f"run has {opening!r}. Give both the same objective, prefixes and templates"
+            )
+
+
 def _describe(fields: tuple[Field, ...]) -> str:
     if are_documents(fields):
         return "plain text"
@@ -196,6 +207,8 @@ def _prepare_source(
     content: dict[str, Any] = {"tokenizer": tokenizer.fingerprint, "tokens": vars(stats)}
     if encoder.fields not in _VERSION_1_FIELDS.values():
         content |= {"format_version": FORMAT_VERSION, "fields": encoder.fields}
+    if encoder.openings:
+        content["openings"] = encoder.openings
     _write_manifest(folder, content)
     return stats.totals
 

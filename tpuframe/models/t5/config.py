@@ -105,7 +105,7 @@ class T5Config(Architecture):
         encoder, decoder = self.num_encoder_layers, self.num_decoder_layers
         matrices = (encoder + 2 * decoder) * self._attention_size
         matrices += (encoder + decoder) * self._mlp_size
-        tables = 1 + (not self.tie_embeddings) + (self.separate_decoder_embedding and decoder > 0)
+        tables = 1 + (not self.tie_embeddings) + self.separate_decoder_embedding if decoder else 1
         embeddings = self.vocab_size * self.d_model * tables
         stacks = 2 if decoder else 1
         norms = (2 * encoder + 3 * decoder + stacks) * self.d_model

@@ -7,6 +7,7 @@ from flax import nnx
 from tpuframe.layers import Embed, Execution, TransformerBlock, TransformerBlockSubmodules
 from tpuframe.layers.cores import SpecName
 from tpuframe.layers.dense import matmul, weight_matrix
+from tpuframe.layers.pooling import projections
 from tpuframe.models.encoder_decoder import (
     EncoderDecoder,
     StackSpec,
@@ -42,6 +43,8 @@ class T5(EncoderDecoder):
 
         self.embedding = Embed(layer_config, config.vocab_size, rngs=rngs)
         self.encoder = TransformerBlock(layer_config, submodules=encoder, rngs=rngs)
+        if config.embedder:
+            self.projections = projections(config.embedder, config.d_model, rngs)
         if not config.num_decoder_layers:
             return
         self.decoder = TransformerBlock(layer_config, submodules=decoder, rngs=rngs)

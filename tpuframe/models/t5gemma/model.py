@@ -15,6 +15,7 @@ from tpuframe.layers import (
 )
 from tpuframe.layers.cores import SpecName
 from tpuframe.layers.dense import matmul, weight_matrix
+from tpuframe.layers.pooling import projections
 from tpuframe.models.encoder_decoder import (
     EncoderDecoder,
     StackSpec,
@@ -44,12 +45,14 @@ class T5Gemma(EncoderDecoder):
         self.embedding = self._table(sizes, rngs)
         encoder = whole_stack(encoder_spec, stock[0], "encoder")
         self.encoder = TransformerBlock(sizes, submodules=encoder, rngs=rngs)
+        if config.embedder:
+            self.projections = projections(config.embedder, sizes.d_model, rngs)
         if config.num_decoder_layers:
             sizes = config.layer_config("decoder", self.execution)
             decoder = whole_stack(decoder_spec, stock[1], "decoder")
             self.decoder = TransformerBlock(sizes, submodules=decoder, rngs=rngs)
             check_reads_memory(self.decoder)
-            self._add_other_weights(sizes, rngs)
+        self._add_other_weights(sizes, rngs)
 
     @staticmethod
     def stock_specs(
@@ -82,6 +85,8 @@ class T5Gemma(EncoderDecoder):
         return Embed(sizes, self.config.vocab_size, stddev=sizes.d_model**-0.5, rngs=rngs)
 
     def _add_other_weights(self, sizes: LayerConfig, rngs: nnx.Rngs) -> None:
+        if not self.config.num_decoder_layers:
+            return
         self.decoder_embedding = self._table(sizes, rngs)
         if not self.config.tie_embeddings:
             shape = sizes.d_model, self.config.vocab_size

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from tpuframe.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Problem
+from tpuframe.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, Problem
 from tpuframe.layers import RoPE
 from tpuframe.models.t5gemma.config import GemmaStacks, LayerType
 from tpuframe.models.t5gemma2 import vision
@@ -26,7 +26,6 @@ _PRESETS = {
 class T5Gemma2Config(GemmaStacks):
     presets = _PRESETS
 
-    num_decoder_layers: PositiveInt
     layer_types: tuple[LayerType, ...] = ("sliding",) * 5 + ("full",)
     rope_theta: PositiveFloat = 1_000_000.0
     """This and `rope_factor` are those of the full layers."""
@@ -58,7 +57,7 @@ class T5Gemma2Config(GemmaStacks):
     @property
     def num_parameters(self) -> int:
         """Those that read text."""
-        total = (self.vocab_size + 3) * self.d_model
+        total = (self.vocab_size + (3 if self.num_decoder_layers else 2)) * self.d_model
         for name in ("encoder", "decoder"):
             stack = self.stack(name)
             norms = 4 * stack.d_model + 2 * stack.d_kv

@@ -19,8 +19,11 @@ from tpuframe.pretrained.writer import Exported
 
 logger = logging.getLogger(__name__)
 
+ENCODER_TYPE = "t5gemma2_encoder"
+
 _TABLE = "model.encoder.embed_tokens.weight"
 _EOI = "model.encoder.embed_tokens.eoi_embedding"
+_DROPOUT_KEYS = ("dropout_rate", "attention_dropout")
 _COPIES = {HEAD: _TABLE} | {name.replace("encoder", "decoder"): name for name in (_TABLE, _EOI)}
 
 
@@ -29,6 +32,10 @@ def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretraine
     check_supported(values, source)
     if values.get("tie_word_embeddings") is False:
         raise UserError(f"{source} has untied tables; tpuframe's T5Gemma 2 has one, as published.")
+    has_decoder = values["model_type"] != ENCODER_TYPE
+    if not has_decoder:  # The file is what a whole model has under "encoder".
+        text = config_json.section(values, "text_config", source)
+        values = {**text, **values, "encoder": values, "decoder": text}
     outer, decoder = (config_json.section(values, key, source) for key in ("encoder", "decoder"))
     stacks = config_json.section(outer, "text_config", source), decoder
     if any(stack.get("attn_logit_softcapping") for stack in stacks):
@@ -38,7 +45,7 @@ def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretraine
         T5Gemma2Config,
         values,
         _read_stack(stacks[0], source),
-        _read_stack(stacks[1], source),
+        _read_stack(stacks[1], source) | ({} if has_decoder else {"depth": 0}),
         source,
         logit_soft_cap=decoder.get("final_logit_softcapping") or 0.0,
         eoi_token_id=outer.get("eoi_token_index", 256000),
@@ -50,7 +57,7 @@ def from_transformers(files: ModelFiles, values: Mapping[str, Any]) -> Pretraine
             logger.info(
                 "%s: the vision weights are unused, and kept as they are for export", source
             )
-        return read(files, _names(config), _COPIES, targets)
+        return read(files, _names(config), _COPIES if has_decoder else {}, targets)
 
     return Pretrained(config, read_all)
 
@@ -69,7 +76,12 @@ def to_transformers(config: T5Gemma2Config, weights: Arrays) -> Exported:
     images = vision.for_config_json(config.vision)
     ids = {"eoi_token_index": config.eoi_token_id}
     ids["image_token_index"] = images.get("image_token_index", 256001)
-    encoder = {"model_type": "t5gemma2_encoder", "text_config": stack("encoder", "t5gemma2_text")}
+    encoder = {"model_type": ENCODER_TYPE, "text_config": stack("encoder", "t5gemma2_text")}
+    if not config.num_decoder_layers:
+        alone = {"architectures": ["T5Gemma2Encoder"], "vocab_size": config.vocab_size}
+        rates = {key: config_json.write_outer(config)[key] for key in _DROPOUT_KEYS}
+        encoder["text_config"] = stack("encoder", "t5gemma2_text") | rates
+        return Exported(alone | encoder | images | ids, weights, _names(config))
     values = {
         "architectures": ["T5Gemma2ForConditionalGeneration"],
         "model_type": "t5gemma2",
@@ -99,7 +111,7 @@ def _read_stack(values: Mapping[str, Any], source: str) -> dict[str, Any]:
 
 def _names(config: T5Gemma2Config) -> dict[str, Stored]:
     names = {"embedding.table": Stored(_TABLE), "eoi_embedding": Stored(_EOI)}
-    for stack in ("encoder", "decoder"):
+    for stack in ("encoder", "decoder") if config.num_decoder_layers else ("encoder",):
         names |= stack_names(config, stack, "model.", "head_norms")
     names = {
         ours: x._replace(loaded_name=x.name.replace(".encoder.", ".encoder.text_model."))
@@ -107,4 +119,13 @@ def _names(config: T5Gemma2Config) -> dict[str, Stored]:
     }
     for name in vision.shapes(config.vision, config.d_model):
         names[f"vision.{vision.our_name(name)}"] = Stored(f"model.encoder.{name}")
-    return names
+    if config.num_decoder_layers:
+        return names
+    return {
+        ours: Stored(
+            x.name.removeprefix("model.encoder."),
+            x.is_transposed,
+            x.loaded_name and x.loaded_name.removeprefix("model.encoder."),
+        )
+        for ours, x in names.items()
+    }

@@ -9,6 +9,7 @@ from tpuframe.data import TrainingBatches
 from tpuframe.data.packing import Tiling
 from tpuframe.data.repacking import RepackedBatches
 from tpuframe.data.shapes import CompileCost, RowCost
+from tpuframe.data.text_rows import TextRows
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import chip_for_device_kind
 from tpuframe.training.prefetch import row_multiple
@@ -44,7 +45,7 @@ def compile_cost(mesh: Mesh, steps: int | None, decay_steps: int | None) -> Comp
 
 
 def repacked(
-    batches: TrainingBatches,
+    batches: TrainingBatches | TextRows,
     tiling: Tiling,
     cost: RowCost,
     microbatches: int,

@@ -26,6 +26,7 @@ from tpuframe.models.fewer_layers import with_fewer_layers
 from tpuframe.models.loading import from_run, open_pretrained
 from tpuframe.models.registry import family_of
 from tpuframe.objectives.base import Objective, ObjectiveSettings
+from tpuframe.objectives.contrastive import ContrastiveConfig
 from tpuframe.objectives.distillation import Distillation, DistillConfig
 from tpuframe.objectives.dpo import DpoConfig
 from tpuframe.objectives.grpo import GrpoConfig
@@ -61,6 +62,7 @@ class TextRunConfig(RunConfig):
     distill: DistillConfig = dataclasses.field(default_factory=DistillConfig)
     dpo: DpoConfig = dataclasses.field(default_factory=DpoConfig)
     grpo: GrpoConfig = dataclasses.field(default_factory=GrpoConfig)
+    contrastive: ContrastiveConfig = dataclasses.field(default_factory=ContrastiveConfig)
 
     def checks(self) -> list[Iterator[Problem]]:
         return [*super().checks(), self._unread_sections(), post_training.problems(self)]
@@ -92,8 +94,17 @@ class TextRunConfig(RunConfig):
         if (watched or "loss").removeprefix("eval_") not in metrics and not objective.has_own_loss:
             known = f"evaluation gives {', '.join(metrics)}; choose one, or add to eval.metrics."
             yield key, f"is {watched}, but {known}"
+        if self.data.train and self.data.has_negatives and not self._reads("negative"):
+            yield "data.negative_field", "is for data.objective=contrastive or rerank; remove it."
+        if self.data.train and self.data.document_prefix and not objective.trains_embedder:
+            yield "data.document_prefix", "is for data.objective=contrastive; remove it."
+        if self.data.train and self.data.truncate_field and objective.texts_per_example:
+            yield "data.truncate_field", "does not apply to a query, which loses its end; unset it."
         if self.lora.rank and self.model.pretrained is None:
             yield "lora.rank", "freezes the model's weights, so it needs model.pretrained."
+
+    def _reads(self, name: str) -> bool:
+        return any(name in source.templates for source in self.data.all_sources())
 
     def named_paths(self) -> Iterator[NamedPath]:
         yield NamedPath("data.train", self.data.to_mapping()["train"] or "", is_data=True)
@@ -165,11 +176,13 @@ class TextRunConfig(RunConfig):
             return None
         element = 2 if self.tpu.mixed_precision else 4
         attention = fastest_spec(chip) if self.model.spec == "auto" else self.model.spec
-        lengths = [group.length for group in self.objective.feature_groups(*self.data.lengths())]
+        lengths = [group.length for group in self.objective.packed_groups()]
         work = count(
             shape, self.objective.stack_lengths(lengths), memory, tensor, element, attention
         )
-        return work._replace(is_frozen=bool(self.lora.rank))
+        return work.times(self.objective.texts_per_example or 1)._replace(
+            is_frozen=bool(self.lora.rank)
+        )
 
     def filled_in(self, reading: Reading) -> Self:
         config = with_teacher(self) if reading >= Reading.MODEL else self
@@ -179,6 +192,7 @@ class TextRunConfig(RunConfig):
             model = model.shaped_like(source.config, source.guessed)
         if reading >= Reading.MODEL or model.has_architecture:
             model = model.written_out(model.architecture())  # Raises if nothing names a model.
+            model = model.as_embedder() if self.objective.trains_embedder else model
         data = with_input_format(self).data if reading >= Reading.MODEL else self.data
         data = dataclasses.replace(data, target_length=data.lengths()[1], inherit=())
         if reading < Reading.EVERYTHING:

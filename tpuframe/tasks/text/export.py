@@ -14,10 +14,12 @@ from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.custom_specs import check_exportable
 from tpuframe.models.family import Pretrained
 from tpuframe.models.registry import family_of
+from tpuframe.models.warm_start import read_matching
 from tpuframe.parallel.mesh import one_device_mesh
 from tpuframe.pretrained import adapters
 from tpuframe.pretrained.input_format import InputFormat
 from tpuframe.pretrained.saved_run import open_run
+from tpuframe.pretrained.sentence_transformers import Prompts
 from tpuframe.pretrained.writer import Usage, unused_folder, write_adapter, write_model
 from tpuframe.storage import to_path
 from tpuframe.tasks.text.config import TextRunConfig
@@ -39,6 +41,7 @@ def export(
     *,
     dtype: str = "float32",
     adapter: bool = False,
+    prompts: Prompts | None = None,
 ) -> None:
     """`config.model.pretrained` names the model. It runs on the CPU, beside any training."""
     folder = unused_folder(out_dir)
@@ -49,12 +52,16 @@ def export(
     check_exportable(family_of(shape), shape)
     targets = ModelLayout(TextTask(shape, "local").build, mesh).shapes
     usage = functools.partial(
-        usage_of, out_dir, shape, tokenizer, input_format, config.generate, config.model.pretrained
+        usage_of,
+        *(out_dir, shape, tokenizer, input_format, config.generate, config.model.pretrained),
+        prompts=prompts,
+        is_reranker=config.data.objective == "rerank",
     )
     if adapter:
         _export_adapter(config, targets, tokenizer, usage, folder, dtype)
     else:
-        model = convert(shape, read_fitted(config, source, targets))
+        fitted = source._replace(read=lambda x: read_fitted(config, source, x))
+        model = convert(shape, read_matching(fitted, shape, targets, trains_the_rest=False))
         write_model(folder, model, tokenizer, dtype=dtype, usage=usage())
     if config.data.prefix or config.data.input_template:
         logger.info("%s shows how other libraries apply the input format", folder / CARD_FILE)

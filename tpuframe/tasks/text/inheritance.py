@@ -14,6 +14,7 @@ from tpuframe.pretrained.input_format import (
     read_input_format,
 )
 from tpuframe.pretrained.saved_run import open_run
+from tpuframe.tasks.text.prompts import with_prefixes
 from tpuframe.tasks.text.vocabulary import fit_to_tokenizer, run_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,11 @@ def with_input_format(config: _Config) -> _Config:
             found = read_input_format(name)
         if not found.trained_on_documents:
             taken = {k: x for k, x in found.data.items() if k in keys and x != getattr(data, k)}
+    if name and own.objective.trains_embedder:  # Its two prefixes go together.
+        paired = with_prefixes(data, name, own.resumed_run() or open_run(name))
+        taken.pop("prefix", None)
+        both = {"prefix": paired.prefix, "document_prefix": paired.document_prefix}
+        taken |= {k: x for k, x in both.items() if x != (getattr(data, k) or "")}
     if taken:
         listed = ", ".join(f"data.{key}={value!r}" for key, value in taken.items())
         logger.info("input format from %s: %s; set these keys to change it", name, listed)

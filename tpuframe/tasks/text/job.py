@@ -18,6 +18,7 @@ from tpuframe.data import DataConfig, EvalBatches, Tokenizer, TrainingBatches
 from tpuframe.data.features import with_lengths
 from tpuframe.data.repacking import RepackedBatches
 from tpuframe.data.shapes import Shape
+from tpuframe.data.text_rows import TextRows
 from tpuframe.errors import ConfigError
 from tpuframe.layers import Execution
 from tpuframe.layers.lora import LoraConfig
@@ -52,7 +53,8 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
     batches = training_batches(config.data, tokenizer, config.seed, context)
     if rewarded := rewarded_rollout(config, tokenizer):
         task = dataclasses.replace(task, rollout=rewarded)
-    packed = _repacked(config, task, batches, context.mesh)
+    rows = _rows(config, batches)
+    packed = _repacked(config, task, rows, context.mesh)
     held_out = evaluation = None
     if config.data.has_eval:
         held_out, evaluation = _evaluation(config, task, tokenizer, context)
@@ -64,12 +66,13 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
         logger.info("%s", packed.describe())
     parameters = f"{task.config.num_parameters:,} parameters"
     logger.info("model: %s with %s, %s attention", config.model.family, parameters, task.spec)
-    padded_flops = context.global_batch_size * task.row_flops([x.length for x in task.groups])
+    padded_rows = context.global_batch_size * rows.rows_per_example
+    padded_flops = padded_rows * task.row_flops([x.length for x in task.groups])
     flops = packed.cost_per_step if packed else padded_flops
     teacher = {"distill.teacher": config.distill.teacher} if config.distill.teacher else {}
     return Job(
         task=task,
-        batches=packed or batches,
+        batches=packed or rows,
         evaluate=evaluation.evaluate if evaluation else None,
         identity=_identity(config.model, config.lora) | teacher | batches.fingerprint(),
         flops_per_step=None if rewarded else flops,  # GRPO's depend on what is sampled.
@@ -120,23 +123,31 @@ def training_batches(
 
 
 def held_out_batches(
-    data: DataConfig, task: TextTask, tokenizer: Tokenizer, rows: int, context: JobContext
+    data: DataConfig,
+    task: TextTask,
+    tokenizer: Tokenizer,
+    rows: int,
+    context: JobContext,
+    microbatches: int = 1,
 ) -> EvalBatches:
+    packs = data.repack or task.objective.texts_per_example
     return EvalBatches(
         data,
         tokenizer,
         batch_size=rows,
         process_index=context.process_index,
         process_count=context.process_count,
-        tiling=tiling_on(context.mesh, task.spec) if data.repack else None,
+        tiling=tiling_on(context.mesh, task.spec) if packs else None,
+        microbatches=microbatches,
     )
 
 
 def largest_step(config: TextRunConfig, context: JobContext) -> StepInputs:
     """The step on rows of the configured lengths. It opens no data."""
     task = text_task(config, context.mesh)
-    padded = Shape(context.global_batch_size, tuple(group.length for group in task.groups))
-    return _step_inputs(task, padded, examples_per_row=1 if _may_repack(config) else None)
+    texts, examples = task.objective.texts_per_example, context.global_batch_size
+    padded = Shape(examples * (texts or 1), tuple(group.length for group in task.groups))
+    return _step_inputs(task, padded, 1 if texts or _may_repack(config) else None, examples)
 
 
 def repacked_steps(config: TextRunConfig, context: JobContext) -> Sequence[StepShape]:
@@ -147,21 +158,26 @@ def repacked_steps(config: TextRunConfig, context: JobContext) -> Sequence[StepS
     task, tokenizer = text_task(config, context.mesh), config.open_tokenizer()
     batches = training_batches(config.data, tokenizer, config.seed, context)
     with contextlib.closing(batches):
-        packed = _repacked(config, task, batches, context.mesh)
+        packed = _repacked(config, task, _rows(config, batches), context.mesh)
     if packed is None:
         return ()
     buckets = zip(packed.global_shapes(), packed.buckets.shares, strict=True)
     return [
-        StepShape(_step_inputs(task, shape, examples_per_row), share, str(shape))
-        for (shape, examples_per_row), share in buckets
+        StepShape(_step_inputs(task, shape, in_a_row, context.global_batch_size), share, str(shape))
+        for (shape, in_a_row), share in buckets
     ]
 
 
-def _step_inputs(task: TextTask, shape: Shape, examples_per_row: int | None) -> StepInputs:
+def _step_inputs(
+    task: TextTask, shape: Shape, examples_per_row: int | None, examples: int
+) -> StepInputs:
     """`examples_per_row` is None for a batch that is not repacked."""
+    # Where an example is a list of texts, only the first group is packed.
+    unpacked = task.objective.feature_groups(*task.objective.data.lengths())[len(task.groups) :]
+    sizes = [(shape.rows, group) for group in with_lengths(task.groups, shape.lengths)]
     batch = {
-        name: jax.ShapeDtypeStruct((shape.rows, group.length), dtype)
-        for group in with_lengths(task.groups, shape.lengths)
+        name: jax.ShapeDtypeStruct((rows, group.length), dtype)
+        for rows, group in sizes + [(examples, group) for group in unpacked]
         for name, dtype in group.dtypes.items()
     }
     if examples_per_row:
@@ -172,11 +188,17 @@ def _step_inputs(task: TextTask, shape: Shape, examples_per_row: int | None) -> 
 
 def _may_repack(config: TextRunConfig) -> bool:
     """Sampling needs a row for each input."""
-    return config.data.repack and not config.data.pack and config.objective.rollout() is None
+    data = config.data
+    return data.repack and not data.packs_examples and config.objective.rollout() is None
+
+
+def _rows(config: TextRunConfig, batches: TrainingBatches) -> TrainingBatches | TextRows:
+    has_lists = config.objective.texts_per_example
+    return TextRows(batches, config.train.microbatches) if has_lists else batches
 
 
 def _repacked(
-    config: TextRunConfig, task: TextTask, batches: TrainingBatches, mesh: Mesh
+    config: TextRunConfig, task: TextTask, batches: TrainingBatches | TextRows, mesh: Mesh
 ) -> RepackedBatches | None:
     if not _may_repack(config):
         return None
@@ -189,7 +211,9 @@ def _evaluation(
     config: TextRunConfig, task: TextTask, tokenizer: Tokenizer, context: JobContext
 ) -> tuple[EvalBatches, TrainingEvaluation]:
     rows = context.global_batch_size // config.train.microbatches
-    held_out = held_out_batches(config.data, task, tokenizer, rows, context)
+    # A loss that spans the microbatches is evaluated on whole global batches too.
+    parts = config.train.microbatches if task.objective.spans_microbatches else 1
+    held_out = held_out_batches(config.data, task, tokenizer, rows * parts, context, parts)
     generator = config.text_generator(tokenizer, context.mesh, rows)
     run_dir, reward = to_path(config.run_dir), reward_of(config, held_out)
     steps = config.train.steps
@@ -207,5 +231,7 @@ def _identity(model: ModelConfig, lora: LoraConfig) -> dict[str, Any]:
     facts = {f"model.{key}": x for key, x in model.architecture().to_mapping().items()}
     facts.pop("model.dropout_rate", None)
     facts.pop("model.attention_dropout_rate", None)
+    if facts["model.embedder"] is None:  # Runs of earlier releases have no such key.
+        del facts["model.embedder"]
     facts |= {"model.pretrained": model.pretrained, "lora.rank": lora.rank}
     return facts | ({"lora.alpha": lora.alpha} if lora.rank else {})

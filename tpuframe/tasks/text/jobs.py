@@ -19,8 +19,10 @@ from tpuframe.file_jobs.result_files import Row
 from tpuframe.generation import scoring
 from tpuframe.generation.batching import FIRST_BUCKET
 from tpuframe.generation.decoding import stop_ids
+from tpuframe.layers.pooling import EmbedderConfig
 from tpuframe.models.family import TextModel
 from tpuframe.tasks.text.allowed_texts import AllowedTexts
+from tpuframe.tasks.text.embedder import Embedder
 from tpuframe.tasks.text.outputs import TextGenerator
 
 logger = logging.getLogger(__name__)
@@ -144,6 +146,19 @@ class TextJobs:
         return self._job(
             "embed", read_pairs(file, self.data), process, lambda: {"--pool": pool}, file
         )
+
+    def vectors(self, file: str | InMemory, config: EmbedderConfig) -> FileJob:
+        """`embed` for a model that says how its vectors are made."""
+
+        def process(pairs: list[Pair], _first: int) -> Iterable[Row]:
+            model, generator = self.load()
+            options = generator.batch_size, generator.compiler_options, self._warnings
+            texts, where = [pair.input for pair in pairs], [pair.where for pair in pairs]
+            found = Embedder(self.data, self.tokenizer, *options).queries(model, texts, where)
+            return ({"embedding": x} for x in found)
+
+        settings = {"model.embedder": config.to_mapping()}
+        return self._job("embed", read_pairs(file, self.data), process, lambda: settings, file)
 
     def _job(
         self,

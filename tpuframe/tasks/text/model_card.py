@@ -32,15 +32,46 @@ class ModelCard:
     #: With `max_new_tokens` set. None for a model that is only an encoder.
     generation: GenerationConfig | None
     base: AdapterBase | None = None
+    is_embedder: bool = False
+    is_reranker: bool = False
 
     def text(self) -> str:
-        parts = [f"---\nlibrary_name: {'peft' if self.base else 'transformers'}\n---"]
-        parts += ["# A model exported by tpuframe", *self._format(), *self._in_tpuframe()]
+        library = "sentence-transformers" if self.is_embedder else "transformers"
+        parts = [f"---\nlibrary_name: {'peft' if self.base else library}\n---"]
+        parts += ["# A model exported by tpuframe", *self._format()]
+        parts += self._as_monot5() if self.is_reranker else self._uses()
+        return "\n\n".join(parts) + "\n"
+
+    def _uses(self) -> list[str]:
+        parts = self._in_tpuframe()
+        if self.is_embedder and not self.base:
+            parts += self._in_sentence_transformers()
         if self.generation:
             parts += self._in_transformers()
         if self.generation and not self.base:
             parts += self._in_ctranslate2(self.generation)
-        return "\n\n".join(parts) + "\n"
+        return parts
+
+    def _as_monot5(self) -> list[str]:
+        prefix = self.input_format.data_config.prefix
+        form = f"{prefix}Query: QUERY Document: DOCUMENT Relevant:"
+        return [
+            "## As a reranker",
+            "This is a monoT5. Give it each query and document in this form:",
+            _block("python", _literal(form)),
+            "The score is the logit of `true` less that of `false`, at the first output position.",
+        ]
+
+    def _in_sentence_transformers(self) -> list[str]:
+        code = _block(
+            "python",
+            "from sentence_transformers import SentenceTransformer",
+            "",
+            f"model = SentenceTransformer({_literal(self.folder)})",
+            'query = model.encode_query("What is the house like?")',
+            f"print(model.similarity(query, model.encode_document({_literal(_EXAMPLE_TEXT)})))",
+        )
+        return ["## With sentence-transformers", code]
 
     def _format(self) -> list[str]:
         data = self.input_format.data

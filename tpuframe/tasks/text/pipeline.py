@@ -86,11 +86,13 @@ class Pipeline:
         found = [row["log_prob"] for row in _rows(self._trained.score(listed))]
         return found[0] if _is_single(inputs) else found
 
-    def embed(self, inputs: Input | Iterable[Input], pool: str = "mean") -> Any:
-        """The encoder's float32 vectors, [inputs, width]. `pool` is that of `tpuframe embed`."""
-        if pool not in POOLS:
+    def embed(
+        self, inputs: Input | Iterable[Input], pool: str | None = None, *, prompt: str | None = None
+    ) -> Any:
+        """float32 vectors, [inputs, width]. `pool` and `prompt` are those of `tpuframe embed`."""
+        if pool not in (None, *POOLS):
             raise UserError(f"pool must be one of {', '.join(POOLS)}, got {pool!r}.")
-        job = self._trained.embed(InMemory(_as_list(inputs)), pool)
+        job = self._trained.embed(InMemory(_as_list(inputs)), pool, prompt)
         found = [row["embedding"] for row in _rows(job)]
         if _is_single(inputs):
             return found[0]

@@ -15,6 +15,7 @@ from tpuframe.models.stock import stock_architecture, stock_weights
 from tpuframe.parallel import pod
 from tpuframe.pretrained.input_format import InputFormat
 from tpuframe.pretrained.writer import unused_folder, write_model
+from tpuframe.tasks.text.prompts import prompts_of
 from tpuframe.tasks.text.usage import usage_of
 
 
@@ -45,7 +46,12 @@ def save_pretrained(
     fitted = _fitted(tokenizer, shape)
     pod.on_leader(lambda: unused_folder(out_dir))
     input_format = InputFormat.of_config({"data": data.to_mapping()}) if data else InputFormat()
-    usage = usage_of(out_dir, shape, fitted, input_format, generate or GenerationConfig())
+    options: dict[str, Any] = {}
+    if data:
+        options = {"prompts": prompts_of(data, None), "is_reranker": data.objective == "rerank"}
+    usage = usage_of(
+        out_dir, shape, fitted, input_format, generate or GenerationConfig(), **options
+    )
     weights = stock_weights(model, shape, _on_leaders_host)
     pod.on_leader(
         lambda: write_model(

@@ -17,7 +17,7 @@ from tpuframe.models.family import Architecture, SpecName
 from tpuframe.models.registry import family_of
 from tpuframe.objectives import FeatureGroup, LossContext, Objective
 from tpuframe.pretrained.saved_run import FROZEN_MODEL
-from tpuframe.training.gradients import checked_loss
+from tpuframe.training.gradients import Microbatches, checked_loss
 from tpuframe.training.task import Loss, Rollout
 
 _FROZEN_PREFIX = f"{FROZEN_MODEL}."
@@ -82,7 +82,7 @@ class TextTask:
     @property
     def groups(self) -> tuple[FeatureGroup, ...]:
         """The arrays of a batch, at the configured lengths."""
-        return self.objective.feature_groups(*self.objective.data.lengths())
+        return self.objective.packed_groups()
 
     def row_flops(self, lengths: Sequence[int]) -> float:
         """The matmul FLOPs of training on one row whose feature groups have these lengths."""
@@ -93,14 +93,36 @@ class TextTask:
             return flops + shape.training_flops(*lengths) / 3
         return flops
 
+    def before_microbatches(self, microbatches: Microbatches) -> Mapping[str, jax.Array]:
+        def call(function: Callable[..., Any], part: Any, key: jax.Array | None) -> Any:
+            def with_context(model: Any, part: Any, key: jax.Array | None) -> Any:
+                return function(model, part, self._context(model, part, key))
+
+            return microbatches.call(with_context, part, key)
+
+        return self.objective.before_microbatches(dataclasses.replace(microbatches, call=call))
+
     def loss(self, model: Any, batch: Mapping[str, jax.Array], key: jax.Array | None) -> Loss:
         """Sums over a batch of [rows, length] features. `key` is None in evaluation."""
+        context = self._context(model, batch, key)
+        total, weight, metrics = checked_loss(self.objective.loss(model, batch, context))
+        metrics = {"loss": total, **metrics}
+        if nnx.state(model, AuxiliaryLoss):
+            metrics["auxiliary_loss"] = take_auxiliary_loss(model) * weight
+            total += metrics["auxiliary_loss"]
+        if key is not None and "tokens" not in metrics:
+            metrics["tokens"] = sum(jnp.count_nonzero(batch[x.segment_ids]) for x in self.groups)
+        return Loss(total, weight, metrics)
+
+    def _context(
+        self, model: Any, batch: Mapping[str, jax.Array], key: jax.Array | None
+    ) -> LossContext:
         segment_ids = [batch[group.segment_ids] for group in self.groups]
         example_ids = batch.get("example_ids")
         # A repacked batch's `example_ids` is [rows, the most examples in a row]. In any other
         # batch, a row may hold as many examples as its shortest group has positions.
         bounds = segment_ids if example_ids is None else [example_ids]
-        context = LossContext(
+        return LossContext(
             dropout_key=key,
             example_ids=example_ids,
             examples_per_row=min(x.shape[1] for x in bounds),
@@ -110,14 +132,6 @@ class TextTask:
             gradient_dtype=self.execution.gradient_dtype,
             frozen=self._frozen_beside(model),
         )
-        total, weight, metrics = checked_loss(self.objective.loss(model, batch, context))
-        metrics = {"loss": total, **metrics}
-        if nnx.state(model, AuxiliaryLoss):
-            metrics["auxiliary_loss"] = take_auxiliary_loss(model) * weight
-            total += metrics["auxiliary_loss"]
-        if key is not None and "tokens" not in metrics:
-            metrics["tokens"] = sum(map(jnp.count_nonzero, segment_ids))
-        return Loss(total, weight, metrics)
 
     def _frozen_beside(self, model: Any) -> Any:
         """A copy in evaluation mode, so that nothing it writes reaches the trainer's state."""

@@ -23,6 +23,7 @@ from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.inference import Session, check_beams
 from tpuframe.generation.scoring import target_log_probs
 from tpuframe.layers.lora import LoraConfig
+from tpuframe.layers.pooling import EmbedderConfig
 from tpuframe.models.family import TextModel
 from tpuframe.models.loading import open_pretrained
 from tpuframe.models.warm_start import read_matching
@@ -34,10 +35,12 @@ from tpuframe.pretrained.input_format import (
     read_input_format,
 )
 from tpuframe.pretrained.saved_run import SavedRun, open_run
+from tpuframe.pretrained.sentence_transformers import Prompts
 from tpuframe.tasks.config import Seed, TrainedModel
 from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text.allowed_texts import AllowedTexts
 from tpuframe.tasks.text.config import TextRunConfig
+from tpuframe.tasks.text.embedder import text_limit
 from tpuframe.tasks.text.export import export
 from tpuframe.tasks.text.frozen import with_teacher
 from tpuframe.tasks.text.generation import max_new_tokens, mesh_for_commands, placed_for_commands
@@ -46,6 +49,7 @@ from tpuframe.tasks.text.job import held_out_batches
 from tpuframe.tasks.text.jobs import TextJobs
 from tpuframe.tasks.text.outputs import TextGenerator, describe, scored_examples
 from tpuframe.tasks.text.post_training import reward_of
+from tpuframe.tasks.text.prompts import data_of_folder, prompt_text, prompts_of
 from tpuframe.tasks.text.vocabulary import read_fitted, run_tokenizer
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.trainer import Trainer
@@ -121,11 +125,13 @@ class TrainedTextModel(TrainedModel):
             logger.warning("%s knows several prefixes (%s); set data.prefix to one", name, prefixes)
         self._values = values
         self._limits_inputs = "input_length" in values["data"]
+        self._given_data = set(given.get("data") or {})
         self._limits_targets = bool((given.get("data") or {}).get("target_length"))
 
     def evaluate(self, file: str) -> tuple[dict[str, float], str]:
         """The loss and `eval.metrics` on a data file, and `eval.samples` outputs."""
-        self._check_has_decoder()
+        if not self.config.objective.trains_embedder:
+            self._check_has_decoder()
         config = self._eval_config(file)
         held_out = EvalBatches(config.data, self.tokenizer, batch_size=1)
         examples = held_out.examples()
@@ -186,8 +192,17 @@ class TrainedTextModel(TrainedModel):
         self._check_has_decoder()
         return self._jobs().choose(file, choices) if choices else self._jobs().score(file)
 
-    def embed(self, file: str | InMemory, pool: str = "mean") -> FileJob:
-        return self._jobs().embed(file, pool)
+    def embed(
+        self, file: str | InMemory, pool: str | None = None, prompt: str | None = None
+    ) -> FileJob:
+        """Without `pool`, an embedder gives its own vectors, and any other model the mean."""
+        data = dataclasses.replace(self._pair_data, prefix=prompt_text(self._prompts, prompt))
+        jobs, embedder = dataclasses.replace(self._jobs(), data=data), self._embedder
+        return (
+            jobs.vectors(file, embedder)
+            if embedder and not pool
+            else jobs.embed(file, pool or "mean")
+        )
 
     def export(self, out_dir: str, *, dtype: str = "float32", adapter: bool = False) -> None:
         kept = dataclasses.replace(
@@ -195,9 +210,8 @@ class TrainedTextModel(TrainedModel):
             prefixes=self._format.prefixes,
             trained_on_documents=self._format.trained_on_documents,
         )
-        export(
-            self.config, self._source, self.tokenizer, kept, out_dir, dtype=dtype, adapter=adapter
-        )
+        options: dict[str, Any] = {"dtype": dtype, "adapter": adapter, "prompts": self._prompts}
+        export(self.config, self._source, self.tokenizer, kept, out_dir, **options)
 
     def load(self) -> tuple[TextModel, TextGenerator]:
         """Starts the devices and reads the weights, if that has not happened yet."""
@@ -215,6 +229,15 @@ class TrainedTextModel(TrainedModel):
         frame = len(input_head(tokenizer, data.prefix)) + len(literals.values)
         length = _SENTENCE_TOKENS + frame + len(tokenizer.input_end)
         return length + -length % 16
+
+    @property
+    def _embedder(self) -> EmbedderConfig | None:
+        return self.config.model.architecture().embedder
+
+    @property
+    def _prompts(self) -> Prompts:
+        sets_prefix = "prefix" in self._given_data
+        return prompts_of(self._pair_data, self.config.model.pretrained, sets_prefix=sets_prefix)
 
     def _eval_config(self, file: str) -> TextRunConfig:
         """With the run's sections for its objective, unless the command has chosen another."""
@@ -245,6 +268,8 @@ class TrainedTextModel(TrainedModel):
     def _objectives_loss(self, config: TextRunConfig) -> dict[str, float]:
         """The loss and its metrics, found by a trainer just as in a run's evaluation."""
         mesh, batch_size = self._mesh_and_batch_size
+        if config.objective.spans_microbatches:  # Its loss depends on the size of a batch.
+            batch_size = self._train.global_batch_size or batch_size
         task, context = config.text_task(mesh), config.context(mesh, batch_size)
         trainer = Trainer(
             task,
@@ -276,10 +301,11 @@ class TrainedTextModel(TrainedModel):
     def _pair_data(self) -> DataConfig:
         """How a command reads records: as pairs, whatever the model's own objective was."""
         own = self.config.data
+        limit = own.input_length if "input_length" in self._given_data else text_limit(own)
         return dataclasses.replace(
             own,
             objective="seq2seq",
-            input_length=own.input_length if self._limits_inputs else _LONGEST,
+            input_length=limit if self._limits_inputs else _LONGEST,
             target_length=own.target_length if self._limits_targets else _LONGEST,
         )
 
@@ -340,7 +366,8 @@ def _inherited(name: str) -> dict[str, Any]:
     """The config values that a model brings along."""
     run = open_run(name)
     if run is None:
-        return {"data": {"objective": "seq2seq"}}
+        data = data_of_folder(name)
+        return {"data": data | {"objective": "contrastive" if data else "seq2seq"}}
     stored = run.values
     values = {section: stored[section] for section in _INHERITED_SECTIONS if section in stored}
     values["tpu"] = {

@@ -210,6 +210,7 @@ def read_fitted(config: _Run, source: Pretrained, targets: Targets) -> Arrays:
     mesh = next(iter(targets.values())).sharding.mesh
     layout = ModelLayout(TextTask(source.config, "local").build, mesh)
     axes = {n: axis for n, x in layout.variables.items() if (axis := vocab_axis(x)) is not None}
+    axes = {name: axis for name, axis in axes.items() if name in targets}
     weights = source.read({**targets, **{name: layout.shapes[name] for name in axes}})
     for number, (name, axis) in enumerate(axes.items()):
         target = targets[name]
