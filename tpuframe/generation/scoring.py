@@ -93,7 +93,7 @@ def map_inputs(
     batch_size: int,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> np.ndarray:
-    """[inputs, ...]: the rows of `function(model, static, ids, segment ids)` over padded batches."""
+    """[inputs, ...]: what `function(model, static, ids, segment ids)` gives for each."""
     if not len(inputs):
         return np.zeros(0, np.float32)
     runner, order, results = Runner(model, compiler_options), [], []
