@@ -15,6 +15,14 @@ def input_head(tokenizer: Tokenizer, prefix: str) -> np.ndarray:
     return np.array([*tokenizer.input_start, *tokenizer.encode(prefix, sentinels=True)], np.int32)
 
 
+def never_empty(framed: Ragged, tokenizer: Tokenizer) -> Ragged:
+    """T5Gemma puts no token around an input, so a blank one becomes a lone EOS, as in T5."""
+    if framed.lengths.all():
+        return framed
+    values = np.insert(framed.values, framed.starts[framed.lengths == 0], tokenizer.eos_id)
+    return Ragged.from_lengths(values, np.maximum(framed.lengths, 1))
+
+
 class Framing:
     """Turns texts into the sequences that a model reads, for rows of the given lengths.
 
@@ -44,12 +52,7 @@ class Framing:
 
     def frame(self, side: Side, texts: Ragged) -> Ragged:
         """The texts as inputs or as targets. They must be within `limits`."""
-        framed = texts.wrap(*self._frames[side])
-        if framed.lengths.all():
-            return framed
-        # T5Gemma puts no token around an input, so a blank one becomes a lone EOS, as in T5.
-        values = np.insert(framed.values, framed.starts[framed.lengths == 0], self.tokenizer.eos_id)
-        return Ragged.from_lengths(values, np.maximum(framed.lengths, 1))
+        return never_empty(texts.wrap(*self._frames[side]), self.tokenizer)
 
     def decoder_inputs(self, targets: Ragged) -> Ragged:
         """What the decoder reads under teacher forcing: the start id, then the target less EOS."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from tpuframe.config import PositiveFloat
 from tpuframe.data.features import Sequences, Side
+from tpuframe.data.framing import never_empty
 from tpuframe.data.text_lists import TextLists
 from tpuframe.data.tokenizers import Tokenizer
 from tpuframe.layers.pooling import text_vectors, unit_length
@@ -120,7 +121,7 @@ def room_for_text(tokenizer: Tokenizer, length: int) -> int:
 def encoder_inputs(tokenizer: Tokenizer, texts: Ragged, length: int) -> Ragged:
     """Tokenised texts, cut to fit and with the tokenizer's special tokens around them."""
     cut = texts.truncate(room_for_text(tokenizer, length))
-    return cut.wrap(tokenizer.input_start, tokenizer.input_end)
+    return never_empty(cut.wrap(tokenizer.input_start, tokenizer.input_end), tokenizer)
 
 
 def prompt_length(tokenizer: Tokenizer, prefix: str) -> int:
