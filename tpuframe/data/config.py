@@ -142,8 +142,8 @@ class DataConfig(Section):
 
     @property
     def has_negatives(self) -> bool:
-        entries = (*source_entries(self.train or ""), *source_entries(self.eval or ""), self)
-        return any(entry.negative_field for entry in entries)
+        entries = source_entries(self.train or "") + source_entries(self.eval or "")
+        return bool(self.negative_field) or any(entry.negative_field for entry in entries)
 
     @property
     def eval_names(self) -> list[str]:

@@ -35,7 +35,7 @@ def problems(config: TextRunConfig) -> Iterator[Problem]:
         yield "distill.teacher", f"data.objective={name} has its own loss; {remedy}"
     if objective.rollout() and config.data.pack:
         yield "data.pack", "sampling needs a row for each input; set it to false."
-    if isinstance(objective, DPO | GRPO):
+    if isinstance(objective, DPO | GRPO) or objective.texts_per_example:
         for key, value in config.loss.to_mapping().items():
             if value:
                 yield f"loss.{key}", f"is no part of the loss of {name}; set it to 0."
