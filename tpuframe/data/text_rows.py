@@ -5,17 +5,21 @@ own, so that all of a step's texts can be packed together and encoded in one pas
 feature `places` then says where each belongs in the step's [examples, texts] arrays.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from tpuframe.data.features import Batch, Examples, FeatureGroup
-from tpuframe.data.loader import State, TrainingBatches
 from tpuframe.data.packing import BatchBuffer, Rows, Tiling, host_rows, make_rows, round_up
 from tpuframe.data.ragged import Ragged, positions_in
 from tpuframe.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tpuframe.data.loader import State, TrainingBatches
 
 #: [examples, texts]: the length of each of an example's texts, and 0 where it has no more.
 TEXT_LENGTHS = "text_lengths"
@@ -46,6 +50,7 @@ class TextRows:
         self.rows = range(batches.rows.start * texts, batches.rows.stop * texts)
         self.groups: tuple[FeatureGroup, ...] = (row_group(batches.groups),)
         self.pad_id, self.process_count = batches.pad_id, batches.process_count
+        self.merge_states = batches.merge_states
 
     def __iter__(self) -> Self:
         return self
@@ -77,8 +82,6 @@ class TextRows:
 
     def set_state(self, state: State) -> None:
         self._batches.set_state(state)
-
-    merge_states = staticmethod(TrainingBatches.merge_states)
 
     def close(self) -> None:
         self._batches.close()
