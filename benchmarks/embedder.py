@@ -79,11 +79,11 @@ def scifact(folder: pathlib.Path) -> DataSet:
 
 def serve_sentence_transformers(args: argparse.Namespace) -> None:
     """Answers each line: a step with its seconds, and texts with their vectors."""
+    answers, sys.stdout = sys.stdout, sys.stderr  # The libraries print as they are imported.
     import torch
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-    answers, sys.stdout = sys.stdout, sys.stderr
     torch.manual_seed(args.seed)
     model = SentenceTransformer(args.model, device="cpu")
     model.max_seq_length = args.length

@@ -42,7 +42,9 @@ def ask():
 
         def ask(name, **arguments):
             print(json.dumps([name, arguments], default=str), file=peer.stdin, flush=True)
-            return json.loads(peer.stdout.readline())
+            # The libraries print their own notes too, even as they are imported.
+            answers = (line for line in peer.stdout if line.startswith("answer: "))
+            return json.loads(next(answers).removeprefix("answer: "))
 
         yield ask
 

@@ -37,7 +37,7 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_plain_loss(tmp_path):
 
         key = jax.random.fold_in(jax.random.key(config.seed), 1)
         vectors = Microbatches(2, batch, key, call).map(None)
-        return query_losses(vectors, batch, 0.05)[0].mean()
+        return query_losses(vectors, jax.device_put(batch), 0.05)[0].mean()
 
     loss, gradients = jax.jit(jax.value_and_grad(plain_loss))(before)
     (metrics,) = trainer.steps([batch])
@@ -58,7 +58,9 @@ def test_memory_stays_flat_as_microbatches_are_added():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("settings", [["lora.rank=2"], ["model.dropout_rate=0.1", "data.pack=true"]])
+@pytest.mark.parametrize(
+    "settings", [["lora.rank=2"], ["model.dropout_rate=0.1", "data.pack=true"]]
+)
 def test_a_stopped_run_goes_on_as_an_unbroken_one(settings, tmp_path):
     def train(run, steps):
         words = [f"model.pretrained={DENSE}", f"data.train={write_records(tmp_path / 'a.jsonl')}"]

@@ -48,7 +48,6 @@ def train(model, loss, steps, rate):
 
 
 def contrastive(folder, records, prefixes, max_length, temperature, steps, rate):
-
     model = SentenceTransformer(folder, device="cpu").eval()
     model.max_seq_length = max_length
     documents = [x["target"] for x in records] + [
@@ -100,7 +99,6 @@ def rerank(folder, records, steps, rate):
 
 
 if __name__ == "__main__":
-    answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         name, arguments = json.loads(line)
-        print(json.dumps(globals()[name](**arguments)), file=answers, flush=True)
+        print("answer:", json.dumps(globals()[name](**arguments)), flush=True)
