@@ -99,8 +99,12 @@ def test_each_family_comes_in_trains_and_goes_out(family, ask, tmp_path):
         tmp_path / "saved",
         tmp_path / "run",
     )
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    without_images = json.dumps(settings | {"processor_class": "AutoTokenizer"})
+    shutil.copytree(base, source := tmp_path / "source")
+    (source / "tokenizer_config.json").write_text(without_images)
     head = [{"out_features": 8, "activation": "Identity"}]
-    ask("save", source=base, folder=saved, pooling={}, head=head, prompts=PROMPTS)
+    ask("save", source=source, folder=saved, pooling={}, head=head, prompts=PROMPTS)
     assert_same_vectors(ask, saved, saved, tmp_path, "encode_query", "--prompt=query")
     train("embedder", base, run, "model.embedder.dense=[{size: 8}]", "data.prefix=a ")
     tpuframe("export", run, tmp_path / "out")
@@ -152,6 +156,7 @@ def test_rerank_losses_and_the_export(devices, ask, tmp_path):
     assert losses[-1] < losses[0]
     if not devices:
         tpuframe("export", run, out)
+        assert "Query: QUERY Document: DOCUMENT Relevant:" in (out / "README.md").read_text()
         reranker = Reranker(DataConfig(), load_tokenizer(run), batch_size=2)
         ours = reranker.scores(load_pretrained(run), ["a kite"] * len(TEXTS), TEXTS)
         theirs = ask("monot5", folder=out, query="a kite", documents=TEXTS)

@@ -9,6 +9,8 @@ import safetensors.numpy
 
 from tests.embedders.support import CASES, DENSE, embed, write_records
 from tests.pretrained.support import QUICK, read_json, tpuframe
+from tpuframe import load_pretrained, pipeline, save_pretrained
+from tpuframe.data import DataConfig
 from tpuframe.errors import UserError
 from tpuframe.models.loading import open_pretrained
 from tpuframe.run import load_config
@@ -32,6 +34,18 @@ def test_the_vectors_are_sentence_transformers_own_before_and_after_an_export(tm
     for model in (DENSE, tmp_path / "out"):
         np.testing.assert_allclose(embed(model, SENTENCES, tmp_path), EXPECTED, atol=1e-5)
     assert embed(DENSE, SENTENCES, tmp_path, "--pool=mean").shape == (2, 16)
+
+
+def test_an_embedder_is_saved_and_used_from_python(tmp_path):
+    data = DataConfig(objective="contrastive", prefix="A red ", document_prefix="Prices ")
+    save_pretrained(load_pretrained(DENSE), DENSE, tmp_path, data=data)
+    model = pipeline(tmp_path, overrides=QUICK)
+    query = model.embed(SENTENCES[0].removeprefix("A red "))
+    document = model.embed(SENTENCES[1].removeprefix("Prices "), prompt="document")
+    np.testing.assert_allclose([query, document], EXPECTED, atol=1e-5)
+    assert "SentenceTransformer(" in (tmp_path / "README.md").read_text()
+    config = resolve(load_config("embedder", [f"model.pretrained={tmp_path}"]), Reading.EVERYTHING)
+    assert (config.data.prefix, config.data.document_prefix) == ("A red ", "Prices ")
 
 
 def test_the_layout_of_the_first_releases_is_read(folder, tmp_path):

@@ -114,8 +114,11 @@ def _write_assets(
     folder: epath.Path, tokenizer: Tokenizer, token_ids: Mapping[str, Any], usage: Usage
 ) -> None:
     files: dict[str, str | bytes] = {**tokenizer_files(tokenizer), **usage.files}
-    if usage.input_length:
-        settings = json.loads(files[TOKENIZER_CONFIG]) | {"model_max_length": usage.input_length}
+    changes: dict[str, Any] = {"model_max_length": usage.input_length} if usage.input_length else {}
+    if usage.embedder:  # Or sentence-transformers looks for a T5Gemma 2's image processor.
+        changes["processor_class"] = "AutoTokenizer"
+    if changes:
+        settings = json.loads(files[TOKENIZER_CONFIG]) | changes
         files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
