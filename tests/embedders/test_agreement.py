@@ -146,7 +146,9 @@ def test_contrastive_losses_and_the_export(devices, ask, tmp_path):
         assert found["loss"] == pytest.approx(losses[-1], abs=1e-4)
 
 
-@pytest.mark.parametrize("devices", [[], SEVERAL], ids=["one", "several"])
+@pytest.mark.parametrize(
+    "devices", [[], pytest.param(SEVERAL, marks=pytest.mark.exhaustive)], ids=["one", "several"]
+)
 def test_rerank_losses_and_the_export(devices, ask, tmp_path):
     source, run, out = tmp_path / "source", tmp_path / "run", tmp_path / "out"
     tpuframe("export", write_checkpoint(tmp_path / "base", make_tensors()), source)

@@ -93,7 +93,7 @@ def test_a_run_takes_the_folders_prompts_and_modules_unless_it_sets_its_own(fold
 
     taken, own = resolved(), resolved("data.prefix=mine", "model.embedder.pooling=cls")
     assert (taken.data.prefix, taken.data.document_prefix) == ("q: ", "d: ")
-    assert (own.data.prefix, own.data.document_prefix) == ("mine", "")
+    assert (own.data.prefix, own.data.document_prefix) == ("mine", None)
     assert own.model.embedder.modes == ("cls",)
     assert own.model.embedder.dense == taken.model.embedder.dense != ()
     assert taken.model.embedder.similarity == "cosine"

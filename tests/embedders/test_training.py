@@ -19,7 +19,7 @@ from tpuframe.training.gradients import Microbatches
 TINY = ("model.preset=tiny", "model.num_encoder_layers=1", "data.input_length=32", *QUICK)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_with_dropout_the_cached_gradient_is_that_of_the_plain_loss(tmp_path):
     words = [*TINY, f"data.train={write_records(tmp_path / 'a.jsonl')}", "model.dropout_rate=0.3"]
     words += ["train.global_batch_size=8", "train.microbatches=2"]
@@ -41,7 +41,7 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_plain_loss(tmp_path):
 
     loss, gradients = jax.jit(jax.value_and_grad(plain_loss))(before)
     (metrics,) = trainer.steps([batch])
-    assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
+    assert metrics["loss"] == pytest.approx(float(loss), rel=1e-5)
     steps = jax.tree.map(np.subtract, before, nnx.state(trainer.model))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), steps, gradients)
 

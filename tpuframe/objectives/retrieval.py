@@ -46,6 +46,11 @@ class RetrievalObjective(Objective):
 
     @property
     @abc.abstractmethod
+    def texts_per_example(self) -> int:
+        """The most texts in one example."""
+
+    @property
+    @abc.abstractmethod
     def row_length(self) -> int:
         """The most tokens in one of those texts."""
 

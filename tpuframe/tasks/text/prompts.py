@@ -14,7 +14,7 @@ from tpuframe.tasks.text.embedder import text_limit
 def folder_prompts(name: str | None) -> Prompts | None:
     """None for a run, and for a model that sentence-transformers did not save."""
     files = None if name is None or find_run(name) else own_files(name)
-    return files and read_prompts(files)
+    return read_prompts(files) if files else None
 
 
 def data_of_folder(name: str) -> dict[str, Any]:
