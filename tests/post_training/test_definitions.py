@@ -12,6 +12,7 @@ import safetensors.numpy
 from tests.post_training.support import LEARNING_RATE, METHODS, ONE, RECORDS, SEVERAL, logged, train
 from tests.pretrained.support import read_json, tpuframe
 from tpuframe.tasks.text.rewards import GroupRewards
+from tpuframe.tasks.text.trained import TrainedTextModel
 
 PYTHON = os.environ.get("TPUFRAME_TRANSFORMERS_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="set TPUFRAME_TRANSFORMERS_PYTHON")
@@ -74,3 +75,8 @@ def test_losses_and_weights_match(method, devices):
     for key in start:
         np.testing.assert_allclose(ours[key], theirs[key], rtol=0, atol=1e-4, err_msg=key)
     assert max(np.abs(ours[key] - start[key]).max() for key in start) > 0.005
+
+
+def test_a_command_loads_the_model_without_its_reference(devices):
+    model, _ = TrainedTextModel(f"dpo-{devices}", [ONE]).load()
+    assert hasattr(model, "decoder") and not hasattr(model, "frozen_model")

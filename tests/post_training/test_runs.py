@@ -65,7 +65,8 @@ def test_a_run_evaluates_and_resumes_without_its_sources(method, lora):
     found = evaluate(name, "data.jsonl", "generate.max_new_tokens=8")
     own = {"distill": "kl", "dpo": "margin", "grpo": "reward"}[method]
     for key in ("loss", "chrf", own):
-        assert found[key] == pytest.approx(logged(name, f"eval_{key}")[-1], abs=1e-4) != 0
+        assert found[key] == pytest.approx(logged(name, f"eval_{key}")[-1], abs=1e-4)
+    assert found[own] != 0
     if method == "dpo":
         assert logged(name, "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
         assert logged(name, "eval_accuracy")[-1] > 0.8

@@ -100,7 +100,7 @@ def _gathered(model: Any) -> Any:
         if axes:  # Without this, the compiler may gather first and round afterwards.
             weight = constrain(weight, *axes)
         with unsplit("embed", "fsdp"):
-            return variable.replace(constrain(weight, *axes or [None] * weight.ndim))
+            return variable.replace(constrain(weight, *(list(axes) or [None] * weight.ndim)))
 
     graph, weights, rest = nnx.split(model, nnx.Param, ...)
     return nnx.merge(graph, nnx.map_state(gather, weights), rest)

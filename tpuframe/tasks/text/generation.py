@@ -61,7 +61,7 @@ def decode_inputs(config: TextRunConfig, devices: Sequence[jax.Device]) -> Decod
         read, lora=LoraConfig(), train=TrainConfig(), optimizer=OptimizerConfig()
     )
     mesh, default_batch_size = mesh_for_commands(config, devices)
-    layout = ModelLayout(config.text_task(mesh).build, mesh)
+    layout = ModelLayout(config.text_task(mesh).without_frozen().build, mesh)
     return DecodeInputs(
         placed_for_commands(config, layout.merge(layout.shapes)),
         dataclasses.replace(config.generate, max_new_tokens=max_new_tokens(config)),

@@ -64,6 +64,10 @@ class TextTask:
             setattr(model, FROZEN_MODEL, nnx.clone(model))
         return model
 
+    def without_frozen(self) -> "TextTask":
+        """For a command that only runs the model, and so needs no teacher or reference."""
+        return dataclasses.replace(self, frozen=None)
+
     @property
     def trainable(self) -> nnx.filterlib.Filter:
         is_frozen = nnx.PathContains(FROZEN_MODEL)

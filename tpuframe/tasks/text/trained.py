@@ -327,7 +327,7 @@ class TrainedTextModel(TrainedModel):
     def _as_stored(self) -> TextModel:
         """The model with its float32 weights, split as far as they need to be."""
         mesh = self._mesh_and_batch_size[0]
-        task = self.config.text_task(mesh)
+        task = self.config.text_task(mesh).without_frozen()
         layout = ModelLayout(task.build, mesh)
         fitted = self._source._replace(read=lambda x: read_fitted(self.config, self._source, x))
         weights = read_matching(fitted, task.config, layout.shapes, trains_the_rest=False)
