@@ -30,6 +30,7 @@ COMMANDS = {
     "generate": Command("generate text with a model"),
     "score": Command("find the likelihood of targets, or the best of some choices"),
     "embed": Command("write the encoder's output for each record"),
+    "search": Command("rank a corpus for each query, or rerank candidates"),
     "predict": Command("score clicks, or rank items, with a recommender"),
     "export": Command("write a folder that transformers loads"),
     "data": Command("show a config's data summary and its first rows, without training"),

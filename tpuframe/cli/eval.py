@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--metrics",
         metavar="NAMES",
         help="score generated text too, from 0 to 100: exact_match, exact_match_squad, f1, bleu, "
-        "bleu_zh, chrf, rouge_1, rouge_lsum_stemmed and others, with commas between them",
+        "bleu_zh, chrf, rouge_1, rouge_lsum_stemmed and others, with commas between them; or "
+        "rankings, from 0 to 1: ndcg@K, mrr@K, map@K, recall@K and spearman",
     )
     parser.add_argument("--samples", metavar="N", help="show N outputs on stderr")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

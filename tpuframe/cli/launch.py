@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-FILE_JOBS = ("generate", "score", "embed", "predict")
+FILE_JOBS = ("generate", "score", "embed", "search", "predict")
 _OTHER_COMMANDS = ("doctor", *FILE_JOBS)
 _LOCAL, _TPU_VM, _GKE = ("local",), ("tpu-vm",), ("gke",)
 _CLOUD = _TPU_VM + _GKE

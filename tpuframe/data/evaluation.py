@@ -216,12 +216,10 @@ class EvalBatches:
         microbatches: int = 1,
     ) -> None:
         host_rows(batch_size, process_index, process_count)
-        sources = _eval_sources(config)
-        side: Literal["eval"] | None = "eval" if config.eval is None else None
-        loaded = [_load(x, config) for x in source_pipelines(sources, config, tokenizer, side)]
-        groups = tuple(sources[0].converter.feature_groups(*config.lengths()))
+        loaded = [_load(x, config) for x in eval_pipelines(config, tokenizer)]
+        groups = tuple(loaded[0].source.converter.feature_groups(*config.lengths()))
         layout = _Layout(tokenizer, groups, batch_size, (process_index, process_count))
-        if sources[0].converter.texts_per_example:
+        if loaded[0].source.converter.texts_per_example:
             options: dict[str, Any] = {"tiling": tiling or Tiling(), "microbatches": microbatches}
             layout = _TextsLayout(**vars(layout), **options)
         elif tiling:
@@ -247,6 +245,12 @@ class EvalBatches:
     def examples(self) -> list[EvalExample]:
         """The examples of all hosts and all sets, in the order of the files."""
         return [example for part in self.sets for example in part.examples()]
+
+
+def eval_pipelines(config: DataConfig, tokenizer: Tokenizer) -> list[Pipeline]:
+    """One for each set of `config.eval`, or for the holdout of each source of `config.train`."""
+    side: Literal["eval"] | None = "eval" if config.eval is None else None
+    return source_pipelines(_eval_sources(config), config, tokenizer, side)
 
 
 def _eval_sources(config: DataConfig) -> list[Source]:

@@ -19,6 +19,7 @@ from tpuframe.run import RunConfig, load_config
 from tpuframe.storage import is_remote
 from tpuframe.tasks.config import NamedPath
 
+_FILE_FLAGS = ("--allowed", "--queries", "--candidates")
 COORDINATED = "tpu.enable_pod_coordination=true"
 
 Check = Callable[[LocalFiles, Callable[[], None]], None]
@@ -144,7 +145,7 @@ class FileJobRequest(Request):
         paths = (
             NamedPath("MODEL", parsed["model"], is_model=True),
             NamedPath("FILE", file, is_data=True),
-            NamedPath("--allowed", parsed.get("allowed"), is_data=True),
+            *(NamedPath(flag, parsed.get(flag[2:]), is_data=True) for flag in _FILE_FLAGS),
             NamedPath("data.tokenizer", (values.get("data") or {}).get("tokenizer")),
         )
         return cls(command, (*words, COORDINATED), tpu, parsed["out"], None, paths)
@@ -160,7 +161,7 @@ class FileJobRequest(Request):
     def words_on_worker(self, config_file: str, shipped: LocalFiles) -> list[str]:
         def moved(word: str) -> str:
             key, _, value = word.partition("=")
-            if key in ("--input", "--allowed", "data.tokenizer") and value in shipped.moved:
+            if key in ("--input", *_FILE_FLAGS, "data.tokenizer") and value in shipped.moved:
                 return f"{key}={shipped.moved[value]}"
             return shipped.moved.get(word, word)
 

@@ -101,6 +101,11 @@ class TrainedModel:
     def embed(self, file: str, pool: str | None = None, prompt: str | None = None) -> FileJob:
         raise self._not_offered("embed")
 
+    def search(
+        self, corpus: str, queries: str, candidates: str | None, top: int | None, out: str | None
+    ) -> FileJob:
+        raise self._not_offered("search")
+
     def predict(self, file: str, top: int | None = None, *, events: str | None = None) -> FileJob:
         raise self._not_offered("predict")
 

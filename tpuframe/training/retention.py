@@ -12,14 +12,14 @@ from tpuframe.training.config import TrainConfig
 _LOWER_IS_BETTER = (
     r"loss|losses|perplexity|ppl|nll|entropy|bpb|bpc|errors?|err|[wct]er|r?mse|mae|mape|distance"
 )
-_HIGHER_IS_BETTER = r"accuracy|auc|bleu|chrf|f1|match|mrr|ndcg|precision|recall|rouge"
+_HIGHER_IS_BETTER = r"accuracy|auc|bleu|chrf|f1|map|match|mrr|ndcg|precision|recall|rouge|spearman"
 
 
 def watched(config: TrainConfig) -> tuple[str, str] | None:
     """The logged name of the metric that picks the best checkpoint, and `min` or `max`."""
     if not config.watched_metric:
         return None
-    metric = f"eval_{config.watched_metric.removeprefix('eval_')}"
+    metric = f"eval_{config.watched_metric.removeprefix('eval_')}".replace("@", "_at_")
     return metric, _direction(metric) if config.keep_best_mode == "auto" else config.keep_best_mode
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tpuframe import create_mesh
 from tpuframe.models.sequential.model import softmax_losses
-from tpuframe.models.sequential.top_k import sharded_top_k
+from tpuframe.parallel.top_k import sharded_top_k
 from tpuframe.tasks.sequential.batches import Candidates
 
 rng = np.random.default_rng(0)

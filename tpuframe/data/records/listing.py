@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tpuframe import storage
 from tpuframe.data.config import DataConfig, source_entries
 from tpuframe.data.records.aligned import is_side_of_a_pair
+from tpuframe.data.records.beir import BeirFolder
 from tpuframe.data.records.cards import CARDS, DATASET_DICT, declared_subsets
 from tpuframe.data.records.files import HUB, DataFile, filesystem, reading, stat_file, version_of
 from tpuframe.data.records.formats import format_by_name, format_of, is_bare_shard
@@ -64,7 +65,8 @@ def _expand(pattern: str, config: DataConfig, split: str | None) -> Found:
             return _expand_on_hub(pattern.rstrip("/"), config, split)
     path = storage.to_path(pattern)
     if path.is_dir():
-        return _in_folder(str(path), config, split)
+        beir = BeirFolder.named_by(str(path))
+        return _in_folder(str(beir.qrels if beir else path), config, split)
     if path.exists():
         if not storage.is_remote(path) and not os.path.isfile(path):
             raise DataError(f"{pattern} is a pipe or a device; save its content to a file")

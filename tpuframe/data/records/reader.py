@@ -1,6 +1,7 @@
 """One way in to every kind of data file."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from tpuframe.data.config import DataConfig
 from tpuframe.data.records.aligned import AlignedFiles, align, read_aligned
+from tpuframe.data.records.beir import QRELS_COLUMNS, BeirFolder
 from tpuframe.data.records.builtin import BUILTIN, read_builtin
 from tpuframe.data.records.files import DataFile
 from tpuframe.data.records.formats import refuse_archive
@@ -21,7 +23,7 @@ from tpuframe.data.records.line_formats import (
 )
 from tpuframe.data.records.lines import decode_lines, detect_encoding, open_text_lines
 from tpuframe.data.records.listing import find_files
-from tpuframe.data.records.record import BadRecordError, BadRecords, Fields, Record
+from tpuframe.data.records.record import BadRecord, BadRecordError, BadRecords, Fields, Record
 from tpuframe.data.records.tables import read_table
 from tpuframe.data.records.tfrecord import read_tfrecord
 from tpuframe.errors import DataError
@@ -86,6 +88,11 @@ def read_fields(
         raise DataError(f"there is no usable record in {', '.join(names)}")
 
 
+def read_plainly(path: str, fields: Fields, config: DataConfig) -> Iterator[Record]:
+    """Reads a file of a known layout, to which the settings for the user's own do not apply."""
+    return read_fields(path, fields, DataConfig(encoding=config.encoding), None, None)
+
+
 def find_parts(
     names: Sequence[str], config: DataConfig, split: str | None = None
 ) -> list[DataFile | str]:
@@ -144,6 +151,8 @@ def _records(part: Part, fields: Fields, bad: BadRecords, config: DataConfig) ->
         return IndexedRecords((part,)).read_all(fields, bad)
     if isinstance(part, AlignedFiles):
         return read_aligned(part, fields, bad, config)
+    if "/qrels/" in part.path and _wants_texts(fields) and (beir := BeirFolder.named_by(part.path)):
+        return _read_beir_pairs(beir, part, fields, config)
     if part.format == "array_record":
         indexed = IndexedRecords((part.path,), class_names_of(part, fields, config))
         return indexed.read_all(fields, bad)
@@ -154,6 +163,23 @@ def _records(part: Part, fields: Fields, bad: BadRecords, config: DataConfig) ->
 
         return read_columnar(part, fields, bad, names_classes=config.reader_version > 1)
     return _read_text(part, fields, bad, config)
+
+
+def _wants_texts(fields: Fields) -> bool:
+    """Whether a file of relevance grades stands for the texts whose ids it lists."""
+    return not fields.required or not set(fields.required) <= set(QRELS_COLUMNS)
+
+
+def _read_beir_pairs(
+    beir: BeirFolder, qrels: DataFile, fields: Fields, config: DataConfig
+) -> Iterator[Record]:
+    read = functools.partial(read_plainly, config=config)
+    for judgment, query, document in beir.read_pairs(read, qrels.path):
+        values = {"id": judgment.query_id, config.input_field: query, config.target_field: document}
+        try:
+            yield fields.pick(values, judgment.where)
+        except BadRecord as cause:
+            raise DataError(f"{judgment.where}: {cause}") from None
 
 
 def _read_text(

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpuframe.data.ragged import Ragged, offsets_of
 from tpuframe.models.sequential.model import TABLE, SequentialRecommender
-from tpuframe.models.sequential.top_k import TopItems, sharded_top_k
+from tpuframe.parallel.top_k import TopItems, sharded_top_k
 from tpuframe.tasks.recsys.tables import host_rows
 from tpuframe.tasks.sequential.batches import enqueue
 from tpuframe.tasks.sequential.events import UNKNOWN

@@ -42,9 +42,9 @@ class AllowedTexts:
 
     @classmethod
     def read(cls, file: str, tokenizer: Tokenizer) -> Self:
-        """Each line that is not blank is one text."""
+        """Each line that is not blank is one text, without the space at its ends."""
         lines = read_records(file, ["text"], DataConfig(format="text"))
-        return cls([line["text"] for line in lines], tokenizer)
+        return cls([line["text"].strip() for line in lines], tokenizer)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._by_ids[np.array(ids, np.int32).tobytes()]

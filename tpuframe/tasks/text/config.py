@@ -30,6 +30,7 @@ from tpuframe.objectives.contrastive import ContrastiveConfig
 from tpuframe.objectives.distillation import Distillation, DistillConfig
 from tpuframe.objectives.dpo import DpoConfig
 from tpuframe.objectives.grpo import GrpoConfig
+from tpuframe.objectives.retrieval import RetrievalObjective
 from tpuframe.parallel.chips import Chip
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.memory import MemoryConfig, Work
@@ -88,6 +89,10 @@ class TextRunConfig(RunConfig):
         objective = self.objective
         if self.eval.metric_names and not (objective.prompt and objective.reference):
             yield "eval.metrics", "scores generated text, and this objective has none; remove it."
+        ranks = isinstance(objective, RetrievalObjective)
+        if self.data.train and self.eval.retrieval_metrics and not ranks:
+            names = ", ".join(self.eval.retrieval_metrics)
+            yield "eval.metrics", f"{names} is for data.objective=contrastive or rerank; remove it."
         pooled = ["loss", *self.eval.metric_names]
         metrics = pooled + [f"{name}_{x}" for name in self.data.eval_names for x in pooled]
         # An objective's own metrics are known only once its loss is traced.
@@ -109,6 +114,7 @@ class TextRunConfig(RunConfig):
     def named_paths(self) -> Iterator[NamedPath]:
         yield NamedPath("data.train", self.data.to_mapping()["train"] or "", is_data=True)
         yield NamedPath("data.eval", self.data.to_mapping()["eval"], is_data=True)
+        yield NamedPath("eval.candidates", self.eval.candidates, is_data=True)
         yield NamedPath("data.tokenizer", self.data.tokenizer or None)
         yield NamedPath("model.pretrained", self.model.pretrained or None, is_model=True)
         yield NamedPath("distill.teacher", self.distill.teacher or None, is_model=True)

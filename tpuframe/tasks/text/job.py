@@ -34,6 +34,8 @@ from tpuframe.tasks.text.batches import compile_cost, repacked, tiling_on
 from tpuframe.tasks.text.frozen import check_teachers_tokenizer, frozen_model
 from tpuframe.tasks.text.outputs import TrainingEvaluation
 from tpuframe.tasks.text.post_training import reward_of, rewarded_rollout
+from tpuframe.tasks.text.retrieval.evaluation import Evaluate, RankedSets, ranking_in_training
+from tpuframe.tasks.text.retrieval.ranker import role_of
 from tpuframe.tasks.text.task import TextTask
 from tpuframe.tasks.text.vocabulary import added_ids, check_vocabulary, read_fitted
 from tpuframe.training.job import Job, JobContext
@@ -56,8 +58,14 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
     rows = _rows(config, batches)
     packed = _repacked(config, task, rows, context.mesh)
     held_out = evaluation = None
-    if config.data.has_eval:
+    ranked = _ranked_sets(config, tokenizer)
+    if config.data.has_eval and (ranked is None or ranked.have_loss):
         held_out, evaluation = _evaluation(config, task, tokenizer, context)
+    evaluate: Evaluate | None = evaluation.evaluate if evaluation else None
+    if ranked:
+        texts = context.global_batch_size // config.train.microbatches
+        generator = config.text_generator(tokenizer, context.mesh, texts)
+        evaluate = ranking_in_training(ranked, generator, context.mesh, evaluate)
     if pod.is_leader():
         logger.info("%s", batches.summary(packing=packed is None, steps=config.train.steps))
         for overlap in batches.overlap(held_out) if held_out is not None else ():
@@ -73,9 +81,9 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
     return Job(
         task=task,
         batches=packed or rows,
-        evaluate=evaluation.evaluate if evaluation else None,
         identity=_identity(config.model, config.lora) | teacher | batches.fingerprint(),
         flops_per_step=None if rewarded else flops,  # GRPO's depend on what is sampled.
+        evaluate=evaluate,
         save_assets=lambda run_dir: tokenizer.save(run_dir / "tokenizer"),
         finish=evaluation.show_samples if evaluation else None,
     )
@@ -218,6 +226,17 @@ def _evaluation(
     run_dir, reward = to_path(config.run_dir), reward_of(config, held_out)
     steps = config.train.steps
     return held_out, TrainingEvaluation(generator, held_out, config.eval, run_dir, steps, reward)
+
+
+def _ranked_sets(config: TextRunConfig, tokenizer: Tokenizer) -> RankedSets | None:
+    if not (config.data.has_eval and config.eval.retrieval_metrics):
+        return None
+    role = role_of(config.data.objective, config.model.architecture())
+    sets = RankedSets(config.data, tokenizer, config.eval, role)
+    if not sets.have_loss and (config.train.watched_metric or "").endswith("loss"):
+        remedy = "set train.keep_best to one of eval.metrics"
+        raise ConfigError([(config.train.watching_key, f"data.eval gives no loss; {remedy}.")])
+    return sets
 
 
 def _read_pretrained(config: TextRunConfig, targets: Targets) -> Arrays:

@@ -160,6 +160,16 @@ class TextJobs:
         settings = {"model.embedder": config.to_mapping()}
         return self._job("embed", read_pairs(file, self.data), process, lambda: settings, file)
 
+    def common_settings(self, command: str) -> dict[str, Any]:
+        """What decides the results of any job, and so may not change when it resumes."""
+        return {
+            "the command": command,
+            "the weights' checksum": self.weights_checksum(),
+            "the tokenizer": self.tokenizer.fingerprint,
+            "tpu.mixed_precision": self.mixed_precision,
+            **self._data_settings(_INPUT_KEYS),
+        }
+
     def _job(
         self,
         command: str,
@@ -185,14 +195,7 @@ class TextJobs:
                 logger.warning("%d of %d %s", count, processed, message)
 
         def every_setting() -> Row:
-            return {
-                "the command": command,
-                "the weights' checksum": self.weights_checksum(),
-                "the tokenizer": self.tokenizer.fingerprint,
-                "tpu.mixed_precision": self.mixed_precision,
-                **self._data_settings(_INPUT_KEYS),
-                **settings(),
-            }
+            return {**self.common_settings(command), **settings()}
 
         def preview() -> Iterable[Row]:
             return (pair.own for pair in (read_pairs(file, self.data) if file else ()))

@@ -18,6 +18,7 @@ from tpuframe.data.framing import input_head
 from tpuframe.data.pairs import InMemory
 from tpuframe.errors import ConfigError, UserError
 from tpuframe.file_jobs.job import FileJob
+from tpuframe.file_jobs.result_files import Row
 from tpuframe.generation.batching import fingerprint
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.inference import Session, check_beams
@@ -50,6 +51,10 @@ from tpuframe.tasks.text.jobs import TextJobs
 from tpuframe.tasks.text.outputs import TextGenerator, describe, scored_examples
 from tpuframe.tasks.text.post_training import reward_of
 from tpuframe.tasks.text.prompts import data_of_folder, prompt_text, prompts_of
+from tpuframe.tasks.text.retrieval.evaluation import RankedSets
+from tpuframe.tasks.text.retrieval.job import SearchJob
+from tpuframe.tasks.text.retrieval.ranker import Ranker, Role, role_of, uses_reranker
+from tpuframe.tasks.text.retrieval.texts import TextReader
 from tpuframe.tasks.text.vocabulary import read_fitted, run_tokenizer
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.trainer import Trainer
@@ -130,6 +135,18 @@ class TrainedTextModel(TrainedModel):
 
     def evaluate(self, file: str) -> tuple[dict[str, float], str]:
         """The loss and `eval.metrics` on a data file, and `eval.samples` outputs."""
+        if not self.config.eval.retrieval_metrics:
+            return self._loss_and_text_metrics(file)
+        data = dataclasses.replace(self._pair_data, eval=file)
+        sets = RankedSets(data, self.tokenizer, self.config.eval, self._role)
+        metrics: dict[str, float] = {}
+        samples = ""
+        if (self._role and sets.have_loss) or self.config.eval.metric_names:
+            metrics, samples = self._loss_and_text_metrics(file)
+        found, count = sets.metrics(self._ranker)
+        return metrics | found | {"queries": count}, samples
+
+    def _loss_and_text_metrics(self, file: str) -> tuple[dict[str, float], str]:
         if not self.config.objective.trains_embedder:
             self._check_has_decoder()
         config = self._eval_config(file)
@@ -204,6 +221,23 @@ class TrainedTextModel(TrainedModel):
             else jobs.embed(file, pool or "mean")
         )
 
+    def search(
+        self, corpus: str, queries: str, candidates: str | None, top: int | None, out: str | None
+    ) -> FileJob:
+        data, reranks = self._pair_data, uses_reranker(self._role, has_candidates=bool(candidates))
+        if reranks and not candidates:
+            remedy = "give a first stage's results, such as an embedder's, as --candidates"
+            raise UserError(f"a reranker is too slow for a whole corpus; {remedy}.")
+
+        def settings() -> Row:
+            keys = {"data.document_prefix": data.document_prefix, "reranking": reranks}
+            return self._jobs().common_settings("search") | keys
+
+        reader, load = TextReader(data, self._given_data), functools.partial(self._ranker, data)
+        return SearchJob(
+            reader, load, settings, reranks, corpus, queries, candidates, top, out
+        ).job()
+
     def export(self, out_dir: str, *, dtype: str = "float32", adapter: bool = False) -> None:
         kept = dataclasses.replace(
             InputFormat.of_config(self._values),
@@ -233,6 +267,14 @@ class TrainedTextModel(TrainedModel):
     @property
     def _embedder(self) -> EmbedderConfig | None:
         return self.config.model.architecture().embedder
+
+    @property
+    def _role(self) -> Role:
+        return role_of(self._objective, self.config.model.architecture())
+
+    def _ranker(self, data: DataConfig) -> Ranker:
+        model, generator = self._loaded
+        return Ranker.of(model, data, generator, self._mesh_and_batch_size[0])
 
     @property
     def _prompts(self) -> Prompts:
@@ -376,7 +418,7 @@ def _inherited(name: str) -> dict[str, Any]:
     forgotten = {
         "data": dict.fromkeys(("train", "eval", "holdout", "tokenizer", "sentinels"))
         | {"added_tokens": []},
-        "eval": {"max_examples": None, "samples": 0},
+        "eval": {"max_examples": None, "samples": 0, "candidates": None},
     }
     # A run that does not say was trained on label numbers, not on class names.
     return merge(merge({"data": {"reader_version": 1}}, values), forgotten)

@@ -1,0 +1,1 @@
+"""Ranking documents for queries: `tpuframe search`, and the metrics of a ranking."""
