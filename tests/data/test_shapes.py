@@ -9,7 +9,7 @@ from tpuframe.parallel.chips import CHIPS
 from tpuframe.plan.absent import slice_mesh
 from tpuframe.tasks.text.batches import compile_cost
 
-PADDED = Shape(16, 128, 128)
+PADDED = Shape(16, (128, 128))
 _RNG = np.random.default_rng(0)
 LENGTHS = np.clip(_RNG.lognormal(2.5, 0.6, (600, 1)) * _RNG.uniform(0.7, 1.3, (600, 2)), 1, 128)
 LENGTHS = LENGTHS.astype(int)
@@ -17,7 +17,8 @@ LENGTHS = LENGTHS.astype(int)
 COMPILE = 20_000
 
 
-def positions(inputs, targets):
+def positions(lengths):
+    inputs, targets = lengths
     return inputs + targets + (inputs**2 + targets**2) / 4000
 
 
@@ -28,9 +29,9 @@ def shapes_for(compiles, sample=LENGTHS):
 def cost_of_runs(shapes, steps, runs):
     """Plays runs out on fresh draws, paying for each shape that a run meets."""
     drawn = LENGTHS[np.random.default_rng(1).integers(len(LENGTHS), size=(runs * steps, 16))]
-    fits = [(assign_rows(drawn, shape.rows)[1] <= shape[1:]).all(1) for shape in shapes]
+    fits = [(assign_rows(drawn, shape.rows)[1] <= shape.lengths).all(1) for shape in shapes]
     taken = np.argmax(fits, axis=0).reshape(runs, steps)
-    costs = np.array([rows * positions(inputs, targets) for rows, inputs, targets in shapes])
+    costs = np.array([rows * positions(lengths) for rows, lengths in shapes])
     return costs[taken].sum() + COMPILE * sum(len(set(run)) for run in taken)
 
 
@@ -43,7 +44,7 @@ def test_a_short_run_compiles_fewer_shapes_and_each_run_is_cheapest_with_its_own
 
 def test_one_bucket_that_holds_every_step_needs_no_extra_compile():
     bucket, _ = shapes_for(CompileCost(1e12, 100), sample=LENGTHS % 8 + 1)
-    assert bucket.rows * positions(*bucket[1:]) < PADDED.rows * positions(*PADDED[1:]) / 10
+    assert bucket.rows * positions(bucket.lengths) < PADDED.rows * positions(PADDED.lengths) / 10
 
 
 def test_examples_that_fill_their_rows_keep_the_padded_shape():
@@ -62,3 +63,13 @@ def test_the_first_part_of_a_run_prices_shapes_as_the_whole_run_does():
     mesh = slice_mesh(None)
     assert compile_cost(mesh, 500, 5000) == compile_cost(mesh, 5000, None)
     assert compile_cost(mesh, 3, None) == compile_cost(mesh, 6, None)
+
+
+def test_a_run_starts_in_one_roomy_shape_and_takes_up_another_after_each_compile():
+    buckets = choose_buckets(LENGTHS, PADDED, 1, Tiling(), positions, CompileCost(COMPILE, 5000))
+    *tight, roomy, _ = buckets.shapes
+    assert len(tight) == 2 and buckets.delays[2:] == [0, 0]
+    a_compile = COMPILE / (roomy.rows * positions(roomy.lengths))
+    commonest_first = np.argsort(buckets.shares[:2])[::-1]
+    delays = np.array(buckets.delays)[commonest_first]
+    assert delays == pytest.approx([a_compile, 2 * a_compile], abs=1)

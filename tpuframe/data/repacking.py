@@ -63,6 +63,7 @@ class RepackedBatches:
         self.cost_per_step = self._pools * self.buckets.mean(cost)
         self._batch: Batch = {}
         self._rows_of: dict[int, np.ndarray] = {}
+        self._batches_read: int = batches.get_state()["batches"]
 
     def __iter__(self) -> Self:
         return self
@@ -87,6 +88,7 @@ class RepackedBatches:
 
     def set_state(self, state: State) -> None:
         self._batches.set_state(state)
+        self._batches_read = state["batches"]
 
     merge_states = staticmethod(TrainingBatches.merge_states)
 
@@ -100,6 +102,18 @@ class RepackedBatches:
             for shape in self.buckets.shapes
         ]
 
+    def expected_batches(self, steps_done: int, last_step: int | None) -> list[Batch]:
+        """An empty batch of each shape that the rest of the run should meet, the soonest first."""
+        buckets, end = self.buckets, last_step or math.inf
+        expected = [
+            (max(delay, steps_done) + 1 / share, shape)
+            for shape, share, delay in zip(
+                buckets.shapes, buckets.shares, buckets.delays, strict=True
+            )
+            if share
+        ]
+        return [self._empty(shape) for step, shape in sorted(expected) if step <= end]
+
     def describe(self) -> str:
         shapes = [str(shape) for shape, _ in self.global_shapes()]
         fill = self._tokens / self.buckets.mean(sum)
@@ -112,18 +126,20 @@ class RepackedBatches:
         )
 
     def _read(self) -> list[bool]:
-        """Takes the next batch, and says which shapes would hold it."""
+        """Takes the next batch, and says which shapes would hold it and may be used by now."""
         self._batch = next(self._batches)
+        self._batches_read += 1
         lengths = self._lengths(self._batch)
         groups = lengths.shape[1]
         lengths = lengths.reshape(-1, self._pool_size, self._microbatches, groups)
         pools = lengths.swapaxes(1, 2).reshape(-1, self._pool_size, groups)
         assigned: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         fits = []
-        for shape in self.buckets.shapes:
+        for shape, delay in zip(self.buckets.shapes, self.buckets.delays, strict=True):
             if shape.rows not in assigned:
                 assigned[shape.rows] = assign_rows(pools, shape.rows)
-            fits.append(bool((assigned[shape.rows][1] <= shape.lengths).all()))
+            holds = bool((assigned[shape.rows][1] <= shape.lengths).all())
+            fits.append(holds and self._batches_read > delay)
             if fits[-1] and self._batches.process_count == 1:
                 break
         self._rows_of = {rows: row_of for rows, (row_of, _) in assigned.items()}
@@ -138,23 +154,29 @@ class RepackedBatches:
             self._pools_per_microbatch, self._microbatches, self._pool_size
         ).swapaxes(1, 2)
         row_of = ((part * shape.rows + row) * self._microbatches + microbatch).ravel()
-        rows = self._pools_per_microbatch * shape.rows * self._microbatches
+        packed = self._empty(shape)
         order = np.argsort(row_of, kind="stable")
-        row_of, per_row = row_of[order], np.bincount(row_of, minlength=rows)
+        row_of, per_row = row_of[order], np.bincount(row_of, minlength=len(packed["example_ids"]))
         slot = positions_in(per_row)
 
-        groups = with_lengths(self._batches.groups, shape.lengths)
-        packed = BatchBuffer(rows, groups, self._batches.pad_id).batch()
-        for group, sizes in zip(groups, self._lengths(batch)[order].T, strict=True):
+        for group, sizes in zip(self._batches.groups, self._lengths(batch)[order].T, strict=True):
             in_row = np.diff(offsets_of(sizes)[offsets_of(per_row)])
             to = np.repeat(row_of, sizes), positions_in(in_row)
             source = np.repeat(order, sizes), positions_in(sizes)
             for key in group.features:
                 packed[key][to] = batch[key][source]
             packed[group.segment_ids][to] = np.repeat(slot + 1, sizes)
-        packed["example_ids"] = np.zeros((rows, slots(self._pool_size, shape.rows)), np.int32)
         packed["example_ids"][row_of, slot] = self._batches.rows.start + order
         return batch | packed
+
+    def _empty(self, shape: Shape) -> Batch:
+        """This host's part of a batch that is all padding."""
+        rows = self._pools_per_microbatch * shape.rows * self._microbatches
+        groups = with_lengths(self._batches.groups, shape.lengths)
+        example_ids = np.zeros((rows, slots(self._pool_size, shape.rows)), np.int32)
+        return BatchBuffer(rows, groups, self._batches.pad_id).batch() | {
+            "example_ids": example_ids
+        }
 
     def _lengths(self, batch: Batch) -> np.ndarray:
         """The lengths of the examples of an unpacked batch: [rows, feature groups]."""

@@ -28,6 +28,8 @@ _COMBINATIONS_TRIED = 144
 # A run will meet steps larger than any that were simulated. These say how many more tokens such
 # an outlier has, how much longer its longest example is, and what share of steps to allow for.
 _OUTLIER_TOKENS, _OUTLIER_LENGTH, _OUTLIER_SHARE = 1.25, 1.5, 0.005
+# A run starts in the cheapest shape that holds this share of its steps.
+_HELD_BY_FIRST_SHAPE = 0.98
 
 
 class Shape(NamedTuple):
@@ -59,6 +61,8 @@ class ShapeBuckets:
     shapes: list[Shape]
     #: The share of steps that each is expected to take.
     shares: list[float]
+    #: How many steps pass before each may be used. It is compiled meanwhile.
+    delays: list[int]
 
     def mean(self, cost: RowCost) -> float:
         """The expected cost of one pool of examples."""
@@ -136,9 +140,22 @@ def choose_buckets(
     compile_in_steps = compiles.work / (pools * costs[0])
     cheapest = _cheapest_shapes(table, weights, compile_in_steps, compiles.steps)
     chosen = [*sorted(cheapest, key=costs.__getitem__), 0]
-    taken = np.array([fits[index][: len(steps)] for index in chosen]).argmax(0)
-    shares = np.bincount(taken, minlength=len(chosen)) / len(steps)
-    return ShapeBuckets([shapes[index] for index in chosen], shares.tolist())
+    holds = np.array([fits[index][: len(steps)] for index in chosen])
+    shares = np.bincount(holds.argmax(0), minlength=len(chosen)) / len(steps)
+    delays = _delays(holds.mean(1), shares, compiles.work / (pools * costs[chosen]))
+    return ShapeBuckets([shapes[index] for index in chosen], shares.tolist(), delays)
+
+
+def _delays(held: np.ndarray, shares: np.ndarray, steps_per_compile: np.ndarray) -> list[int]:
+    """A run starts in a roomy shape, and trains in it while the tighter ones compile in turn.
+
+    Each argument has an entry for each shape: the share of steps that it could hold, the share that
+    it will take in the end, and how many of its steps last as long as a compile.
+    """
+    first, delays = int(np.argmax(held >= _HELD_BY_FIRST_SHAPE)), [0] * len(held)
+    for turn, index in enumerate(np.argsort(-shares[:first], kind="stable"), 1):
+        delays[index] = math.ceil(turn * steps_per_compile[first])
+    return delays
 
 
 def _row_counts(mean_rows: np.ndarray, most: int, multiple: int) -> list[int]:

@@ -203,17 +203,18 @@ class Prefetcher:
         """Starts on the next batch. Any thread may then wait for its shapes, or None."""
         upcoming = self._peek(wait=False)
 
-        def shape(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-            sharding = _final_sharding(leaf, self._mesh)
-            return jax.ShapeDtypeStruct(
-                leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type
-            )
-
         def wait() -> Any:
             fetched = None if upcoming.exception() else upcoming.result()
-            return fetched and jax.tree.map(shape, fetched.batch)
+            return fetched and jax.tree.map(self._shape_of, fetched.batch)
 
         return wait
+
+    def later_shapes(self, steps_done: int, last_step: int | None) -> list[Any]:
+        """The shapes that the batches are expected to take, if they know them in advance."""
+        if not isinstance(self.source, RepackedBatches):
+            return []
+        batches = self.source.expected_batches(steps_done, last_step)
+        return jax.tree.map(self._shape_of, place_batch(batches, self._mesh))
 
     def seconds_waited(self) -> float:
         """How long the caller has waited for this host's iterator since it last asked."""
@@ -224,6 +225,12 @@ class Prefetcher:
         """Lets the reads in progress end, so that the iterator may be closed."""
         for upcoming in self._ahead:
             (upcoming.agreed or upcoming.read).exception()
+
+    def _shape_of(self, leaf: jax.Array) -> jax.ShapeDtypeStruct:
+        sharding = _final_sharding(leaf, self._mesh)
+        return jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type
+        )
 
     def _forget_ahead(self) -> None:
         self.pause()

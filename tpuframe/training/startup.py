@@ -1,14 +1,15 @@
-"""Starting a run: compiling the step in the background, and timing each phase of the start."""
+"""Starting a run: compiling its steps in the background, and timing each phase of the start."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 
 from tpuframe.kernels.recording import KernelCall, recording
+from tpuframe.training.agreement import describe_shapes
 from tpuframe.training.kernel_check import check_kernels
 from tpuframe.training.prefetch import Prefetcher
 from tpuframe.training.program import TrainProgram
@@ -90,3 +91,38 @@ class EarlyCompile:
             lowered = self._program.lower(batch)
         with stopwatch.phase("compiling", overlaps=True):
             lowered.compile()
+
+
+class LaterCompiles:
+    """Compiles a run's other shapes on a thread, one after another, while training goes on."""
+
+    def __init__(self, program: TrainProgram) -> None:
+        self._program = program
+        self._compiles: dict[str, Future[Any]] = {}
+
+    def start(self, batches: list[Any]) -> None:
+        """Takes batches of sharded `ShapeDtypeStruct`s. JAX keeps what has been compiled."""
+        worker = ThreadPoolExecutor(1, "tpuframe-compile")
+        for batch in batches if self._program.tpu.enable_xla else ():
+            self._compiles[describe_shapes(batch)] = worker.submit(self._compile, batch)
+        worker.shutdown(wait=False)
+
+    def wait_for(self, batch: Any) -> None:
+        """Keeps a step from compiling what the thread is compiling, or would compile later.
+
+        If the thread failed, the step meets the same error itself.
+        """
+        if self._compiles and (found := self._compiles.pop(describe_shapes(batch), None)):
+            self._end([found])
+
+    def abandon(self) -> None:
+        """Waits for the compile that is under way, which cannot be stopped, and drops the rest."""
+        self._end(self._compiles.values())
+        self._compiles.clear()
+
+    def _compile(self, batch: Any) -> None:
+        self._program.lower(batch).compile()
+
+    @staticmethod
+    def _end(compiles: Iterable[Future[Any]]) -> None:
+        wait([x for x in compiles if not x.cancel()])

@@ -3,6 +3,7 @@
 The loop calls these parts, each of which has a file in this folder:
 
 - `TrainProgram` holds the compiled step, and `EarlyCompile` compiles it while the weights are read.
+- `LaterCompiles` compiles it for the run's other batch shapes while training goes on.
 - `Prefetcher` reads batches ahead and puts them on the mesh.
 - `Checkpoints` restores and saves the state and the run's `Progress`, and writes the log.
 - `Evaluation` measures held-out metrics and tracks the best of them.
@@ -40,7 +41,7 @@ from tpuframe.training.monitor import Monitor, Profiler
 from tpuframe.training.prefetch import Prefetcher
 from tpuframe.training.program import State, TrainProgram
 from tpuframe.training.retention import watched
-from tpuframe.training.startup import EarlyCompile, Stopwatch
+from tpuframe.training.startup import EarlyCompile, LaterCompiles, Stopwatch
 from tpuframe.training.stop import StopRequest
 from tpuframe.training.task import Loss, Task
 
@@ -89,6 +90,7 @@ class Trainer:
         identity = {"seed": seed, **(identity or {})}
         self._checkpoints = Checkpoints(run_dir, self._program, self._config, identity)
         self._compile = EarlyCompile(self._program)
+        self._later_compiles = LaterCompiles(self._program)
         self._learning_rate, self._flops_per_step = learning_rate, flops_per_step
         self.stopwatch = Stopwatch()
         """Where the time to the first step went."""
@@ -132,7 +134,8 @@ class Trainer:
         """Waits for the last checkpoint and frees the run directory. `steps` calls it."""
         if self._prefetcher:
             self._prefetcher.pause()
-        self._compile.abandon()  # It may yet write to the compilation cache.
+        self._compile.abandon()  # Both may yet write to the compilation cache.
+        self._later_compiles.abandon()
         self._checkpoints.close()
 
     def steps(
@@ -218,8 +221,12 @@ class Trainer:
             monitor.waited_for_input(prefetcher.seconds_waited())
             if is_first:
                 self._before_first_step()
-                is_first = False
+            self._later_compiles.wait_for(batch)
             yield batch
+            if is_first:  # Not sooner, or these would slow the first step down.
+                shapes = prefetcher.later_shapes(self._progress.step, config.steps)
+                self._later_compiles.start(shapes)
+                is_first = False
 
     def _take_step(self, batch: Any, prefetcher: Prefetcher) -> Metrics:
         self._checkpoints.share_clock()

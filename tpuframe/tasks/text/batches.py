@@ -21,7 +21,7 @@ _CHANNEL = "packing"
 # The price of a shape is fixed, never timed, so that every host and every resume picks the same
 # shapes. docs/data.md says where these figures come from.
 _TPU_COMPILE_SECONDS, _TPU_MFU = 300, 0.5
-_CPU_COMPILE_SECONDS, _CPU_FLOPS = 20, 1e11
+_CPU_COMPILE_SECONDS, _CPU_FLOPS = 8, 1e11
 # Shorter runs all get the same shapes, so that a trial can be extended with no new compile.
 _FEWEST_STEPS = 100
 
