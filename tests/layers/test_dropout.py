@@ -1,6 +1,7 @@
 """Dropout masks are statistically sound, and follow each example wherever it is packed."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -82,3 +83,17 @@ def test_an_example_has_the_masks_of_its_own_row_wherever_it_is_packed():
 def test_a_layer_takes_any_kind_of_key(key):
     draws = [jax.random.bits(x) for seed in (0, 1) for x in split_layer_key(key(seed), 3)]
     assert len(set(map(int, draws))) == 6
+
+
+def test_a_cpu_keeps_the_hash_out_of_the_kernels_that_read_a_mask():
+    """Each kernel with a copy of the hash would be compiled apart, which slows a start down."""
+
+    def layer(x, key):
+        for site in split_layer_key(key, 3):
+            x = dropout(jnp.sin(x), RATE, site) @ x[0]
+        return x.sum()
+
+    program = jax.jit(jax.grad(layer)).lower(jnp.ones((2, 8, 8)), jax.random.key(0)).compile()
+    kernels = re.findall(r"^%fused.*?^}", program.as_text(), re.MULTILINE | re.DOTALL)
+    hashing = [kernel for kernel in kernels if " xor(" in kernel]
+    assert hashing and not any("f32[" in kernel for kernel in hashing)

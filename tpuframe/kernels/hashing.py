@@ -5,6 +5,8 @@ in an array. Dropout needs less: here a draw takes about ten, and depends on its
 it is the same wherever its element lies in a batch or on a mesh.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,16 +23,26 @@ def random_bits(key: jax.Array, *counters: ArrayLike) -> jax.Array:
     Give the counter that makes the result large last, since only its round runs at that size.
     """
     bits, *others = (jnp.asarray(counter).astype(jnp.uint32) * _STRIDE for counter in counters)
-    for word in jnp.unstack(jax.random.key_data(key)):
+    for word in jnp.unstack(unfused_on_cpu(jax.random.key_data(key))):
         bits = _mix(bits ^ word)
     for counter in others:
         bits = _mix(bits + counter)
     return bits
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def keep_mask(key: jax.Array, rate: float, *counters: ArrayLike) -> jax.Array:
     """Booleans in the shape of the broadcast `counters`, each false with probability `rate`."""
-    return random_bits(key, *counters) >= np.uint32(int(rate * 2**32))
+    return unfused_on_cpu(random_bits(key, *counters) >= np.uint32(int(rate * 2**32)))
+
+
+def unfused_on_cpu(x: jax.Array) -> jax.Array:
+    """Makes a CPU store `x`, so that all hashes of one shape share one compiled kernel.
+
+    XLA would copy the hash, and the making of its key, into everything that reads a mask, and then
+    compile each such kernel apart. An accelerator should do just that, to spare its memory.
+    """
+    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 def _mix(x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tpuframe.kernels.attention import TokenOrigins
-from tpuframe.kernels.hashing import keep_mask, random_bits
+from tpuframe.kernels.hashing import keep_mask, random_bits, unfused_on_cpu
 from tpuframe.layers.config import AttentionContext
 from tpuframe.layers.scan import unstack
 
@@ -63,5 +63,5 @@ def split_layer_key(key: jax.Array | None, count: int) -> list[jax.Array | None]
     if key is None:
         return [None] * count
     words = jax.random.key_data(key).size
-    data = random_bits(key, jnp.arange(count * words).reshape(count, words))
+    data = unfused_on_cpu(random_bits(key, jnp.arange(count * words).reshape(count, words)))
     return [*jnp.unstack(jax.random.wrap_key_data(data, impl=jax.random.key_impl(key)))]
