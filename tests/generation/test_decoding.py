@@ -19,7 +19,7 @@ from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.batching import bucket
 from tpuframe.generation.decoding import SearchValues
 from tpuframe.generation.inference import Session
-from tpuframe.generation.logits import sample, top_k
+from tpuframe.generation.logits import log_sum_exp, sample, top_k
 from tpuframe.layers import Execution
 from tpuframe.models.t5 import GenerationConfig, T5Config, generate, load_pretrained
 from tpuframe.parallel.mesh import arrange_mesh
@@ -223,6 +223,13 @@ def test_top_p_breaks_ties_by_id():
     draw = jax.vmap(lambda key: drawn(jnp.zeros(8), key, top_p=0.3))
     ids = jax.jit(draw, compiler_options=FAST_COMPILE)(jax.random.split(jax.random.key(0), 99))
     assert set(ids.tolist()) == {0, 1, 2}
+
+
+def test_log_sum_exp_by_blocks_equals_its_definition():
+    scores = np.random.default_rng(0).normal(200, 30, (3, 300)).astype(np.float32)
+    scores[1, :140] = scores[2] = -np.inf
+    found = jax.jit(jax.vmap(log_sum_exp), compiler_options=FAST_COMPILE)(scores)
+    np.testing.assert_allclose(found, np.logaddexp.reduce(scores.astype(float), axis=1), 1e-6)
 
 
 def test_top_k_by_blocks_equals_a_stable_sort():

@@ -99,3 +99,19 @@ def test_a_core_with_its_own_decode_gets_keys_in_the_order_of_their_positions():
     cursor = Cursor(np.array([0, 2]), np.int32(5))
     q, cache = np.zeros((2, 1, 1, 1)), KeyValues(columns, columns)
     assert kv_cache.attend(q, cache, cursor, core=first_value).ravel().tolist() == [1, 3]
+
+
+def test_a_beam_step_on_a_cpu_does_not_copy_the_cache():
+    def decode(cache, q, beam_indices):
+        def step(index, carried):
+            cache, q = carried
+            cursor = Cursor(jax.numpy.full(BATCH, index), index, beam_indices)
+            cache = kv_cache.write(cache, q, 2 * q, cursor)
+            return cache, kv_cache.attend(q, cache, cursor)
+
+        return jax.lax.fori_loop(0, LENGTH, step, (cache, q))
+
+    ring = jax.ShapeDtypeStruct((BATCH * 4, HEADS, LENGTH, 64), np.float32)
+    q, beam_indices = np.ones((BATCH, 4, HEADS, 64), "f"), np.zeros((BATCH, 4, LENGTH), "i")
+    program = jax.jit(decode, donate_argnums=0).lower(KeyValues(ring, ring), q, beam_indices)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 4 * ring.size

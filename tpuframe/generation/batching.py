@@ -30,7 +30,7 @@ _BUCKET_STEP = 512
 _SHORTEST = 16
 _SHORTEST_ON_A_TPU = 128
 # A cache with no more than this many tokens for an input is too small to be worth resizing.
-_SMALL_CACHE = 64
+_SMALL_CACHE = 32
 # With more batches than this, less padding repays compiling for more lengths.
 _BATCHES_OF_A_LONG_JOB = 8
 _SECONDS_BETWEEN_REPORTS = 10

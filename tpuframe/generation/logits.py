@@ -68,12 +68,23 @@ def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     if len(scores) <= 4 * k * _BLOCK:
         values, indices = jax.lax.top_k(scores, k)
         return values, indices
-    blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf)
-    blocks = blocks.reshape(-1, _BLOCK)
+    blocks = _in_blocks(scores)
     # In their own order, so that a tie still goes to the lower id.
     chosen = jnp.sort(jax.lax.top_k(blocks.max(axis=1), k)[1])
     values, indices = jax.lax.top_k(blocks[chosen].ravel(), k)
     return values, chosen[indices // _BLOCK] * _BLOCK + indices % _BLOCK
+
+
+def log_sum_exp(scores: jax.Array) -> jax.Array:
+    """`jax.nn.logsumexp` of one row. It shares the blocks' maxima with `top_k`, to save a pass."""
+    maxima = _in_blocks(scores).max(axis=1)
+    highest = jnp.maximum(maxima, jnp.finfo(maxima.dtype).min).max()  # -inf - -inf would be NaN.
+    return highest + jnp.log(jnp.exp(scores - highest).sum())
+
+
+def _in_blocks(scores: jax.Array) -> jax.Array:
+    padded = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf)
+    return padded.reshape(-1, _BLOCK)
 
 
 def _in_nucleus(probs: jax.Array, top_p: jax.Array) -> jax.Array:

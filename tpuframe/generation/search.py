@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tpuframe.generation.decoding import LogitsHook, SearchValues
-from tpuframe.generation.logits import argmax, penalised, sample, top_k
+from tpuframe.generation.logits import argmax, log_sum_exp, penalised, sample, top_k
 from tpuframe.generation.trie import masked
 
 
@@ -132,7 +132,7 @@ class Search:
         assert state.beam_indices is not None
         (beams, vocab_size), limit = logits.shape, values.max_new_tokens
         # Adding this turns logits into log-probabilities. It is added after `top_k`, to fewer ids.
-        log_normalisers = -jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        log_normalisers = -jax.vmap(log_sum_exp)(logits)[:, None]
         if values.has_penalties:  # For beams, transformers applies them to log-probabilities.
             logits, log_normalisers = (
                 self._penalised(logits + log_normalisers, state, prefix, values),

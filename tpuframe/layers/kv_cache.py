@@ -224,8 +224,8 @@ class _KeySource(NamedTuple):
     """One set of keys and values that a query attends to: the cache, or the memory.
 
     It has a row for each input or, given `beam_rows`, for each hypothesis. The einsums name their
-    axes b for the batch, r for an input's rows, h for heads, q for queries, k for keys and d for
-    head_dim.
+    axes r for those rows, h for heads, q for queries, k for keys and d for head_dim. They take the
+    cache in its own shape: to reshape it after the write, XLA's CPU backend would copy it.
     """
 
     cached: KeyValues
@@ -239,12 +239,12 @@ class _KeySource(NamedTuple):
     def scores(self, q: jax.Array, soft_cap: float | None) -> jax.Array:
         """The masked attention logits, float32[batch, heads, hypotheses, length]."""
         batch, hypotheses, heads, head_dim = q.shape
-        keys = self._by_input(self.cached.keys)
+        keys = self.cached.keys
+        rows, kv_heads, length, _ = keys.shape
         # Each beam scores the rows of all its siblings, which costs less than gathering its own.
-        queries = q.swapaxes(1, 2).reshape(batch, 1, keys.shape[2], -1, head_dim)
-        queries = jnp.broadcast_to(queries, (*keys.shape[:3], *queries.shape[3:]))
-        scores = _contract("brhqd,brhkd->brhqk", queries, keys)
-        scores = scores.reshape(batch, -1, heads, hypotheses, keys.shape[3])
+        queries = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)
+        scores = _contract("rhqd,rhkd->rhqk", queries.repeat(rows // batch, axis=0), keys)
+        scores = scores.reshape(batch, -1, heads, hypotheses, length)
         scores = self._mask_other_beams(scores).sum(1)
         if self.bias is not None:
             scores += self.bias[:, :, None]
@@ -254,12 +254,11 @@ class _KeySource(NamedTuple):
 
     def weighted_values(self, weights: jax.Array) -> jax.Array:
         """From weights shaped as `scores` to float32[batch, heads, hypotheses, head_dim]."""
-        values = self._by_input(self.cached.values)
+        values = self.cached.values
         spread = self._mask_other_beams(weights[:, None].astype(values.dtype))
-        spread = spread.reshape(*values.shape[:3], -1, values.shape[3])
-        return (
-            _contract("brhqk,brhkd->brhqd", spread, values).sum(1).reshape(*weights.shape[:3], -1)
-        )
+        spread = spread.reshape(*values.shape[:2], -1, values.shape[2])
+        from_each_row = self._by_input(_contract("rhqk,rhkd->rhqd", spread, values))
+        return from_each_row.sum(1).reshape(*weights.shape[:3], -1)
 
     def gathered(self, rows: jax.Array, hypotheses: int) -> jax.Array:
         """A copy of keys or values with each hypothesis's own in its row."""
