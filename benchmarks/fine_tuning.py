@@ -1,10 +1,11 @@
-"""Times the bundled `finetune` config on the CPU beside transformers, in one run.
+"""Times a steady step of the bundled `finetune` config on the CPU beside transformers, in one run.
 
     python benchmarks/fine_tuning.py PAIRS.jsonl [--peer-python PYTHON_WITH_TORCH]
 
 Both fine-tune the same model in float32, with its dropout, on the same 16 examples a step.
 transformers pads each batch to its longest example and uses fused AdamW. Steps alternate, so that
-both meet the same noise. A step in a new shape compiles, and is reported apart.
+both meet the same noise. They are the last of a run of 1,000, which by then uses all its shapes. A
+step in a new shape compiles, and is reported apart.
 """
 
 import argparse
@@ -60,7 +61,7 @@ def shape_of(batch: dict[str, np.ndarray]) -> str:
 
 
 def tpuframe_run(args: argparse.Namespace) -> tuple[list[Any], Iterator[float]]:
-    """The batches of the run, and the seconds of each of its steps."""
+    """The batches of the run, the last one first, and the seconds of a step on each."""
     import jax
 
     from tpuframe import Trainer
@@ -69,9 +70,10 @@ def tpuframe_run(args: argparse.Namespace) -> tuple[list[Any], Iterator[float]]:
 
     overrides = [f"model.pretrained={args.model}", f"data.train={args.pairs}"]
     overrides += [f"train.global_batch_size={BATCH_SIZE}", "tpu.mixed_precision=false"]
+    overrides += [f"train.steps={SURVEYED_STEPS}"]
     config, mesh, _ = load_config("finetune", overrides).placed_on(jax.devices())
     job = config.job(config.context(mesh, BATCH_SIZE))
-    batches = list(itertools.islice(job.batches, SURVEYED_STEPS))
+    batches = list(itertools.islice(job.batches, SURVEYED_STEPS))[::-1]
     trainer = Trainer(job.task, make_optimizer(config.optimizer), config.tpu, mesh=mesh)
 
     def seconds() -> Iterator[float]:
@@ -88,7 +90,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pairs", help="records with an input and a target")
     parser.add_argument("--model", default="google-t5/t5-small")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=12, help="in each round")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -107,18 +110,20 @@ def main() -> None:
         shapes = dict(collections.Counter(map(shape_of, batches)))
         print(f"{len(batches):,} steps fill {fill:.1%} of their positions, in the shapes {shapes}")
 
-        compiled, rounds = set(), []
-        for batch, ours in zip(batches[: args.steps], steps, strict=False):
+        compiled, pairs = set(), []
+        for batch, ours in zip(batches, steps, strict=False):
             print(json.dumps(examples_in(batch)), file=peer.stdin, flush=True)
             theirs = float(peer.stdout.readline())
             if shape_of(batch) in compiled:
-                rounds.append((ours, theirs))
+                pairs.append((ours, theirs))
             else:
                 compiled.add(shape_of(batch))
                 print(f"the first step of {shape_of(batch)} took {ours:.1f} s", flush=True)
-    ours, theirs = np.mean(rounds, axis=0)
+            if len(pairs) == args.rounds * args.steps:
+                break
+    ours, theirs = np.median(np.reshape(pairs, (args.rounds, -1, 2)).mean(1), axis=0)
     times = f"tpuframe {ours:.2f} s, transformers {theirs:.2f} s"
-    print(f"mean of {len(rounds)} steps: {times}, {theirs / ours:.2f}x")
+    print(f"a step, as the median of {args.rounds} rounds: {times}, {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@
 
 PYTHON has ctranslate2, transformers and PyTorch. Both sides get the same token ids, in float32,
 sort them by length themselves and use every core. They take turns, after one run to warm up.
+
+Each time is set beside two floors: the matmuls with weights, for real tokens only, at the best rate
+that XLA reaches here; and reading the decoder's weights once a step, at the rate of a plain sum.
 """
 
 import argparse
@@ -15,6 +18,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 BATCH, NEW_TOKENS = 32, 64
 
@@ -55,6 +60,36 @@ def serve_peers(model: str, folder: str) -> None:
         print(json.dumps([time.perf_counter() - started, outputs]), flush=True)
 
 
+def best_seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    times = []
+    for _ in range(20):
+        started = time.perf_counter()
+        function(*arguments).block_until_ready()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def floors(model: Any, input_tokens: int, output_tokens: int, beams: int) -> str:
+    import jax
+    from flax import nnx
+
+    for_input, for_output = 0, model.config.vocab_size * model.config.d_model
+    for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        is_memory = "cross_attention" in path and path[-2] in ("linear_k", "linear_v")
+        if path[-1] == "kernel" and (path[0] == "encoder" or is_memory):
+            for_input += weight.size
+        elif path[-1] == "kernel" and path[0] == "decoder":
+            for_output += weight.size
+    square, weights = jax.numpy.ones((2048, 2048)), jax.numpy.ones((for_output // 4096, 4096))
+    flops_a_second = 2 * len(square) ** 3 / best_seconds(jax.numpy.matmul, square, square)
+    one_read = best_seconds(jax.numpy.sum, weights, 1)
+    flops = 2 * (for_input * input_tokens + for_output * output_tokens * beams)
+    return (
+        f"matmuls {flops / flops_a_second:.2f} s at {flops_a_second / 1e9:.0f} GFLOP/s, memory "
+        f"{one_read * output_tokens / BATCH:.2f} s at {weights.nbytes / one_read / 1e9:.0f} GB/s"
+    )
+
+
 def compare(args: argparse.Namespace, folder: str) -> None:
     from tpuframe import generate, load_pretrained
     from tpuframe.data import load_tokenizer
@@ -85,6 +120,8 @@ def compare(args: argparse.Namespace, folder: str) -> None:
                 f"CTranslate2 {peer_seconds:.2f} s: {peer_seconds / seconds:.2f}x",
                 flush=True,
             )
+            tokens = sum(map(len, inputs)), sum(map(len, outputs))
+            print(f"  floors: {floors(model, *tokens, beams)}", flush=True)
             if args.check_ids:
                 wanted = ask("transformers", inputs, beams)[1]
                 same = sum(a == b for a, b in zip(outputs, wanted, strict=True))

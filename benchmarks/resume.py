@@ -35,10 +35,11 @@ sys.exit(main())
 
 def start(source: pathlib.Path, folder: pathlib.Path, words: list[str]) -> subprocess.Popen[str]:
     folder.mkdir(exist_ok=True)
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     return subprocess.Popen(
         [sys.executable, "-c", COUNTING_MAIN, "train", "finetune", "run_dir=run", *words],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(source), "JAX_PLATFORMS": "cpu"},
+        env=environment | {"PYTHONPATH": str(source), "JAX_PLATFORMS": "cpu"},
         stderr=subprocess.PIPE,
         text=True,
     )
@@ -68,7 +69,7 @@ def unpack(revision: str, folder: pathlib.Path) -> pathlib.Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", type=os.path.abspath, help="a .jsonl of `input` and `target`")
-    parser.add_argument("--release", default="5e62533", help="a git revision, or its folder")
+    parser.add_argument("--release", default="047b8f5", help="a git revision, or its folder")
     parser.add_argument("--model", default="google/flan-t5-small")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", metavar="FOLDER", help="keep the runs there, to use them again")
@@ -87,8 +88,8 @@ def main() -> None:
                     log = process.communicate()[1]
                 if process.returncode:
                     raise SystemExit(log)
-                compiled = resume(source, work / side, words)[1]
-                print(f"{side}: the first resume compiled {compiled}", flush=True)
+            compiled = resume(source, work / side, words)[1]
+            print(f"{side}: the first resume compiled {compiled}", flush=True)
         times: dict[str, list[float]] = {side: [] for side in sides}
         for _ in range(args.rounds):
             for side, source in sides.items():
