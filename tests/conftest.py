@@ -55,3 +55,14 @@ def _restore_logging():
     yield
     logger = logging.getLogger("tpuframe")
     logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def always_ring(monkeypatch):
+    """Sends even short sequences round the ring, which would otherwise be gathered."""
+    from tpuframe.kernels.ring import api, methods
+
+    monkeypatch.setattr(methods, "GATHERED_LENGTH", 0)
+    api._attend_on_mesh.clear_cache()
+    yield
+    api._attend_on_mesh.clear_cache()

@@ -73,11 +73,3 @@ def test_config_asks_no_hub(tmp_path, use, capsys):
         use(server)
         assert main(["config", "t5_1_1_base"]) == 0
     assert "left unchecked" in capsys.readouterr().err
-
-
-def test_config_assumes_the_usual_sentinels_of_a_tokenizer_that_is_not_here(tmp_path, use, capsys):
-    with serving(tmp_path, token="unknown") as server:
-        use(server)
-        assert main(["config", "t5_1_1_base", "data.input_length=16384"]) == 0
-    warning = capsys.readouterr().err
-    assert "need 910 sentinels" in warning and "100 sentinels are assumed" in warning

@@ -86,7 +86,7 @@ from tpuframe.cli import main
 raise SystemExit(main("config t5_1_1_base tpu.tpu_version=v4 tpu.num_cores=8".split()))
 """
     config = yaml.safe_load(python(program))
-    assert config["mesh"] == {"data": 4, "fsdp": 1, "tensor": 1, "rules": {}}
+    assert config["mesh"] == {"data": 4, "fsdp": 1, "tensor": 1, "rules": {}, "context": 1}
     assert (config["train"]["global_batch_size"], config["data"]["target_length"]) == (128, 114)
 
 

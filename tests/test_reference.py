@@ -26,6 +26,7 @@ INTERNAL = {
     "tpuframe.data.records",
     "tpuframe.data.tokenizers",
     "tpuframe.kernels.flash",
+    "tpuframe.kernels.ring",
     "tpuframe.parallel.mesh",
 }
 

@@ -51,7 +51,6 @@ def test_all_problems_come_at_once_each_under_its_key():
         ("model.preset=t5-1.1-bas", "model.preset", "'t5-1.1-base'"),
         ("memory.remat=full", "memory", "custom"),
         ("train.profile_steps=[3]", "train.profile_steps", "first and the last"),
-        ("data.input_length=4096", "data.input_length", "sentinels"),
         ("tpu.num_cores=8 train.global_batch_size=12", "train.global_batch_size", "multiple of 8"),
         ("tpu.num_cores=8 mesh.data=3", "mesh", "8 device"),
         ("tpu.tpu_version=v4 tpu.num_cores=32", "tpu.enable_pod_coordination", "4 hosts"),

@@ -44,7 +44,7 @@ def test_chunks_add_under_two_percent_to_the_collectives(overrides):
 @pytest.mark.slow
 def test_a_frozen_head_is_gathered_once_and_gets_no_gradient(monkeypatch):
     shape = {"num_encoder_layers": 1, "num_decoder_layers": 1, "vocab_size": 8192}
-    source = type("Source", (), {"config": T5Config.preset("tiny", **shape)})
+    source = type("Source", (), {"config": T5Config.preset("tiny", **shape), "guessed": ()})
     monkeypatch.setattr(TextRunConfig, "open_pretrained", lambda self: source)
     assert_chunks_cost_no_traffic("mesh.fsdp=8 model.pretrained=tiny lora.rank=2")
 

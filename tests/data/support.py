@@ -72,16 +72,20 @@ def pairs_in(batches):
 def rebuild(inputs, targets):
     """Puts each span of the target back in place of its sentinel."""
     assert inputs[-1] == targets[-1] == EOS
-    spans = {}
+    spans = []
     for token in targets[:-1]:
         if token >= FIRST_SENTINEL:
-            span = spans[token] = []
+            spans.append([])
         else:
-            span.append(token)
-    assert list(spans) == [token for token in inputs if token >= FIRST_SENTINEL]
-    assert list(spans) == list(range(FIRST_SENTINEL, FIRST_SENTINEL + len(spans)))
-    assert all(spans.values())
-    return [original for token in inputs[:-1] for original in spans.get(token, [token])]
+            spans[-1].append(token)
+    in_turn = [FIRST_SENTINEL + i % BYTES.num_sentinels for i in range(len(spans))]
+    for side in (inputs, targets):
+        assert [token for token in side if token >= FIRST_SENTINEL] == in_turn
+    assert all(spans)
+    spans = iter(spans)
+    return [
+        x for token in inputs[:-1] for x in (next(spans) if token >= FIRST_SENTINEL else [token])
+    ]
 
 
 def texts_in(batches):

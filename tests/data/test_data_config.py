@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from tests.data.support import open_batches
 from tpuframe.data import DataConfig, SourceConfig
 from tpuframe.errors import ConfigError
 from tpuframe.objectives.span_corruption import Noise
@@ -33,21 +32,6 @@ def test_span_corruption_lengths_are_those_of_t5(text, inputs, targets):
 )
 def test_lengths_need_no_data(settings, lengths):
     assert DataConfig(**settings).lengths() == lengths
-
-
-def test_more_spans_than_sentinels_is_refused_with_a_remedy_that_works():
-    with pytest.raises(ConfigError, match=r"227 sentinels.* has 125.*input_length to (\d+)") as e:
-        DataConfig(input_length=4096, tokenizer="bytes")
-    longest = int(str(e.value).split("input_length to ")[1].split()[0])
-    DataConfig(input_length=longest, tokenizer="bytes")
-    with pytest.raises(ConfigError, match="126 sentinels"):
-        DataConfig(input_length=longest + 1, tokenizer="bytes")
-    assert DataConfig(input_length=4096, tokenizer="any_number_of_sentinels.model")
-
-
-def test_the_loader_checks_sentinels_when_the_config_could_not(subwords):
-    with pytest.raises(ConfigError, match="114 sentinels.* has 100"):
-        open_batches(train="builtin:python_docs_eval", input_length=2048, tokenizer=subwords)
 
 
 @pytest.mark.parametrize(

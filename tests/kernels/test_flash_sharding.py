@@ -49,7 +49,7 @@ def test_a_standard_axis_splits_the_batch_only_by_its_rule(monkeypatch):
         assert x.shape == (4, 2)
         return x
 
-    monkeypatch.setattr("tpuframe.kernels.dispatch.AXES", ("data", "fsdp", "stage", "tensor"))
+    monkeypatch.setattr("tpuframe.kernels.dispatch.ALL_AXES", ("data", "fsdp", "stage", "tensor"))
     dims = ("batch", "heads")
     with jax.set_mesh(make_mesh(data=2, stage=4)):
         jax.eval_shape(lambda x: per_shard(check_shard, [x], [dims], dims), np.ones((8, 2)))

@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tpuframe.parallel.chips import CHIPS
+from tpuframe.parallel.mesh_config import present_axes
 from tpuframe.plan.absent import absent_devices, lower_for_tpu
 from tpuframe.run import load_config, lower_train_step
 
@@ -25,11 +26,11 @@ _EIGHT_DEVICES = {"v4": "2x2x2", "v5e": "2x4", "v5p": "2x2x2", "v6e": "2x4", "v7
 lower = lower_for_tpu
 
 
-def tpu_mesh(generation, data=1, fsdp=1, tensor=1):
+def tpu_mesh(generation, **sizes):
     chip = CHIPS[generation]
     device = AbstractDevice(chip.device_kind, chip.cores // chip.devices, "tpu")
-    names = ("data", "fsdp", "tensor")
-    return AbstractMesh((data, fsdp, tensor), names, (AxisType.Auto,) * 3, abstract_device=device)
+    names, shape = zip(*present_axes(sizes).items(), strict=True)
+    return AbstractMesh(shape, names, (AxisType.Auto,) * len(names), abstract_device=device)
 
 
 def tpu_devices(generation):

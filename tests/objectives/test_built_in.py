@@ -55,6 +55,16 @@ def test_spans_of_any_text_fit_and_rebuild_it(sizes, input_length, density, mean
     assert all(min(pair) < FIRST_SENTINEL for pair in neighbours)
 
 
+def test_a_long_text_is_one_example_whose_sentinels_start_again():
+    objective, length = spans(0.15, 3), 2**16
+    text = some_text(objective.noise.longest_text(length))
+    lengths = length, objective.noise.target_length(length)
+    ((inputs, targets),) = listed(make(objective, [text], lengths=lengths))
+    assert (len(inputs), len(targets)) == lengths
+    assert inputs.count(FIRST_SENTINEL) == 30
+    assert text_of(rebuild(inputs, targets)) == text
+
+
 def test_a_full_piece_fills_input_and_target_exactly():
     examples = make(spans(0.15, 3), [some_text(568 * 3)], lengths=(512, 114))
     assert [(len(a), len(b)) for a, b in listed(examples)] == [(512, 114)] * 3

@@ -34,7 +34,7 @@ def test_spare_devices_go_to_data_then_fsdp(axes, shape):
         # A v5p chip holds XXL's bfloat16 weights whole, which saves gathering them for each pass.
         (f"v5p 2048 {XXL} tpu.batch_size_per_core=8", (1024, 1, 1), 16384),
         # With two rows a chip, activations are cheaper to send than weights.
-        (f"v5p 2048 {XXL} train.global_batch_size=2048", (512, 1, 2), 2048),
+        (f"v5p 2048 {XXL} train.global_batch_size=2048", (256, 1, 4), 2048),
         # No side of a weight divides by 192, so the data axis alone would not split the state.
         (f"v5p 384 {XXL} tpu.batch_size_per_core=8", (12, 16, 1), 3072),
         # Where no mesh fits, the state takes at most a quarter of HBM if it can.
@@ -49,7 +49,7 @@ def test_auto_axes_follow_the_slice_its_memory_and_the_model(overrides, shape, b
     config = load_config("t5_1_1_base", named + rest)
     tpu = config.tpu
     placed = config.placed(tpu.devices_per_slice * tpu.num_slices, tpu.chip)
-    assert (placed.mesh, placed.train.global_batch_size) == (MeshConfig(*shape), batch)
+    assert (placed.mesh, placed.train.global_batch_size) == (MeshConfig(*shape, context=1), batch)
 
 
 def test_only_data_may_cross_slices():

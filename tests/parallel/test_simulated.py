@@ -17,7 +17,7 @@ class Device:
 def hosts_in_order(tpu, processes):
     count = tpu.devices_per_slice * tpu.num_slices
     devices = [Device(n, n * processes // count) for n in range(count)]
-    grid = simulated_grid(tpu, (count, 1, 1), devices)
+    grid = simulated_grid(tpu, {"data": count, "fsdp": 1, "tensor": 1}, devices)
     assert sorted(device.id for device in grid.flat) == list(range(count))
     return [device.process_index for device in grid.flat]
 

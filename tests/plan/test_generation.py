@@ -31,7 +31,7 @@ def test_it_gives_the_time_and_cost_of_a_token_and_dumps_the_loop(plan, tmp_path
     seconds = report["compute_seconds"] + report["collective_seconds"]
     assert speeds["tokens_per_second"] == pytest.approx(16 / seconds)
     assert speeds["cost_per_million_tokens"] == pytest.approx(2 * 4 * seconds / 16 * 1e6 / 3600)
-    assert "Cost a million, at $2 a chip-hour" in generation.as_text(report)
+    assert "Cost a million, at $2.00 a chip-hour" in generation.as_text(report)
     assert json.loads((tmp_path / "plan.json").read_text()) == report
     assert "stablehlo.while" in (tmp_path / "decode.mlir").read_text()
 

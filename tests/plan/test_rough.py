@@ -54,7 +54,7 @@ def test_advice_and_fit_give_settings_that_fit(plan):
 
 
 def test_lora_has_optimizer_state_for_its_adapters_alone(plan, monkeypatch):
-    source = type("Source", (), {"config": T5Config.preset("tiny")})
+    source = type("Source", (), {"config": T5Config.preset("tiny"), "guessed": ()})
     monkeypatch.setattr(TextRunConfig, "open_pretrained", lambda self: source)
     words = ("quickstart", *SLICE, "model.pretrained=tiny", "optimizer.name=adamw", "lora.rank=2")
     sizes = plan(*words, "--json")["hbm_bytes"]

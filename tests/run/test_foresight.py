@@ -30,10 +30,10 @@ def test_the_warning_is_trains_own_refusal(tmp_path, capsys, command, override):
 
 
 @pytest.mark.parametrize("command", ["plan", "config"])
-def test_a_row_with_more_spans_than_sentinels_is_reported(capsys, command):
+def test_a_row_with_more_spans_than_sentinels_gets_no_warning(capsys, command):
     long_rows = f"data.tokenizer={PIECES}", "data.input_length=16384"
     assert main([command, "quickstart", *SMALL, "model.vocab_size=1024", *long_rows, *SLICE]) == 0
-    assert "would refuse this config: data.input_length: 16384" in capsys.readouterr().err
+    assert "would refuse" not in capsys.readouterr().err
 
 
 def test_a_sound_config_gets_no_warning(capsys):

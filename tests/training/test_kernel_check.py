@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,6 +9,8 @@ from tpuframe.doctor.machine_checks import sample_call
 from tpuframe.errors import UserError
 from tpuframe.kernels.flash import api
 from tpuframe.kernels.recording import recording
+from tpuframe.kernels.ring import api as ring_api
+from tpuframe.kernels.ring.exchange import Ring
 from tpuframe.parallel.mesh import arrange_mesh, one_device_mesh
 from tpuframe.parallel.mesh_config import MeshConfig
 from tpuframe.parallel.tpu_config import TPUConfig
@@ -49,6 +53,22 @@ def test_a_sound_kernel_passes_with_every_option():
     (call,) = calls_of(window=(9, 0), soft_cap=2.0, scale=0.25, dropout_rate=0.1, causal=True)
     assert "window=(9, 0)" in kernel_check.describe(call)
     assert 0 < kernel_check.compare(call, MESH) < 0.01
+
+
+@pytest.mark.slow
+def test_the_check_notices_a_ring_that_turns_the_wrong_way(always_ring, monkeypatch):
+    mesh = arrange_mesh(TPUConfig(), MeshConfig(1, 1, 1, context=3), jax.devices()[:3])
+    x, table = (jax.ShapeDtypeStruct(s, jnp.float32) for s in [(1, 30, 1, 8), (8, 1)])
+    attend = functools.partial(kernels.ring_attention, max_distance=5, implementation="pallas")
+    with jax.set_mesh(mesh), recording() as calls:
+        jax.eval_shape(attend, x, x, x, table)
+    assert kernel_check.compare(*calls, mesh) < 1e-5
+
+    shifted = Ring.shifted
+    monkeypatch.setattr(Ring, "shifted", lambda ring, tree, by=1: shifted(ring, tree, -by))
+    ring_api._attend_on_mesh.clear_cache()
+    with pytest.raises(UserError, match="ring_attention.* disagrees with XLA"):
+        kernel_check.compare(*calls, mesh)
 
 
 @pytest.mark.slow

@@ -151,7 +151,7 @@ def test_a_config_maps_axes_and_names_an_optimizer():
     name = "encoder.layers.0.mlp.linear_fc1.kernel"
     spec = named_leaves(state)[f"optimizer.factory.0.mu.{name}"].sharding.spec
     assert spec == state["model"][name].sharding.spec == PartitionSpec("data", ("fsdp", "tensor"))
-    with pytest.raises(ConfigError, match="mesh.rules.expert: expected one of data, fsdp, tensor"):
+    with pytest.raises(ConfigError, match="mesh.rules.expert: expected one of data, fsdp, context"):
         load_config("quickstart", ["mesh.rules.expert=experts"])
 
 

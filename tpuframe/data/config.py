@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -21,7 +20,6 @@ from tpuframe.errors import ConfigError, suggestion
 
 FileFormat = Literal["text", "jsonl", "csv", "tsv", "parquet", "array_record", "arrow", "tfrecord"]
 
-_BYTE_SENTINELS = 125
 _DELIMITER = r'tab|(?![a-z]{2,}$)[^"\r\n]+'
 _TEMPLATE_KEYS = ("input_template", "target_template")
 
@@ -185,7 +183,7 @@ class DataConfig(Section):
             yield from self._unused_templates()
             yield from self._truncation_problems()
             yield from self._mixture_problems()
-            limits = self.lengths(), self._most_sentinels()
+            limits = self.lengths(), 1  # The loader checks that the tokenizer has a sentinel.
             found = (problem for x in self._converters() for problem in x.problems(*limits))
             yield from dict(sorted(found)).items()
 
@@ -215,10 +213,6 @@ class DataConfig(Section):
 
     def _converters(self) -> list[FeatureConverter]:
         return [part for source in self.all_sources() for part in source.converter.mixture()]
-
-    def _most_sentinels(self) -> int:
-        """Only the name `bytes` tells; for any other tokenizer, the loader checks the count."""
-        return _BYTE_SENTINELS if self.tokenizer == "bytes" else sys.maxsize
 
     def _mixture_problems(self) -> Iterator[tuple[str, str]]:
         first, *others = self.all_sources()

@@ -18,7 +18,15 @@ from tpuframe.checkpoint.checksum import checksums
 from tpuframe.errors import UserError
 from tpuframe.generation.search import Search
 from tpuframe.parallel.mesh import AXES
-from tpuframe.parallel.sharding import batch_sharding, batch_shards, constrain
+from tpuframe.parallel.sharding import (
+    batch_sharding,
+    batch_shards,
+    constrain,
+    is_standard_mesh,
+    length_shards,
+    partition_spec,
+    without_context,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +72,7 @@ class Runner:
         self.is_tpu = any(device.platform == "tpu" for device in devices)
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
         self.shards = batch_shards(self.mesh) if self.mesh else 1
+        self.length_shards = length_shards(self.mesh) if self.mesh else 1
 
     def rows(self, examples: int, batch_size: int) -> int:
         """The rows of a batch: fewer if there are few examples, and a multiple of the shards."""
@@ -113,6 +122,8 @@ class ShapeBuckets:
     is_one_cpu: bool = False
     shortest: int = _SHORTEST
     """All inputs up to this length share one shape."""
+    length_shards: int = 1
+    """The devices that an input is split over, which must get equal parts."""
 
     @classmethod
     def for_job(
@@ -125,21 +136,27 @@ class ShapeBuckets:
     ) -> Self:
         is_long_job = len(lengths) > _BATCHES_OF_A_LONG_JOB * rows
         shortest = shortest if shortest and not is_long_job else _SHORTEST
-        return cls(search, max(lengths), is_long_job, runner.is_tpu, runner.is_one_cpu, shortest)
+        devices = runner.is_tpu, runner.is_one_cpu
+        return cls(search, max(lengths), is_long_job, *devices, shortest, runner.length_shards)
 
     def encoder_length(self, longest: int) -> int:
         """The length at which a batch is encoded, given its longest input."""
         length = self.memory_length(longest)
-        if self.is_tpu or not self.is_long_job:
+        if self.is_tpu or not self.is_long_job or self.length_shards > 1:
             return length
         step = length // (8 if self.is_one_cpu else 4)
         return longest + -longest % step
 
     def memory_length(self, longest: int) -> int:
         """The length of the encoder outputs in the loop's slots, given the longest input there."""
+        lengths = longest, self.shortest, self.longest_input
+        shards = self.length_shards
+        return shards * self._shard_length(*(-(-length // shards) for length in lengths))
+
+    def _shard_length(self, longest: int, shortest: int, longest_input: int) -> int:
         if not self.is_tpu:
-            return bucket(longest, self.shortest)
-        for_any_input = bucket(self.longest_input, max(_SHORTEST_ON_A_TPU, bucket(self.shortest)))
+            return bucket(longest, shortest)
+        for_any_input = bucket(longest_input, max(_SHORTEST_ON_A_TPU, bucket(shortest)))
         length = _SHORTEST_ON_A_TPU
         while length < longest:
             length *= 4
@@ -224,4 +241,8 @@ def _for_compute(_path: object, variable: nnx.Variable[jax.Array]) -> nnx.Variab
     if not hasattr(variable, "compute_dtype"):
         return variable
     rounded = variable[...].astype(variable.compute_dtype)
-    return variable.replace(constrain(rounded, *variable.logical_axes))
+    mesh = jax.sharding.get_abstract_mesh()
+    if is_standard_mesh(mesh) and mesh.size > 1:
+        spec = without_context(partition_spec(variable.logical_axes, rounded.shape, mesh))
+        rounded = jax.lax.with_sharding_constraint(rounded, spec)
+    return variable.replace(rounded)

@@ -9,7 +9,8 @@ the loop itself.
 """
 
 import functools
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -184,8 +185,8 @@ def _refilled(search: Search, refill_state: _RefillState, queue: Queue) -> _Refi
     refill, mesh = functools.partial(_refill_shard, search), jax.sharding.get_abstract_mesh()
     if batch_shards(mesh) == 1:
         return refill(refill_state, queue)
-    specs = jax.tree.map(
-        lambda x: partition_spec(logical_axes(x), x.shape, mesh), (refill_state, queue)
+    specs = with_logical_axes(
+        lambda x, axes: partition_spec(axes, x.shape, mesh), (refill_state, queue)
     )
     on_each_shard = jax.shard_map(refill, in_specs=specs, out_specs=specs[0], check_vma=False)
     return on_each_shard(refill_state, queue)
@@ -242,12 +243,24 @@ def _array_shapes(model: Generative, shapes: DecodeShapes) -> tuple[EncodedInput
     return jax.eval_shape(on_a_copy, shapes.inputs, segment_ids)
 
 
-def logical_axes(x: jax.Array) -> tuple[str | None, ...]:
-    """The loop's arrays are split by rows, and keys and values by heads too."""
-    if x.ndim == 4:
-        return "batch", "heads", None, None
-    return ("batch", *[None] * x.ndim)[: x.ndim]
+def with_logical_axes(function: Callable[[Any, Sequence[str | None]], Any], tree: Tree) -> Tree:
+    """Maps `function(array, logical_axes)` over some of the loop's state.
+
+    All arrays are split by rows, and keys and values by heads too. Those of the inputs are also
+    split by length, so each device attends to its own part and only the results are added up.
+    """
+
+    def on_part(part: Any) -> Any:
+        of_keys = "batch", "heads", "length" if isinstance(part, EncodedInputs) else None, None
+        return jax.tree.map(
+            lambda x: function(
+                x, of_keys if x.ndim == 4 else ("batch", *[None] * x.ndim)[: x.ndim]
+            ),
+            part,
+        )
+
+    return jax.tree.map(on_part, tree, is_leaf=lambda x: isinstance(x, EncodedInputs))
 
 
 def _sharded(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: constrain(x, *logical_axes(x)), tree)
+    return with_logical_axes(lambda x, axes: constrain(x, *axes), tree)

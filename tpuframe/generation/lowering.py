@@ -13,7 +13,7 @@ from tpuframe.generation import decode_loop
 from tpuframe.generation.batching import Runner, ShapeBuckets
 from tpuframe.generation.decoding import GenerationConfig, Generative, SearchValues
 from tpuframe.generation.inference import DEFAULT_NEW_TOKENS, check_beams, search_for
-from tpuframe.parallel.sharding import partition_spec
+from tpuframe.parallel.sharding import LogicalAxes, partition_spec
 
 
 class DecodeInputs(NamedTuple):
@@ -50,14 +50,16 @@ def lower_decode(inputs: DecodeInputs) -> LoweredDecode:
     memory_length = ShapeBuckets.for_job(runner, search, [length], rows).memory_length(length)
     shapes = decode_loop.DecodeShapes(search, _ids(rows, memory_length), search.length)
 
-    def sharded(x: jax.Array) -> jax.ShapeDtypeStruct:
-        spec = partition_spec(decode_loop.logical_axes(x), x.shape, mesh)
+    def sharded(x: jax.Array, axes: LogicalAxes) -> jax.ShapeDtypeStruct:
+        spec = partition_spec(axes, x.shape, mesh)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
 
     values = decode_loop.RunTimeValues(SearchValues.of(config, 0, limit), np.True_)
     with jax.set_mesh(mesh):
-        slots = jax.tree.map(sharded, runner.trace(decode_loop.empty_slots, shapes).out_info)
-        indices, taken = jax.tree.map(sharded, (_ids(rows), _ids(runner.shards)))
+        empty = runner.trace(decode_loop.empty_slots, shapes).out_info
+        slots = decode_loop.with_logical_axes(sharded, empty)
+        counters: Any = _ids(rows), _ids(runner.shards)
+        indices, taken = decode_loop.with_logical_axes(sharded, counters)
         queue = decode_loop.Queue(slots.inputs, indices, taken)
         arguments: Any = queue, values, {}
         traced = runner.trace(decode_loop.decode, shapes, *arguments, donated=slots)

@@ -3,7 +3,7 @@
 Training splits weights over `fsdp` and gathers them in every step, which a large batch repays.
 Decoding would gather the whole decoder for every token. So generation makes one copy of the
 weights in the compute type: whole on every device if that fits, and otherwise split over `tensor`,
-which exchanges only activations.
+which exchanges only activations. A `context` axis stays, and splits the inputs but no weight.
 """
 
 import functools
@@ -20,8 +20,13 @@ from tpuframe.generation.batching import mesh_of
 from tpuframe.layers.attention import Attention
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
 from tpuframe.parallel.mesh import device_memory
-from tpuframe.parallel.mesh_config import AXES, divisors
-from tpuframe.parallel.sharding import bytes_per_device, partition_spec
+from tpuframe.parallel.mesh_config import ALL_AXES, CONTEXT, divisors, present_axes
+from tpuframe.parallel.sharding import (
+    bytes_per_device,
+    length_shards,
+    partition_spec,
+    without_context,
+)
 
 Model = TypeVar("Model")
 
@@ -58,7 +63,9 @@ def place_for_generation(
         x.dtype == _compute_dtype(v, x) for v, x in zip(variables, arrays, strict=True)
     )
     min_tensor = mesh.shape["tensor"] if keeps_tensor else 1
-    if is_rounded and dict(mesh.shape) == _generation_sizes(mesh, min_tensor):
+    specs = (getattr(x.sharding, "spec", PartitionSpec()) for x in arrays)
+    is_gathered = CONTEXT not in mesh.shape or all(x == without_context(x) for x in specs)
+    if is_rounded and is_gathered and dict(mesh.shape) == _generation_sizes(mesh, min_tensor):
         return model
 
     def targets_for(tensor: int) -> list[jax.ShapeDtypeStruct]:
@@ -88,24 +95,28 @@ def place_for_generation(
 
 def _devices(mesh: Mesh) -> int:
     """How many devices generation arranges anew. Any other axis of the mesh stays as it is."""
-    return math.prod(mesh.shape[axis] for axis in AXES)
+    return math.prod(mesh.shape.get(axis, 1) for axis in ALL_AXES)
 
 
 def _generation_sizes(mesh: Mesh, tensor: int) -> dict[str, int]:
-    """Generation uses two axes: `tensor`, and `data` for all the remaining devices."""
-    used = {"data": _devices(mesh) // tensor, "tensor": tensor}
-    return dict(mesh.shape) | dict.fromkeys(AXES, 1) | used
+    """`tensor`, as much of `context` as there is room for beside it, and `data` for the rest."""
+    rest = _devices(mesh) // tensor
+    context = math.gcd(length_shards(mesh), rest)
+    sizes = present_axes({"data": rest // context, CONTEXT: context, "tensor": tensor})
+    return sizes | {axis: size for axis, size in mesh.shape.items() if axis not in ALL_AXES}
 
 
 def _generation_mesh(mesh: Mesh, tensor: int) -> Mesh:
     """The same devices in the same order, which lets one compiled program move the weights."""
-    grid = mesh.devices.reshape(*_generation_sizes(mesh, tensor).values())
-    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+    sizes = _generation_sizes(mesh, tensor)
+    types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    axis_types = tuple(types[axis] for axis in sizes)
+    return Mesh(mesh.devices.reshape(*sizes.values()), tuple(sizes), axis_types=axis_types)
 
 
 def _target(variable: nnx.Variable[Any], array: jax.Array, mesh: Mesh) -> jax.ShapeDtypeStruct:
     axes = getattr(variable, "logical_axes", None) or getattr(variable, "out_sharding", None)
-    spec = partition_spec(axes, array.shape, mesh)
+    spec = without_context(partition_spec(axes, array.shape, mesh))
     dtype = _compute_dtype(variable, array)
     return jax.ShapeDtypeStruct(array.shape, dtype, sharding=NamedSharding(mesh, spec))
 
@@ -130,7 +141,7 @@ def _moved(arrays: list[Any], targets: Sequence[jax.ShapeDtypeStruct]) -> Sequen
         return targets
     with jax.set_mesh(mesh_of(arrays)):
         rounded = _round(arrays, tuple(x.dtype for x in targets))
-        if mesh_of(arrays) == mesh_of(targets):
+        if mesh_of(arrays) == mesh_of(targets) and length_shards() == 1:
             return rounded
         return _resharder(tuple(x.sharding for x in targets))(rounded)
 

@@ -1,4 +1,4 @@
-"""Fused softmaxes and flash attention, as Pallas kernels with plain-JAX equivalents."""
+"""Fused softmaxes, flash and ring attention, as Pallas kernels with plain-JAX equivalents."""
 
 import lazy_loader
 

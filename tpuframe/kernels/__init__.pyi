@@ -1,5 +1,6 @@
 from .flash import flash_attention as flash_attention
 from .flax_attention import flax_attention_fn as flax_attention_fn
+from .ring import ring_attention as ring_attention
 from .softmax import scaled_aligned_causal_masked_softmax as scaled_aligned_causal_masked_softmax
 from .softmax import (
     scaled_aligned_causal_masked_softmax_backward as scaled_aligned_causal_masked_softmax_backward,

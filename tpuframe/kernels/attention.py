@@ -95,10 +95,11 @@ def visible(
     q_segment_ids: jax.Array | None = None,
     kv_segment_ids: jax.Array | None = None,
     window: Window | None = None,
+    q_offset: int | None = None,
 ) -> jax.Array | None:
     """Which keys each query sees, broadcastable to [batch, heads, q, k]; None when it sees all."""
     _check_both_or_neither(q_segment_ids, kv_segment_ids)
-    offset = query_offset(q_length, k_length, causal)
+    offset = query_offset(q_length, k_length, causal) if q_offset is None else q_offset
 
     def up_to(ahead: int) -> jax.Array:
         return jnp.tri(q_length, k_length, offset + ahead, dtype=bool)[None, None]

@@ -11,11 +11,11 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from tpuframe.parallel.chips import Chip, chip_for_device_kind
-from tpuframe.parallel.mesh_config import AXES, LOGICAL_AXIS_RULES
+from tpuframe.parallel.mesh_config import ALL_AXES, LOGICAL_AXIS_RULES
 
 Implementation = Literal["auto", "pallas", "xla"]
 
-Dims = Sequence[Literal["batch", "heads"] | None]
+Dims = Sequence[Literal["batch", "length", "heads"] | None]
 """What an array's leading dimensions mean to `per_shard`; None stays whole, as do the rest."""
 
 
@@ -29,13 +29,17 @@ def check_implementation(implementation: str) -> None:
 
 def target_chip(*arrays: jax.Array) -> Chip | None:
     """The TPU that the computation being traced will be compiled for, if it is known to be one."""
-    device = _mesh_of(arrays).abstract_device or jax.devices()[0]
+    device = mesh_of(arrays).abstract_device or jax.devices()[0]
     return chip_for_device_kind(device.device_kind)
 
 
 def flash_is_preferred(chip: Chip | None) -> bool:
     """Whether `auto` means flash attention. The kernel does not compile for v2 and v3."""
     return chip is not None and chip.name not in ("v2", "v3")
+
+
+def uses_flash(implementation: Implementation, chip: Chip | None) -> bool:
+    return flash_is_preferred(chip) if implementation == "auto" else implementation == "pallas"
 
 
 def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> Callable[..., Any]:
@@ -58,7 +62,7 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
         interpreter = pltpu.InterpretParams() if varying else True
         interpreted = pl.pallas_call(kernel, outputs, interpret=interpreter, **options)
 
-        device = _mesh_of(arrays).abstract_device
+        device = mesh_of(arrays).abstract_device
         if device is None:
             return jax.lax.platform_dependent(*operands, tpu=compiled, default=interpreted)
         return (compiled if "TPU" in device.device_kind else interpreted)(*operands)
@@ -71,16 +75,17 @@ def per_shard(
     operands: Sequence[jax.Array | None],
     in_dims: Sequence[Dims],
     out_dims: Dims,
+    length_axis: str | None = None,
 ) -> Any:
     """Run `function(*operands)` on each device's share, since XLA cannot partition a kernel.
 
     The first operand sets the sizes of "batch" and "heads"; another may have size 1 there, or be
     None. Each is split over the mesh axes that `_may_split` allows, as far as the sizes divide.
     Explicit axes split what they split in the first operand. The gradient of an operand that
-    devices share is summed over them.
+    devices share is summed over them. "length" is split over `length_axis`, which must divide it.
     """
     arrays = [x for x in operands if x is not None]
-    mesh = _mesh_of(arrays)
+    mesh = mesh_of(arrays)
     varying = _varying_axes(arrays)
     operands = [x if x is None else _vary_over(x, varying) for x in operands]
     free_axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
@@ -92,7 +97,7 @@ def per_shard(
             "part of the mesh; pass it check_vma=False, or use implementation='xla'"
         )
 
-    axes = _assign_axes(mesh, arrays[0], in_dims[0])
+    axes = _assign_axes(mesh, arrays[0], in_dims[0], length_axis)
     specs = [
         None if x is None else _spec(_without_broadcasts(dims, x), axes)
         for x, dims in zip(operands, in_dims, strict=True)
@@ -116,11 +121,11 @@ def per_shard(
 
 def head_shards(x: jax.Array, dims: Dims) -> int:
     """Into how many pieces `per_shard` splits the heads when `x` is its first operand."""
-    mesh = _mesh_of([x])
+    mesh = mesh_of([x])
     return math.prod(mesh.shape[axis] for axis in _assign_axes(mesh, x, dims)["heads"])
 
 
-def _mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
+def mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
     """The ambient mesh, else the first that an array is sharded over, else the empty mesh."""
     ambient = jax.sharding.get_abstract_mesh()
     meshes = [ambient, *(jax.typeof(x).sharding.mesh for x in arrays)]
@@ -136,16 +141,18 @@ def _vary_over(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return jax.lax.pcast(x, tuple(sorted(axes - _varying_axes([x]))), to="varying")
 
 
-def _assign_axes(mesh: AbstractMesh, x: jax.Array, dims: Dims) -> dict[str, tuple[str, ...]]:
+def _assign_axes(
+    mesh: AbstractMesh, x: jax.Array, dims: Dims, length_axis: str | None = None
+) -> dict[str, tuple[str, ...]]:
     """The mesh axes that split each named dimension of `x`."""
-    axes: dict[str, tuple[str, ...]] = {}
+    axes: dict[str, tuple[str, ...]] = {"length": _as_tuple(length_axis)}
     for dim, size, explicit in zip(dims, x.shape, jax.typeof(x).sharding.spec, strict=False):
-        if dim is None:
+        if dim is None or dim == "length":
             continue
         chosen = _as_tuple(explicit)
         for axis in mesh.auto_axes:
             shards = math.prod(mesh.shape[name] for name in (*chosen, axis))
-            if _may_split(axis, dim) and size % shards == 0:
+            if axis != length_axis and _may_split(axis, dim) and size % shards == 0:
                 chosen += (axis,)
         axes[dim] = chosen
     return axes
@@ -156,7 +163,7 @@ def _may_split(mesh_axis: str, dim: str) -> bool:
 
     A user's own mesh may call its data axis anything, so an axis that is unknown splits the batch.
     """
-    is_known = mesh_axis in AXES or mesh_axis in LOGICAL_AXIS_RULES["heads"]
+    is_known = mesh_axis in ALL_AXES or mesh_axis in LOGICAL_AXIS_RULES["heads"]
     return mesh_axis in LOGICAL_AXIS_RULES[dim] if is_known else dim == "batch"
 
 

@@ -16,6 +16,7 @@ from tpuframe.launch.environment import Environment
 from tpuframe.launch.local_files import LocalFiles
 from tpuframe.launch.request import Request
 from tpuframe.parallel import pod
+from tpuframe.run import RunConfig
 
 logger = logging.getLogger(__name__)
 
@@ -148,10 +149,18 @@ def _count_processes(request: Request, asked: int | None) -> int:
     if devices and devices % count:
         divisors = ", ".join(str(n) for n in range(1, devices + 1) if devices % n == 0)
         raise UserError(f"--processes: {count} cannot share {devices} devices; use {divisors}.")
-    if batch and batch % count:
+    if batch and batch % count and not _may_share_rows(request.config, devices or count):
         message = f"{batch} rows cannot be split over {count} processes; change either."
         raise ConfigError([("train.global_batch_size", message)])
     return count
+
+
+def _may_share_rows(config: RunConfig | None, devices: int) -> bool:
+    """Whether `mesh.context` may spread a row over several processes."""
+    if config is None or config.workload().row_length is None:
+        return False
+    rows = (config.train.global_batch_size or devices) // config.train.microbatches
+    return rows < devices if config.mesh.context == "auto" else config.mesh.context > 1
 
 
 def _relay(index: int, process: subprocess.Popen[bytes], env: Environment) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpuframe.kernels.attention import TokenOrigins, drop_values
-from tpuframe.layers import kv_cache
+from tpuframe.layers import kv_cache, residual
 from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.cores import AttentionCore
 from tpuframe.layers.dense import Dense
@@ -108,6 +108,7 @@ class Attention(nnx.Module):
         positions = context.positions
         if positions is None and self.rope:
             positions = segment_positions(context.segment_ids, x.shape[1])
+        x = residual.gathered(x)
         q, ids = self._queries(x, positions), context.segment_ids
 
         def to_self(key: jax.Array | None, **options: Any) -> Any:
@@ -242,7 +243,7 @@ class Attention(nnx.Module):
     def _heads(
         self, linear: Dense, x: jax.Array, norm: Any = None, positions: jax.Array | None = None
     ) -> jax.Array:
-        projected = constrain(linear(x), "batch", "length", "heads")
+        projected = constrain(linear(residual.for_projection(x)), "batch", "length", "heads")
         heads = projected.reshape(*x.shape[:2], -1, self.config.d_kv)
         heads = heads if norm is None else norm(heads).astype(heads.dtype)
         return heads if self.rope is None or positions is None else self.rope(heads, positions)

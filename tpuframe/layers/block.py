@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from tpuframe.layers import kv_cache, scan
+from tpuframe.layers import kv_cache, residual, scan
 from tpuframe.layers.attention import bias_table
 from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.dropout import dropout, split_key, with_origins
@@ -16,6 +16,7 @@ from tpuframe.layers.layer import LayerCache, has_stock_decode
 from tpuframe.layers.norm import RMSNorm
 from tpuframe.layers.positions import segment_positions
 from tpuframe.layers.spec import Buildable, ModuleSpec, build_module
+from tpuframe.parallel.sharding import whole_lengths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +70,10 @@ class TransformerBlock(nnx.Module):
         drops = rate or any(getattr(attention, "dropout_rate", 0) for attention in attentions)
         first_key, last_key, *keys = split_key(dropout_key if drops else None, len(layers) + 2)
         x = dropout(x.astype(execution.dtype), rate, first_key, context)
+        x = residual.pinned(x) if residual.is_split(x) else x
         *inputs, x = scan.run_layers(layers, execution, x, context, keys, return_hidden_states)
         x = dropout(self.final_layernorm(x), rate, last_key, context)
+        x = residual.for_projection(residual.gathered(x))  # Once, for all that reads it.
         return (x, [*inputs, x]) if return_hidden_states else x
 
     def context(self, x: jax.Array, segment_ids: jax.Array | None) -> AttentionContext:
@@ -88,6 +91,7 @@ class TransformerBlock(nnx.Module):
         context, rows = AttentionContext(memory=memory), memory.shape[0] * hypotheses
         return [layer.start_cache(context, rows, length) for layer in self.layers]
 
+    @whole_lengths()
     def decode(
         self,
         x: jax.Array,

@@ -15,6 +15,7 @@ from tpuframe.kernels.dispatch import flash_is_preferred, target_chip
 from tpuframe.kernels.relative_bias import dense_bias
 from tpuframe.layers.config import LayerConfig
 from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.sharding import length_shards
 
 SpecName = Literal["auto", "local", "fused_softmax", "flash"]
 
@@ -23,12 +24,15 @@ class AttentionCore(nnx.Module):
     """Attention in plain XLA, and the base of other cores.
 
     q, k and v are [batch, length, heads, head_dim]; the options are `kernels.flash_attention`'s.
+    On a mesh with a `context` axis, this core and the flash one pass the keys round a ring.
     """
 
     def __init__(self, config: LayerConfig, *, rngs: nnx.Rngs | None = None) -> None:
         self.config = config
 
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
+        if _takes_ring(options):
+            return kernels.ring_attention(q, k, v, implementation="xla", **options)
         results = attention.xla_attention(q, k, v, **options)
         return jax.tree.map(lambda x: checkpoint_name(x, "attention_core"), results)
 
@@ -61,7 +65,8 @@ class FlashCore(AttentionCore):
     decode = AttentionCore.decode
 
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
-        return kernels.flash_attention(q, k, v, implementation="pallas", **options)
+        attend = kernels.ring_attention if _takes_ring(options) else kernels.flash_attention
+        return attend(q, k, v, implementation="pallas", **options)
 
 
 class FusedSoftmaxCore(AttentionCore):
@@ -132,6 +137,11 @@ def core_named(name: SpecName) -> type[AttentionCore]:
     if name != "local":  # A broken Pallas should fail here, not in the middle of a step.
         importlib.import_module("jax.experimental.pallas.tpu")
     return cores[name]
+
+
+def _takes_ring(options: dict[str, Any]) -> bool:
+    """Whether the rows are split over devices. A dense mask needs all keys beside each query."""
+    return length_shards() > 1 and "mask" not in options
 
 
 def _capped(scores: jax.Array, cap: float | None) -> jax.Array:

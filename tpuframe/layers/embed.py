@@ -1,6 +1,7 @@
 """The token embedding."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,14 @@ from flax import nnx
 from tpuframe.layers.config import Execution, LayerConfig
 from tpuframe.layers.dense import weight_matrix
 from tpuframe.parallel.memory import table_stays_split
-from tpuframe.parallel.sharding import batch_shards, constrain, is_standard_mesh, partition_spec
+from tpuframe.parallel.sharding import (
+    TokenShards,
+    batch_shards,
+    constrain,
+    is_standard_mesh,
+    length_shards,
+    partition_spec,
+)
 
 
 class Embed(nnx.Module):
@@ -30,7 +38,7 @@ class Embed(nnx.Module):
 def _stays_split(table: jax.Array, ids: jax.Array) -> bool:
     """Whether each device of the fsdp axis reads its own columns of the table for all of them."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not is_standard_mesh(mesh) or mesh.shape["fsdp"] == 1:
+    if not is_standard_mesh(mesh) or mesh.shape["fsdp"] == 1 or length_shards(mesh) > 1:
         return False
     if len(ids) % batch_shards(mesh):
         return False
@@ -62,12 +70,15 @@ def _backward(
     """Adds up a token's occurrences in float32 on each device; only then may the sum be rounded."""
     table, ids = saved
     mesh = jax.sharding.get_abstract_mesh()
-    shards = batch_shards(mesh) if len(ids) % batch_shards(mesh) == 0 else 1
-    axes: tuple[str | None, ...] = "batch", "vocab", None
+    by_device = TokenShards.of((len(ids), ids.size // len(ids)))
+    shards = by_device.shards
+    axes: tuple[Any, ...] = by_device.logical_axes, "vocab", None
     if _stays_split(table, ids):
         shards, axes = shards // mesh.shape["fsdp"], ("data", "vocab", "embed")
         ids = constrain(ids, "data", "length")
         dy = constrain(constrain(dy, "batch", "length", None), "data", "length", "embed")
+    elif by_device.length_shards > 1:
+        ids, dy = by_device.split(ids), by_device.split(dy)
 
     def add_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
         return jnp.zeros(table.shape, jnp.float32).at[ids].add(rows.astype(jnp.float32))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
+from tpuframe.layers import residual
 from tpuframe.layers.attention import Attention, AttentionSubmodules
 from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.cores import SpecName, core_named
@@ -15,7 +16,6 @@ from tpuframe.layers.kv_cache import Cursor, KeyValues
 from tpuframe.layers.mlp import MLP, MLPSubmodules
 from tpuframe.layers.norm import RMSNorm
 from tpuframe.layers.spec import Buildable, ModuleSpec, build_module
-from tpuframe.parallel.sharding import constrain
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,8 +121,9 @@ class TransformerLayer(nnx.Module):
         key: jax.Array | None = None,
         context: AttentionContext | None = None,
     ) -> jax.Array:
+        update = residual.scattered(update)
         update = dropout(update if norm is None else norm(update), self.dropout_rate, key, context)
-        return constrain(x + update.astype(x.dtype), "batch", "length", None)
+        return residual.pinned(x + update.astype(x.dtype))
 
 
 def has_stock_decode(layer: Any) -> bool:

@@ -16,8 +16,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from tpuframe.parallel.memory import loss_chunk_count
-from tpuframe.parallel.mesh_config import BATCH_AXES
-from tpuframe.parallel.sharding import batch_shards, constrain, is_standard_mesh, partition_spec
+from tpuframe.parallel.sharding import (
+    TokenShards,
+    constrain,
+    is_standard_mesh,
+    length_shards,
+    partition_spec,
+    whole_lengths,
+)
 
 Arrays = list[jax.Array]
 Result = TypeVar("Result")
@@ -28,7 +34,7 @@ def chunks_for(setting: int, logits_shape: Sequence[int]) -> int:
     mesh = jax.sharding.get_abstract_mesh()
     spec = partition_spec(("batch", None, "vocab"), logits_shape, mesh)
     devices = math.prod(mesh.shape[axis] for axis in jax.tree.leaves(tuple(spec)))
-    return loss_chunk_count(setting, 4 * math.prod(logits_shape) / devices)
+    return loss_chunk_count(setting, 4 * math.prod(logits_shape) / devices / length_shards(mesh))
 
 
 def map_tokens(
@@ -54,9 +60,8 @@ def map_tokens(
         gradient_dtype: The type in which the devices sum the gradients of what `function` reads.
     """
     rows, length = arrays[0].shape[:2]
-    shards = batch_shards(jax.sharding.get_abstract_mesh()) if _is_on_mesh() else 1
-    shards = shards if rows % shards == 0 else 1
-    tokens = rows // shards * length
+    by_device = TokenShards.of((rows, length)) if _is_on_mesh() else TokenShards(rows, length, 1, 1)
+    shards, tokens = by_device.shards, by_device.tokens
     size = -(-tokens // chunks)
     if size == tokens:
         return function(*arrays)
@@ -66,26 +71,27 @@ def map_tokens(
         """[batch, length, ...] to [chunks, shards, 1, size, ...]. No token changes device."""
         rest = x.shape[2:]
         padding = [(0, 0), (0, chunks * size - tokens)] + [(0, 0)] * len(rest)
-        x = jnp.pad(x.reshape(shards, tokens, *rest), padding)
+        x = jnp.pad(by_device.split(x), padding)
         x = x.reshape(shards, chunks, 1, size, *rest).swapaxes(0, 1)
-        return constrain(x, None, "batch", *[None] * (x.ndim - 2))
+        return constrain(x, None, by_device.logical_axes, *[None] * (x.ndim - 2))
 
     def join(x: jax.Array) -> jax.Array:
         rest = x.shape[4:]
         x = x.swapaxes(0, 1).reshape(shards, chunks * size, *rest)
-        return x[:, :tokens].reshape(rows, length, *rest)
+        return by_device.join(x[:, :tokens])
 
     pieces = [split(x) for x in arrays]
     one_chunk = [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in pieces]
     # Tracing lists the arrays that the function reads, as the constants of its program.
-    traced, results = jax.make_jaxpr(function, return_shape=True)(*one_chunk)
+    with whole_lengths():
+        traced, results = jax.make_jaxpr(function, return_shape=True)(*one_chunk)
     variables = {id(v.get_value()): v for model in models for v in _parameters(model)}
     uses = [_WeightUse.of(x, variables.get(id(x))) for x in traced.consts]
 
     def on_chunk(weights: Arrays, chunk: Arrays) -> Arrays:
         return jax.core.eval_jaxpr(traced.jaxpr, weights, *chunk)
 
-    loop = _Loop(on_chunk, uses, shards, gradient_dtype)
+    loop = _Loop(on_chunk, uses, by_device, gradient_dtype)
     found = _run(loop, list(traced.consts), pieces)
     return jax.tree.unflatten(jax.tree.structure(results), [join(x) for x in found])
 
@@ -124,14 +130,14 @@ class _Loop(NamedTuple):
     on_chunk: Callable[[Arrays, Arrays], Arrays]
     """From the weights and one shard's chunk of each array to the results."""
     uses: list[_WeightUse]
-    shards: int
+    by_device: TokenShards
     gradient_dtype: DTypeLike
 
     def on_each_shard(self, function: Callable[..., Any], gathered: Arrays) -> Callable[..., Any]:
         """Maps `function(weights, ...)` over the first axis of its other arguments."""
         # The compiler cancels this widening against the matmul's own rounding.
         weights = [x.astype(use.dtype) for x, use in zip(gathered, self.uses, strict=True)]
-        axes = BATCH_AXES if self.shards > 1 else None
+        axes = self.by_device.mesh_axes or None
         return jax.vmap(functools.partial(function, weights), spmd_axis_name=axes)
 
 
@@ -148,6 +154,7 @@ def _forward(loop: _Loop, weights: Arrays, pieces: Arrays) -> tuple[Arrays, tupl
 
 def _backward(loop: _Loop, saved: tuple[Arrays, Arrays], cotangents: Arrays) -> tuple[Any, Any]:
     gathered, pieces = saved
+    shards, shard_axes = loop.by_device.shards, loop.by_device.logical_axes
 
     def floats(arrays: Arrays) -> list[jax.Array | None]:
         """Ids and masks have no gradient."""
@@ -158,19 +165,19 @@ def _backward(loop: _Loop, saved: tuple[Arrays, Arrays], cotangents: Arrays) -> 
         return floats(of_weights), floats(of_chunk)
 
     def add(total: jax.Array, part: jax.Array, use: _WeightUse) -> jax.Array:
-        return constrain(total + part, "batch", *use.axes)
+        return constrain(total + part, shard_axes, *use.axes)
 
     def step(sums: Any, inputs: tuple[Arrays, Arrays]) -> tuple[Any, Any]:
         of_weights, of_chunk = loop.on_each_shard(gradients, gathered)(*inputs)
         return jax.tree.map(add, sums, of_weights, uses), of_chunk
 
     def sum_over_shards(sums: jax.Array, use: _WeightUse) -> jax.Array:
-        sums = constrain(sums, "batch", *use.axes).astype(loop.gradient_dtype)
+        sums = constrain(sums, shard_axes, *use.axes).astype(loop.gradient_dtype)
         return jax.lax.reduce_sum(sums, (0,)).astype(use.dtype)
 
     trained = floats(gathered)
     uses = [None if x is None else use for x, use in zip(trained, loop.uses, strict=True)]
-    zeros = jax.tree.map(lambda x: jnp.zeros((loop.shards, *x.shape), jnp.float32), trained)
+    zeros = jax.tree.map(lambda x: jnp.zeros((shards, *x.shape), jnp.float32), trained)
     sums, of_pieces = jax.lax.scan(step, zeros, (pieces, cotangents))
     return jax.tree.map(sum_over_shards, sums, uses), of_pieces
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
+from tpuframe.layers import residual
 from tpuframe.layers.config import AttentionContext, LayerConfig
 from tpuframe.layers.dense import Dense
 from tpuframe.layers.dropout import dropout
@@ -59,8 +60,9 @@ class MLP(nnx.Module):
         dropout_key: jax.Array | None = None,
         context: AttentionContext | None = None,
     ) -> jax.Array:
-        hidden = _ACTIVATIONS[self.config.feed_forward](self.linear_fc1(x))
+        x = residual.gathered(x)
+        hidden = _ACTIVATIONS[self.config.feed_forward](self.linear_fc1(residual.for_projection(x)))
         if self.linear_up is not None:
-            hidden *= self.linear_up(x)
+            hidden *= self.linear_up(residual.for_projection(x))
         hidden = dropout(hidden, self.config.dropout_rate, dropout_key, context)
         return self.linear_fc2(constrain(hidden, "batch", "length", "mlp"))

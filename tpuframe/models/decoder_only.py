@@ -19,7 +19,7 @@ from tpuframe.layers import (
 from tpuframe.layers.dense import matmul, weight_matrix
 from tpuframe.layers.embed import check_inputs
 from tpuframe.layers.kv_cache import Cursor
-from tpuframe.parallel.sharding import constrain
+from tpuframe.parallel.sharding import constrain, whole_lengths
 
 __all__ = ["DecoderOnly"]
 
@@ -93,6 +93,7 @@ class DecoderOnly(nnx.Module):
         fixed, cache = decoding.prefill(self.decoder, prompt, before, hypotheses, length, True)
         return (fixed, prompt[jnp.arange(len(prompt)), last]), cache
 
+    @whole_lengths()
     def decode_next(
         self, ids: jax.Array, memory: Any, cache: Any, cursor: Cursor
     ) -> tuple[jax.Array, Any]:

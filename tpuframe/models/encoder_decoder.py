@@ -16,6 +16,7 @@ from tpuframe.layers.embed import check_inputs
 from tpuframe.layers.kv_cache import Cursor
 from tpuframe.layers.layer import LayerCache
 from tpuframe.layers.state import call_on_copy, write_back
+from tpuframe.parallel.sharding import length_shards, whole_lengths
 
 StackSpec = TransformerBlockSubmodules | ModuleSpec
 
@@ -167,6 +168,7 @@ class EncoderDecoder(nnx.Module):
         """What decoding reads of each input, and an empty KV cache for its hypotheses."""
         return decoding.prefill(self._decoder, encoded, segment_ids, hypotheses, length)
 
+    @whole_lengths()
     def decode_next(
         self, ids: jax.Array, memory: Any, cache: Any, cursor: Cursor
     ) -> tuple[jax.Array, Any]:
@@ -175,6 +177,7 @@ class EncoderDecoder(nnx.Module):
         hidden, cache = decoding.decode_next(self._decoder, x, memory, cache, cursor)
         return self.logits(hidden), cache
 
+    @whole_lengths()
     def decode_step(
         self,
         ids: jax.Array,
@@ -206,7 +209,8 @@ class EncoderDecoder(nnx.Module):
         return (inputs != self.config.token_ids.pad).astype(jnp.int32)
 
     def _embed_both(self, inputs: jax.Array, targets: jax.Array) -> Sequence[jax.Array]:
-        if inputs.ndim == targets.ndim == 2 and not hasattr(self, "decoder_embedding"):
+        shares_table = inputs.ndim == targets.ndim == 2 and not hasattr(self, "decoder_embedding")
+        if shares_table and length_shards() == 1:  # Joining split rows would move their tokens.
             # One lookup for both stacks gives the table one gradient to sum over devices.
             embedded = self.embed(jnp.concatenate([inputs, targets], axis=1))
             return jnp.split(embedded, [inputs.shape[1]], axis=1)

@@ -3,10 +3,12 @@
 text    Thank you for inviting me to your party
 input   Thank you <extra_id_0> me to your <extra_id_1>
 target  <extra_id_0> for inviting <extra_id_1> party
+
+A long text has more spans than a tokenizer has sentinels. Its sentinels start again from the first
+once all are used, and the order of the spans tells apart those that share one.
 """
 
 import bisect
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -51,9 +53,6 @@ class Noise:
     def target_length(self, input_length: int) -> int:
         return self.corrupted_lengths(self.longest_text(input_length))[1]
 
-    def spans(self, input_length: int) -> int:
-        return self.removed(self.longest_text(input_length))[1]
-
 
 class SpanCorruption(DocumentObjective):
     def __init__(self, data: DataConfig, noise: Noise | None = None) -> None:
@@ -61,9 +60,10 @@ class SpanCorruption(DocumentObjective):
         self.noise = noise or Noise(data.noise_density, data.mean_span_length)
 
     def examples(self, fields: Sequences, framing: Framing, rng: np.random.Generator) -> Sequences:
-        text_length = self.text_length(framing)
-        texts = fields["text"].split(text_length)
-        tokens, spans = _removed_by_length(self.noise, text_length)[texts.lengths].T
+        texts = fields["text"].split(self.text_length(framing))
+        lengths, which = np.unique(texts.lengths, return_inverse=True)
+        removed = np.array([self.noise.removed(n) for n in lengths.tolist()], int).reshape(-1, 2)
+        tokens, spans = removed[which].T
         inputs, targets = corrupt_spans(texts, tokens, spans, framing.sentinel_ids, rng)
         return {"input": framing.frame("input", inputs), "target": framing.frame("target", targets)}
 
@@ -93,16 +93,6 @@ class SpanCorruption(DocumentObjective):
                 "span corruption needs sentinels such as <extra_id_0>, and this tokenizer has "
                 f"none. {remedy}",
             )
-        elif (needed := self.noise.spans(input_length)) > num_sentinels:
-            fitting = bisect.bisect_right(
-                range(2, input_length), num_sentinels, key=self.noise.spans
-            )
-            yield (
-                "input_length",
-                f"{input_length} tokens need {needed} sentinels, one a span, but the tokenizer has "
-                f"{num_sentinels}. Lower data.input_length to {fitting + 1} or less, raise "
-                "data.mean_span_length or lower data.noise_density",
-            )
         elif target_length < (derived := self.noise.target_length(input_length)):
             yield (
                 "target_length",
@@ -110,12 +100,6 @@ class SpanCorruption(DocumentObjective):
                 f"which do not fit in {target_length}. Set data.target_length to {derived} or more "
                 "(null derives it from the config's objectives)",
             )
-
-
-@functools.lru_cache(maxsize=16)
-def _removed_by_length(noise: Noise, longest: int) -> np.ndarray:
-    """`Noise.removed` for every length of text, as a table of [longest + 1, 2]."""
-    return np.array([noise.removed(length) for length in range(longest + 1)])
 
 
 def corrupt_spans(
@@ -138,7 +122,7 @@ def corrupt_spans(
     kept_before_span = gaps - np.repeat(np.arange(len(texts)), spans)
     removed = np.arange(len(opens_span)) + kept_before_span[np.cumsum(opens_span) - 1]
 
-    marks = sentinels[positions_in(spans)]
+    marks = sentinels[positions_in(spans) % len(sentinels)]
     values = texts.values.astype(np.int32)
     targets = np.insert(values[removed], np.flatnonzero(opens_span), marks)
     values[removed[opens_span]] = marks

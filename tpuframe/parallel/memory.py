@@ -45,6 +45,17 @@ class Lookup(NamedTuple):
     """Of the table once the fsdp axis has gathered it."""
 
 
+class RingWork(NamedTuple):
+    """What ring attention costs for one row, when the context axis splits it."""
+
+    sent_bytes: float = 0
+    """By each device, whatever the size of the ring."""
+    flops: float = 0
+    """Of the attention behind which those bytes travel, for all devices together."""
+    buffer_bytes: float = 0
+    """The visiting shards and their gradients in one layer, for all devices together."""
+
+
 class Work(NamedTuple):
     """What a model costs one device for each row of its batch."""
 
@@ -65,6 +76,9 @@ class Work(NamedTuple):
     head_parameters: float = 0
     """Of the head once the fsdp axis has gathered it, whatever the number of rows."""
     lookups: tuple[Lookup, ...] = ()
+    score_bytes: float = 0
+    """The part of `activation_bytes` that is attention scores, which are quadratic in length."""
+    ring: RingWork = RingWork()
 
     def times(self, count: int) -> "Work":
         """The work of an example that takes `count` such rows."""

@@ -2,7 +2,7 @@
 
 A mesh axis is a dimension of the grid of devices. A logical axis is a dimension of an array, such
 as `batch` or `heads`. Models name only logical axes, and `LOGICAL_AXIS_RULES` maps those onto the
-mesh. A new mesh axis takes a field of `MeshConfig`, a place in `AXES` and a rule.
+mesh. A new mesh axis takes a field of `MeshConfig`, a place in `ALL_AXES` and a rule.
 """
 
 import dataclasses
@@ -14,19 +14,25 @@ from tpuframe.config import PositiveInt, Problem, Section
 from tpuframe.errors import ConfigError, suggestion
 from tpuframe.parallel.memory import state_bytes
 
-AXES = ("data", "fsdp", "tensor")
+CONTEXT = "context"
+ALL_AXES = ("data", "fsdp", CONTEXT, "tensor")
 """From the outermost to the innermost. `data` comes first, since only it may cross slices."""
+AXES = ("data", "fsdp", "tensor")
+"""Those that every mesh has. It has `context` only if that splits something."""
 
 # `model` is what many users' meshes call the tensor axis. An axis that a mesh lacks is skipped.
 LOGICAL_AXIS_RULES: Mapping[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
-    "length": (),
-    "embed": ("fsdp",),
+    "length": (CONTEXT,),
+    # Between its attentions and MLPs, a layer has no heads or hidden units for `tensor` to split.
+    "residual_length": (CONTEXT, "tensor", "model"),
+    # With few rows, `fsdp` is small. So the devices of a row share out the weights too.
+    "embed": ("fsdp", CONTEXT),
     "heads": ("tensor", "model"),
     "mlp": ("tensor", "model"),
     "vocab": ("tensor", "model"),
     "model": ("tensor", "model"),
-    "shards": AXES,
+    "shards": ALL_AXES,
 }
 """The mesh axes that split each logical axis."""
 
@@ -36,31 +42,43 @@ AxisSizes = Mapping[str, int]
 """The number of devices along each mesh axis, by name, as in `Mesh.shape`."""
 
 # The axes that stay within a slice. The further in one lies, the more often it communicates.
-_INNERMOST_FIRST = AXES[:0:-1]
+_INNERMOST_FIRST = ALL_AXES[:0:-1]
 # Weights, gradients and optimizer state may take this share of HBM; the rest is for activations.
 _STATE_SHARE_OF_HBM = 0.25
+
+GATHERED_LENGTH = 1024
+"""Up to this length, ring attention gathers a sequence instead of passing it round."""
+# The flash kernels pad a shorter shard to this length, and cannot list the tiles of a longer one.
+_SHORTEST_SHARD, _LONGEST_SHARD = 128, 220_000
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshConfig(Section):
-    """Devices along each axis. `data` replicates weights; `fsdp` and `tensor` split them."""
+    """Devices along each axis. `data` replicates weights, and the others split them."""
 
     data: PositiveInt | Literal["auto"] = "auto"
     fsdp: PositiveInt | Literal["auto"] = "auto"
     tensor: PositiveInt | Literal["auto"] = "auto"
     rules: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """For each logical axis of a user's own, the mesh axis or axes that split it."""
+    context: PositiveInt | Literal["auto"] = "auto"
+    """Splits each row along its length."""
 
     def problems(self) -> Iterator[Problem]:
-        return ((f"rules.{name}", message) for name, message in rule_problems(self.rules, AXES))
+        return ((f"rules.{name}", why) for name, why in rule_problems(self.rules, ALL_AXES))
 
     def sizes(self) -> dict[str, int]:
-        """The size of each axis, in the order of `AXES`. None of them may still be `auto`."""
-        return {axis: int(getattr(self, axis)) for axis in AXES}
+        """The axes of the mesh, in order, with their sizes. None of them may still be `auto`."""
+        return present_axes({axis: int(getattr(self, axis)) for axis in ALL_AXES})
 
     def with_sizes(self, sizes: AxisSizes) -> Self:
-        changes: dict[str, Any] = dict(sizes)
+        changes: dict[str, Any] = {CONTEXT: 1, **sizes}
         return dataclasses.replace(self, **changes)
+
+
+def present_axes(sizes: AxisSizes) -> dict[str, int]:
+    """The shape of the mesh with these sizes, where an axis that is left out has size 1."""
+    return {x: sizes.get(x, 1) for x in ALL_AXES if x in AXES or sizes.get(x, 1) > 1}
 
 
 def shard_count(sizes: AxisSizes, *logical_axes: str) -> int:
@@ -69,9 +87,10 @@ def shard_count(sizes: AxisSizes, *logical_axes: str) -> int:
     return math.prod(sizes.get(axis, 1) for axis in mesh_axes)
 
 
-def weight_shards(sizes: AxisSizes) -> int:
+def weight_shards(sizes: AxisSizes, workload: "Workload") -> int:
     """Into how many pieces such a mesh splits a layer's weight matrices."""
-    return shard_count(sizes, "embed", "mlp")
+    divides = all(n % shard_count(sizes, "embed") == 0 for n in workload.fsdp_dimensions.values())
+    return shard_count(sizes, "embed", "mlp") // (1 if divides else shard_count(sizes, "length"))
 
 
 def rule_problems(rules: Mapping[str, Any], mesh_axes: Sequence[str]) -> Iterator[Problem]:
@@ -94,6 +113,15 @@ class Workload:
     tensor_dimensions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     microbatch_size: int | None = None
     optimizer: str = "adafactor"
+    row_length: int | None = None
+    """The longest sequence of a row. Without it, `auto` never splits rows."""
+
+    def has_few_rows(self, devices: int) -> bool:
+        """Whether a device that took a row for itself would leave others without one."""
+        return self.row_length is not None and (self.microbatch_size or devices) < devices
+
+    def shard_length(self, sizes: AxisSizes) -> float:
+        return (self.row_length or 0) / shard_count(sizes, "length")
 
 
 def divisors(number: int) -> list[int]:
@@ -118,15 +146,24 @@ def even_meshes(
     axes: MeshConfig, devices: int, slices: int, workload: Workload
 ) -> list[MeshConfig]:
     """Every way to fill in the `auto` sizes that divides the model, the least split first."""
-    return [mesh for mesh in _meshes(axes, devices, slices) if not uneven_splits(mesh, workload)]
+    return [x for x in _meshes(axes, devices, slices, workload) if not uneven_splits(x, workload)]
 
 
-def _meshes(axes: MeshConfig, devices: int, slices: int) -> Iterator[MeshConfig]:
-    """Every way to fill in the `auto` sizes so that all sizes multiply to `devices`."""
+def _meshes(axes: MeshConfig, devices: int, slices: int, workload: Workload) -> list[MeshConfig]:
+    """Every way to fill in the `auto` sizes so that all sizes multiply to `devices`.
+
+    Where every device has rows of its own, splitting them would leave it as many tokens as before.
+    So `auto` splits only rows that are few, or too long for the kernels.
+    """
+    needs_context = workload.has_few_rows(devices) or workload.shard_length({}) > _LONGEST_SHARD
+    if axes.context == "auto" and not needs_context:
+        axes = dataclasses.replace(axes, context=1)
+    meshes = []
     for within_slice in _factorizations(devices // slices, _INNERMOST_FIRST):
         sizes = {"data": devices // math.prod(within_slice.values()), **within_slice}
         if all(getattr(axes, axis) in ("auto", size) for axis, size in sizes.items()):
-            yield axes.with_sizes(sizes)
+            meshes.append(axes.with_sizes(sizes))
+    return [x for x in meshes if workload.shard_length(x.sizes()) <= _LONGEST_SHARD] or meshes
 
 
 def _factorizations(devices: int, axes: Sequence[str]) -> Iterator[dict[str, int]]:
@@ -148,21 +185,27 @@ def choose_mesh(
     """
     if problems := uneven_splits(axes, workload):
         raise ConfigError(problems)
-    meshes = list(_meshes(axes, devices, slices))
+    meshes = _meshes(axes, devices, slices, workload)
     if not meshes:
         across = f", and only data may cross the {slices} slices" if slices > 1 else ""
-        asked = " x ".join(f"{axis}={getattr(axes, axis)}" for axis in AXES)
+        named = AXES if axes.context == "auto" else ALL_AXES
+        asked = " x ".join(f"{axis}={getattr(axes, axis)}" for axis in named)
         message = f"{asked} must multiply to the {devices} device(s) in use{across}."
         hint = " To simulate more, set tpu.simulate=true and tpu.num_cores." if devices == 1 else ""
         raise ConfigError([("mesh", f"{message} Change a size or leave it at auto.{hint}")])
 
     def cost(mesh: MeshConfig) -> tuple[float, ...]:
         sizes = mesh.sizes()
-        has_idle_replicas = shard_count(sizes, "batch") > (workload.microbatch_size or devices)
+        rows, shards = workload.microbatch_size or devices, shard_count(sizes, "batch")
+        misfits_rows = rows % shards != 0 if workload.has_few_rows(devices) else shards > rows
+        needless_context = sizes.get(CONTEXT, 0) * (workload.shard_length(sizes) < _SHORTEST_SHARD)
         room = hbm_bytes * _STATE_SHARE_OF_HBM if hbm_bytes else math.inf
-        state = state_bytes(workload.parameters, workload.optimizer) / weight_shards(sizes)
+        state = state_bytes(workload.parameters, workload.optimizer) / weight_shards(
+            sizes, workload
+        )
         # Tensor parallelism communicates in every layer's critical path, so it is the last resort.
-        return has_idle_replicas, max(0.0, state - room), *(sizes[x] for x in _INNERMOST_FIRST)
+        inner_axes = (sizes.get(axis, 1) for axis in _INNERMOST_FIRST)
+        return misfits_rows, max(0.0, state - room), needless_context, *inner_axes
 
     even = [mesh for mesh in meshes if not uneven_splits(mesh, workload)]
     if not even:

@@ -34,6 +34,11 @@ class Rates:
     cores: int
     matrix_unit_side: int = 128
 
+    @property
+    def link_bytes_per_second(self) -> float:
+        """From a device to its neighbour, as in a step of ring attention."""
+        return self.ring_bytes_per_second / 2
+
     def padded_flops(self, rows: int, depth: int, columns: int) -> int:
         """The work of [rows, depth] @ [depth, columns], where the latter fills the matrix unit."""
         side = self.matrix_unit_side

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from tpuframe.parallel.chips import Chip
-from tpuframe.parallel.mesh_config import AXES
+from tpuframe.parallel.mesh_config import present_axes
 from tpuframe.run import RunConfig
 
 
@@ -65,13 +65,14 @@ def absent_devices(chip: Chip, count: int) -> list[Any]:
 
 def slice_mesh(chip: Chip | None, **sizes: int) -> Mesh:
     """A mesh over absent devices, as in `slice_mesh(chip, tensor=8)`; other axes have size 1."""
-    shape = [sizes.get(axis, 1) for axis in AXES]
-    count = math.prod(shape)
+    shape = present_axes(sizes)
+    count = math.prod(shape.values())
     if chip:
         devices = absent_devices(chip, count)
     else:
         devices = [AbsentDevice(number, "cpu", 1, "cpu") for number in range(count)]
-    return Mesh(np.array(devices).reshape(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    grid = np.array(devices).reshape(*shape.values())
+    return Mesh(grid, tuple(shape), axis_types=(AxisType.Auto,) * len(shape))
 
 
 def absent_mesh(config: RunConfig, chip: Chip | None) -> Mesh:

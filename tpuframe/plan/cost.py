@@ -112,9 +112,17 @@ class Estimate:
 
     @property
     def collective_seconds(self) -> float:
-        ring, network = self.rates.ring_bytes_per_second, self.rates.network_bytes_per_second
+        return sum(size / self._bytes_per_second(c) for c, size in self._collectives())
+
+    @property
+    def ring_seconds(self) -> float:
+        """The part of `collective_seconds` in which ring attention passes shards on."""
+        in_attention = (op for op in self.operations if op.part == "attention_core")
         return sum(
-            size / (network if c.between_slices else ring) for c, size in self._collectives()
+            op.runs * c.bytes / self._bytes_per_second(c)
+            for op in in_attention
+            for c in op.collectives
+            if c.kind == "collective-permute"
         )
 
     @property
@@ -126,6 +134,13 @@ class Estimate:
     def seconds_exposed(self) -> float:
         """The run's time if they never overlap."""
         return self.compute_seconds + self.collective_seconds
+
+    def _bytes_per_second(self, collective: Collective) -> float:
+        if collective.between_slices:
+            return self.rates.network_bytes_per_second
+        if collective.kind == "collective-permute":  # It runs in one direction only.
+            return self.rates.link_bytes_per_second
+        return self.rates.ring_bytes_per_second
 
     def _collectives(self) -> Iterator[tuple[Collective, int]]:
         return ((c, op.runs * c.bytes) for op in self.operations for c in op.collectives)

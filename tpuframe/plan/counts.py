@@ -76,7 +76,7 @@ class CountedOperation:
 class Counts:
     """The work of one device in one run of a program."""
 
-    operations: tuple[CountedOperation, ...]
+    operations: tuple[CountedOperation, ...] = dataclasses.field(repr=False)
 
     @property
     def flops(self) -> dict[str, int]:

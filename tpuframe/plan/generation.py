@@ -12,6 +12,7 @@ from flax import nnx
 from tpuframe.errors import ConfigError
 from tpuframe.generation.lowering import DecodeInputs, LoweredDecode, lower_decode
 from tpuframe.parallel.chips import Chip, format_topology
+from tpuframe.parallel.mesh_config import present_axes
 from tpuframe.parallel.offline import named_chip
 from tpuframe.parallel.sharding import bytes_per_device
 from tpuframe.plan import report, text
@@ -30,7 +31,7 @@ _TIME_KEYS = (
 )
 _NOTE = (
     "The times come from counting one pass of the decoding loop, with every slot busy. They leave "
-    "out the encoder and the latency of collectives, and were not checked against the compiler.\n"
+    "out the encoder and the latency of collectives, and were not checked against the compiler. "
     "The HBM leaves out the encoder's activations and a step's temporary arrays."
 )
 
@@ -59,7 +60,7 @@ def plan_generation(config: RunConfig, price: float | None = None) -> Generation
         "chip": chip.name,
         "topology": tpu.topology and format_topology(tpu.topology),
         "devices": len(devices),
-        "mesh": dict(decode.mesh.shape),
+        "mesh": report.mesh_sizes(decode.mesh),
         "global_batch_size": rows,
         "beams": inputs.config.beams,
         "input_length": input_length,
@@ -121,9 +122,9 @@ def as_text(summary: dict[str, Any]) -> str:
     beams = f" with {summary['beams']} beams" * (summary["beams"] > 1)
     lines = {
         "HBM": ", ".join(f"{key.replace('_', ' ')} {text.hbm_size(size)}" for key, size in sizes),
-        "Mesh": " ".join(f"{axis}={size}" for axis, size in summary["mesh"].items()),
+        "Mesh": text.settings(present_axes(summary["mesh"])),
         "Batch": (
-            f"{summary['global_batch_size']:,} rows{beams}, with room for inputs of "
+            f"{text.row_count(summary['global_batch_size'])}{beams}, with room for inputs of "
             f"{summary['input_length']:,} tokens and outputs of {summary['cache_length']:,}"
         ),
     }
@@ -131,17 +132,17 @@ def as_text(summary: dict[str, Any]) -> str:
         last = ["\n- ".join(["What to change:", *summary["advice"]])]
     else:
         lines |= text.cost_lines(summary, "token")
-        last = [_speed_table(summary), _NOTE]
+        last = [_speed_table(summary), text.wrapped(_NOTE)]
     return "\n\n".join([text.verdict(summary), text.labelled(lines), *last])
 
 
 def _speed_table(summary: dict[str, Any]) -> str:
-    price = f"Cost a million, at ${summary['price'] or 0:g} a chip-hour"
+    price = f"Cost a million, at {text.money(summary['price'] or 0)} a chip-hour"
     rows = (
-        ("Time a token", "step_seconds", text.duration),
+        ("Time to add a token to every row", "step_seconds", text.duration),
         ("Tokens a second", "tokens_per_second", "{:,.0f}".format),
         ("Chip-hours a million tokens", "chip_hours_per_million_tokens", text.amount),
-        (price, "cost_per_million_tokens", lambda x: f"${text.amount(x)}"),
+        (price, "cost_per_million_tokens", text.money),
     )
     return text.speed_table(summary, rows)
 

@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jax.sharding import Mesh
+
 from tpuframe.parallel.chips import format_topology
+from tpuframe.parallel.mesh_config import ALL_AXES
 from tpuframe.plan.advice import advice
 from tpuframe.plan.cost import Estimate, KernelCost
 from tpuframe.plan.counts import Counts
@@ -18,7 +21,7 @@ FORMAT_VERSION = 1
 _COST_KEYS = (
     *("cycles", "cycles_by_part", "kernels", "collective_bytes", "collective_bytes_by_kind"),
     *("background_copy_bytes", "compute_seconds", "collective_seconds"),
-    *("compute_seconds_by_part", "counts", "compute_seconds_error"),
+    *("compute_seconds_by_part", "counts", "compute_seconds_error", "ring_seconds"),
     *("collectives_hidden", "collectives_exposed"),
 )
 
@@ -34,7 +37,7 @@ def summary(plan: Plan, config: RunConfig, price: float | None = None) -> dict[s
         "chip": plan.chip.name,
         "topology": topology and format_topology(topology),
         "devices": step.mesh.size,
-        "mesh": dict(step.mesh.shape),
+        "mesh": mesh_sizes(step.mesh),
         "attention": step.attention,
         "global_batch_size": step.config.train.global_batch_size,
         "microbatches": step.config.train.microbatches,
@@ -56,6 +59,10 @@ def summary(plan: Plan, config: RunConfig, price: float | None = None) -> dict[s
         ],
         "advice": [] if plan.fits else list(advice(plan, config)),
     }
+
+
+def mesh_sizes(mesh: Mesh) -> dict[str, int]:
+    return {axis: mesh.shape.get(axis, 1) for axis in ALL_AXES}
 
 
 def search_summary(plans: Sequence[Plan], config: RunConfig) -> dict[str, Any]:
@@ -93,6 +100,7 @@ def _costs(plan: Plan, estimate: Estimate, price: float | None) -> dict[str, Any
         "compute_seconds": estimate.compute_seconds,
         "compute_seconds_by_part": {part: cycles / clock for part, cycles in by_part.items()},
         "collective_seconds": estimate.collective_seconds,
+        "ring_seconds": estimate.ring_seconds,
         "collectives_hidden": _speeds(plan, estimate.seconds_hidden, price),
         "collectives_exposed": _speeds(plan, estimate.seconds_exposed, price),
     }

@@ -10,7 +10,13 @@ from typing import get_args
 from tpuframe.errors import ConfigError
 from tpuframe.parallel.chips import GIB, Chip
 from tpuframe.parallel.memory import PRESETS, Remat
-from tpuframe.parallel.mesh_config import MeshConfig, divisors, even_meshes, weight_shards
+from tpuframe.parallel.mesh_config import (
+    MeshConfig,
+    divisors,
+    even_meshes,
+    shard_count,
+    weight_shards,
+)
 from tpuframe.plan.planner import Plan
 from tpuframe.run import RunConfig
 from tpuframe.tasks.arithmetic import ROUGH_ERROR, Setting, guess, setting_of
@@ -45,12 +51,20 @@ class Candidates:
             return
         if not plan.memory.state_fits:
             can_help = plan.memory.evenly_split_state <= plan.memory.capacity
-            self.remaining = [s for s in self.remaining if can_help and _splits_further(s, tried)]
+            self.remaining = [
+                s for s in self.remaining if can_help and self._splits_further(s, tried)
+            ]
             return
         self.remaining = [s for s in self.remaining if not _is_as_frugal(tried, s)]
         state, activations, _ = guess(self.config, tried, self.chip)
         scale = max(1 - ROUGH_ERROR, (plan.memory.peak - state) / activations)
         self._prune(scale, plan.memory.capacity)
+
+    def _splits_further(self, setting: Setting, other: Setting) -> bool:
+        """Whether `setting` may leave a device less of the weights and the optimizer state."""
+        shards = [weight_shards(x.sizes, self.config.workload()) for x in (setting, other)]
+        over_data = setting.memory.shard_optimizer_state > other.memory.shard_optimizer_state
+        return shards[0] > shards[1] or over_data
 
     def _prune(self, activation_scale: float, capacity: int) -> None:
         def may_fit(setting: Setting) -> bool:
@@ -143,6 +157,8 @@ def with_setting(config: RunConfig, setting: Setting) -> RunConfig:
 def overrides(config: RunConfig, setting: Setting) -> list[str]:
     """The command-line words that give `config` this setting."""
     words = [f"mesh.{axis}={size}" for axis, size in setting.sizes.items()]
+    if setting.length_shards == 1 and config.mesh.context not in ("auto", 1):
+        words.append("mesh.context=1")
     words.append(f"train.microbatches={setting.microbatches}")
     preset = next((name for name, memory in PRESETS.items() if memory == setting.memory), None)
     if preset and config.memory is None:
@@ -153,7 +169,7 @@ def overrides(config: RunConfig, setting: Setting) -> list[str]:
 
 
 def _settings(config: RunConfig, chip: Chip) -> Iterator[Setting]:
-    own, workload = setting_of(config), config.workload()
+    own = setting_of(config)
     yield own
     memories = [dataclasses.replace(own.memory, shard_optimizer_state=True)]
     if config.row_work(own.memory, own.sizes["tensor"], chip):
@@ -163,19 +179,11 @@ def _settings(config: RunConfig, chip: Chip) -> Iterator[Setting]:
             for remat, count in itertools.product(_REMATS, chunks)
         ]
     devices, batch = math.prod(own.sizes.values()), config.train.global_batch_size or 1
-    for mesh in even_meshes(MeshConfig(), devices, config.tpu.num_slices, workload):
-        setting = setting_of(config, mesh)
-        if batch % setting.batch_shards:
-            continue
-        for count, memory in itertools.product(divisors(batch // setting.batch_shards), memories):
-            yield dataclasses.replace(setting, microbatches=count, memory=memory)
-
-
-def _splits_further(setting: Setting, other: Setting) -> bool:
-    """Whether `setting` may leave a device less of the weights and the optimizer state."""
-    over_model_axes = weight_shards(setting.sizes) > weight_shards(other.sizes)
-    over_data = setting.memory.shard_optimizer_state > other.memory.shard_optimizer_state
-    return over_model_axes or over_data
+    for count in divisors(batch):
+        workload = dataclasses.replace(config.workload(), microbatch_size=batch // count)
+        for mesh in even_meshes(MeshConfig(), devices, config.tpu.num_slices, workload):
+            if batch // count % shard_count(mesh.sizes(), "batch") == 0:
+                yield from (Setting(mesh.sizes(), count, memory) for memory in memories)
 
 
 def _is_as_frugal(setting: Setting, other: Setting) -> bool:

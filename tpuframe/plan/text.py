@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpuframe.parallel.chips import GIB
+from tpuframe.parallel.mesh_config import present_axes
 from tpuframe.plan.planner import Plan
 from tpuframe.plan.profile import parts_table, table
 from tpuframe.tasks.arithmetic import ROUGH_ERROR
@@ -25,7 +26,7 @@ def as_text(plan: Plan, report: dict[str, Any]) -> str:
         sections += [_speed_table(report), parts]
     if plan.is_rough:
         sections.append(_rough_note(report))
-    sections += [f"Warning: {warning}." for warning in report["warnings"]]
+    sections += [wrapped(f"Warning: {warning}.") for warning in report["warnings"]]
     if report["advice"]:
         sections.append("\n- ".join(["What to change:", *report["advice"]]))
     if measured := report.get("measured"):
@@ -52,7 +53,7 @@ def _rough_note(report: dict[str, Any]) -> str:
             f"within {error:.0%} of the compiler's estimate; other models may be further off."
         )
     remedy = "For the compiler's own figures, on Linux x86-64: pip install 'jax[tpu]'"
-    return f"{textwrap.fill(' '.join(sentences), _NOTE_WIDTH)}\n{remedy}"
+    return f"{wrapped(' '.join(sentences))}\n{remedy}"
 
 
 def _seconds_by_part(report: dict[str, Any]) -> str:
@@ -76,10 +77,11 @@ def verdict(report: dict[str, Any]) -> str:
     )
 
 
-def _setup(plan: Plan, report: dict[str, Any]) -> str:
-    def settings(values: dict[str, Any]) -> str:
-        return " ".join(f"{key}={str(value).lower()}" for key, value in values.items())
+def settings(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in values.items())
 
+
+def _setup(plan: Plan, report: dict[str, Any]) -> str:
     sizes = {key: hbm_size(size) for key, size in report["hbm_bytes"].items()}
     if plan.memory.is_lower_bound and plan.is_rough:
         sizes["gradients"] = sizes.pop("activations")
@@ -88,8 +90,8 @@ def _setup(plan: Plan, report: dict[str, Any]) -> str:
     pieces = f" in {report['microbatches']} microbatches" * (report["microbatches"] > 1)
     lines = {
         "HBM": ", ".join(f"{key} {size}" for key, size in sizes.items()),
-        "Mesh": settings(report["mesh"]),
-        "Batch": f"{report['global_batch_size']:,} rows{pieces}",
+        "Mesh": settings(present_axes(report["mesh"])),
+        "Batch": row_count(report["global_batch_size"]) + pieces,
         "Repacked": ", ".join(
             f"{each['shape']} in {each['share']:.0%} of steps" for each in report["step_shapes"]
         ),
@@ -112,6 +114,9 @@ def cost_lines(report: dict[str, Any], unit: str) -> dict[str, str]:
             f"collectives {duration(report['collective_seconds'])}"
         ),
     }
+    if ring := report.get("ring_seconds"):
+        attention = report["compute_seconds_by_part"]["attention_core"]
+        lines["Ring"] = f"transfers {duration(ring)}, beside {duration(attention)} of attention"
     if counts := report["counts"]:
         kinds = ("gathers", "scatters", "sorts", "cumulative_scans")
         lines["Counted"] = ", ".join(f"{key.replace('_', ' ')} {counts[key]:,}" for key in kinds)
@@ -129,7 +134,7 @@ def _speed_table(report: dict[str, Any]) -> str:
         ("MFU", "mfu", "{:.1%}".format),
         (f"Time for {report['steps'] or 0:,} steps", "seconds_to_finish", duration),
         ("Chip-hours", "chip_hours", amount),
-        (f"Cost at ${report['price'] or 0:g} a chip-hour", "cost", lambda x: f"${amount(x)}"),
+        (f"Cost at {money(report['price'] or 0)} a chip-hour", "cost", money),
     )
     return speed_table(report, rows)
 
@@ -164,6 +169,16 @@ def _search_text(report: dict[str, Any]) -> list[str]:
     return sections
 
 
+def wrapped(note: str) -> str:
+    return textwrap.fill(note, _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def money(dollars: float) -> str:
+    """In dollars and cents, with more digits where those would hide a small amount."""
+    whole, _, decimals = amount(dollars).partition(".")
+    return f"${whole}.{decimals:0<2}"
+
+
 def amount(value: float) -> str:
     """Two decimals, or two significant digits of a smaller value."""
     if value >= 0.1:
@@ -171,14 +186,19 @@ def amount(value: float) -> str:
     return np.format_float_positional(value, 2, fractional=False, trim="-")
 
 
+def row_count(rows: int) -> str:
+    return "1 row" if rows == 1 else f"{rows:,} rows"
+
+
 def hbm_size(size: int) -> str:
     return f"{size / GIB:,.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"
 
 
 def _traffic_size(size: int) -> str:
-    if size < 100:
-        return f"{size} bytes"
-    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+    for unit, length, least in (("GB", 1e9, 1e10), ("MB", 1e6, 1e5), ("kB", 1e3, 100)):
+        if size >= least:
+            return f"{size / length:,.1f} {unit}"
+    return f"{size} bytes"
 
 
 def duration(seconds: float) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 
 import jax
@@ -9,6 +10,7 @@ from jax.sharding import Mesh
 
 from tpuframe.errors import UserError
 from tpuframe.parallel.chips import Chip
+from tpuframe.parallel.sharding import batch_shards, length_shards
 from tpuframe.plan.cost import Estimate, estimate
 from tpuframe.plan.counts import count
 from tpuframe.plan.planner import Plan
@@ -38,6 +40,8 @@ def with_program(plan: Plan) -> Plan:
         steps = config.train.steps
         context = config.context(mesh, config.train.global_batch_size or 0)
         hosts = config.tpu.hosts_per_slice * config.tpu.num_slices
+        if length_shards(mesh) > 1:  # Hosts that share rows read as one.
+            hosts = math.gcd(hosts, batch_shards(mesh))
         context = dataclasses.replace(context, process_index=0, process_count=hosts)
         shapes = config.step_shapes(context)
     except UserError as error:

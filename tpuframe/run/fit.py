@@ -23,5 +23,5 @@ def least_hbm_bytes(config: RunConfig) -> int:
         state *= 3 if config.optimizer.name == "adamw" else 1
         state /= sizes["data"] if config.memory_settings.shard_optimizer_state else 1
     rows = (config.train.global_batch_size or 0) / config.train.microbatches
-    inputs = rows * work.layer_input_bytes / shard_count(sizes, "batch", "length", "model")
-    return int(state / weight_shards(sizes) + inputs)
+    inputs = rows * work.layer_input_bytes / shard_count(sizes, "batch", "residual_length")
+    return int(state / weight_shards(sizes, config.workload()) + inputs)

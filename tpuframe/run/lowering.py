@@ -82,7 +82,7 @@ def describe_step(
         spike_sigmas=config.train.spike_limit,
     )
     batch = jax.tree.map(
-        lambda x: x.update(sharding=x.sharding or batch_sharding(mesh)), inputs.batch
+        lambda x: x.update(sharding=x.sharding or batch_sharding(mesh, x.shape)), inputs.batch
     )
     variables = program.layout.variables
     sparse = [name for name, variable in variables.items() if getattr(variable, "sparse", False)]

@@ -61,6 +61,15 @@ class Setting:
         """The number of pieces that a batch is split into."""
         return shard_count(self.sizes, "batch")
 
+    @property
+    def length_shards(self) -> int:
+        """The number of pieces that each row is split into."""
+        return shard_count(self.sizes, "length")
+
+    def rows_a_device(self, config: Training) -> float:
+        """In a whole step. A part of a row counts as that share of one."""
+        return (config.train.global_batch_size or 1) / self.batch_shards / self.length_shards
+
 
 class Guess(NamedTuple):
     """For one device."""
@@ -68,7 +77,7 @@ class Guess(NamedTuple):
     state_bytes: float
     activation_bytes: float
     seconds: float
-    """Of a step, with no collective hidden behind computation."""
+    """Of a step. Of the collectives, only those of ring attention hide behind computation."""
 
     @property
     def peak_bytes(self) -> float:
@@ -85,12 +94,13 @@ def transient_bytes(
 ) -> float:
     """A step's peak beyond its state. `copies` are the weights that it gathers or stacks."""
     element = 2 if config.tpu.mixed_precision else 4
-    rows = (config.train.global_batch_size or 1) / setting.batch_shards
-    rows /= setting.microbatches
-    fsdp = setting.sizes["fsdp"]
-    gathers, has_gradients = fsdp > 1, not work.is_frozen
-    # The fsdp axis gathers a layer's weights, and their gradient is whole until it is scattered.
+    rows = setting.rows_a_device(config) / setting.microbatches
+    fsdp, context = setting.sizes["fsdp"], setting.length_shards
+    gathers, has_gradients = fsdp * context > 1, not work.is_frozen
     in_layers = rows * work.activation_bytes
+    if context > 1:  # A device has the scores of only one visiting shard at a time.
+        in_layers += rows * (work.ring.buffer_bytes - work.score_bytes * (1 - 1 / context))
+    # The fsdp axis gathers a layer's weights, and their gradient is whole until it is scattered.
     in_layers += gathers * (1 + has_gradients) * element * work.layer_parameters
     # So it is with the head, whose gradient each device adds up in float32.
     logits = rows * work.logit_bytes
@@ -99,7 +109,7 @@ def transient_bytes(
     # A table is gathered before there are activations, and gets its gradient when they are gone.
     in_lookup = 0.0
     for tokens, vocab_size, parameters in work.lookups:
-        pieces = fsdp if table_stays_split(rows * fsdp * tokens, vocab_size) else 1
+        pieces = fsdp if context == 1 and table_stays_split(rows * fsdp * tokens, vocab_size) else 1
         in_lookup = max(in_lookup, (4 if has_gradients else element) * parameters / pieces)
     live = max(in_layers, in_loss)
     # Gradients take the room that activations leave, unless a loop holds them from its start.
@@ -112,11 +122,11 @@ def guess(config: Training, setting: Setting, chip: Chip) -> Guess:
     parameters = config.workload().parameters
     tensor, microbatches = setting.sizes["tensor"], setting.microbatches
     element = 2 if config.tpu.mixed_precision else 4
-    rows = (config.train.global_batch_size or 1) / setting.batch_shards
+    rows = setting.rows_a_device(config)
     # Of any task this much is known: its activations grow with its rows.
     work = config.row_work(setting.memory, tensor, chip) or Work(activation_bytes=1)
 
-    local = parameters / weight_shards(setting.sizes)
+    local = parameters / weight_shards(setting.sizes, config.workload())
     owners = _owners(config, setting, work)
     gathered = element * local * (owners > 1)
     stored, gradients = 4 * local, 0.0
@@ -135,25 +145,33 @@ def guess(config: Training, setting: Setting, chip: Chip) -> Guess:
     in_slice, between_slices = collective_bytes(config, setting, work)
     seconds = cycles / rates.cycles_per_second + in_slice / rates.ring_bytes_per_second
     seconds += between_slices / rates.network_bytes_per_second
+    behind = rows * work.ring.flops / (_SHARE_OF_PEAK_FLOPS * chip.flops_per_device)
+    seconds += max(0, ring_bytes(config, setting, work) / rates.link_bytes_per_second - behind)
     copies = element * local if setting.memory.scan_layers else gathered
     return Guess(stored, transient_bytes(config, setting, work, gradients, copies), seconds)
 
 
+def ring_bytes(config: Training, setting: Setting, work: Work) -> float:
+    """What one device passes to its neighbour in a step, for ring attention."""
+    rows = (config.train.global_batch_size or 1) / setting.batch_shards
+    return rows * work.ring.sent_bytes * (setting.length_shards > 1)
+
+
 def collective_bytes(config: Training, setting: Setting, work: Work) -> tuple[float, float]:
-    """What one device's collectives move in a step, within its slice and between slices.
+    """What one device's other collectives move in a step, within its slice and between slices.
 
     As in a plan, each counts its full-size side, and an all-reduce counts twice that.
     """
     element = 2 if config.tpu.mixed_precision else 4
     gradient = 0 if work.is_frozen else 2 if config.tpu.gradient_compression else 4
-    rows = (config.train.global_batch_size or 1) / setting.batch_shards
-    sizes = setting.sizes
-    computed_on = config.workload().parameters / sizes["tensor"]
-    stored = computed_on / sizes["fsdp"]
+    sizes, workload = setting.sizes, config.workload()
+    computed_on = workload.parameters / sizes["tensor"]
+    stored = workload.parameters / weight_shards(sizes, workload)
 
-    over_tensor = rows * work.tensor_axis_bytes
+    over_tensor = setting.rows_a_device(config) * work.tensor_axis_bytes
     # Each microbatch gathers the weights for both of its passes, and scatters their gradients.
-    over_fsdp = setting.microbatches * (2 * element + gradient) * computed_on * (sizes["fsdp"] > 1)
+    is_split = shard_count(sizes, "embed") > 1
+    over_fsdp = setting.microbatches * (2 * element + gradient) * computed_on * is_split
     # Replicas that share out the update scatter gradients and gather weights. Others all-reduce.
     over_data = setting.microbatches * gradient * stored * (sizes["data"] > 1)
     over_data += element * stored if _owners(config, setting, work) > 1 else over_data
@@ -169,6 +187,6 @@ def _owners(config: Training, setting: Setting, work: Work) -> int:
     """The replicas among which each weight and its optimizer state are split."""
     # A weight is split over the data axis only if one of its sides divides evenly.
     sides = config.workload().fsdp_dimensions.values()
-    divides = all(side % setting.batch_shards == 0 for side in sides)
+    divides = all(side % shard_count(setting.sizes, "batch", "embed") == 0 for side in sides)
     is_split = setting.memory.shard_optimizer_state and not work.is_frozen and divides
     return setting.sizes["data"] if is_split else 1

@@ -25,6 +25,7 @@ from tpuframe.parallel.mesh_config import (
     Workload,
     uneven_splits,
 )
+from tpuframe.parallel.readers import row_reader
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.tasks.resolution import Hardware, Reading, least_split_mesh, resolve
 from tpuframe.training.config import TrainConfig
@@ -218,8 +219,7 @@ class RunConfig(Section, abc.ABC):
         return ()
 
     def context(self, mesh: Mesh, global_batch_size: int) -> JobContext:
-        process = jax.process_index(), jax.process_count()
-        return JobContext(mesh, global_batch_size, self.seed, *process)
+        return JobContext(mesh, global_batch_size, self.seed, *row_reader(mesh))
 
     def placed_on(self, devices: Sequence[jax.Device]) -> tuple[Self, Mesh, int]:
         """The config as resolved for `devices`, its mesh over them, and its global batch size."""

@@ -1,6 +1,6 @@
 """How the hosts of a pod agree on a batch before its step, which would hang if one took it alone.
 
-Each host votes with two integers. Only if the votes differ do the hosts tell each other why,
+Each host votes with a few integers. Only if the votes differ do the hosts tell each other why,
 through the coordinator.
 """
 
@@ -33,6 +33,8 @@ class Offer(NamedTuple):
     """What must be the same on all hosts."""
     position: Any
     """The iterator's state after this batch."""
+    shared_rows: tuple[int, int] = (0, 0)
+    """Where several hosts read the same rows: which part of the batch it is, and its checksum."""
 
 
 def describe_shapes(batch: Any) -> str:
@@ -40,12 +42,13 @@ def describe_shapes(batch: Any) -> str:
 
 
 def vote_on(read: Future[Offer | None]) -> list[int]:
-    """Waits for the read. Returns a checksum of its shapes, and a bit for each shape that fits."""
+    """Waits for the read. Returns its shapes' checksum, a bit for each that fits, and its rows."""
     if read.exception():
-        return [_FAILED, 0]
+        return [_FAILED, 0, 0, 0]
     offer = read.result()
     checksum = zlib.crc32(_shapes_of(offer).encode()) or 1  # Never the mark of a failure.
-    return [checksum, sum(1 << i for i, fits in enumerate(offer.fits if offer else ()) if fits)]
+    fitting = sum(1 << i for i, fits in enumerate(offer.fits if offer else ()) if fits)
+    return [checksum, fitting, *(offer.shared_rows if offer else (0, 0))]
 
 
 def agreed_shape(read: Future[Offer | None], votes: np.ndarray, is_eval: bool) -> int | None:
@@ -53,8 +56,13 @@ def agreed_shape(read: Future[Offer | None], votes: np.ndarray, is_eval: bool) -
 
     `votes` has a row from `vote_on` for every host or device. If any read failed, all hosts raise.
     """
-    checksums, fitting = votes.T
+    checksums, fitting, parts, rows = votes.T
     if checksums.min() == checksums.max() != _FAILED:
+        if len(set(zip(parts, rows, strict=True))) > len(set(parts)):
+            raise UserError(
+                "mesh.context splits rows between hosts that have read different ones. Each host "
+                "must give part `number` of `parts` of the batch, from `tpuframe.row_reader(mesh)`."
+            )
         fits_all = int(np.bitwise_and.reduce(fitting))
         return next((i for i in range(fits_all.bit_length()) if fits_all >> i & 1), None)
     _explain_difference(read, is_eval)

@@ -84,7 +84,7 @@ def _microbatches_of(x: jax.Array, count: int) -> jax.Array:
     _check_rows(x, count, "train.microbatches")
     # Every count-th row goes to a part, so that no row has to change device.
     parts = x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1)
-    return constrain(parts, None, "batch", *[None] * (x.ndim - 1))
+    return constrain(parts, *[None, "batch", "length", *[None] * x.ndim][: parts.ndim])
 
 
 def in_microbatches(sums_of: SumFunction, count: int) -> SumFunction:

@@ -20,6 +20,7 @@ class JobContext:
     seed: int
     process_index: int
     process_count: int
+    """With `mesh.context`, hosts that hold parts of the same rows count as one, and read alike."""
     args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The config's `task_args`."""
 

@@ -94,6 +94,9 @@ def _errors(call: KernelCall, mesh: Mesh) -> dict[str, float]:
     floats = [n for n, x in shapes.items() if x.ndim and n != "mask" and _is_float(x)]
     sharding, rows = batch_sharding(mesh), batch_shards(mesh)
     kernel = getattr(kernels, call.function.__name__)
+    # The ring is compared with attention that has none, so that its transfers are checked too.
+    is_ring = call.function.__name__ == "ring_attention"
+    reference = _without_ring if is_ring else call.function
 
     def on_each_device(name: str, x: jax.Array) -> jax.Array:
         if name not in _BATCHED or x.ndim < 2:
@@ -109,7 +112,7 @@ def _errors(call: KernelCall, mesh: Mesh) -> dict[str, float]:
         got, pull_back = jax.vjp(lambda x: kernel(**fixed | x), inputs)
         with jax.default_matmul_precision("highest"):
             in_xla = fixed | {"implementation": "xla"}
-            wanted, pull_back_exactly = jax.vjp(lambda x: call.function(**in_xla | x), exact)
+            wanted, pull_back_exactly = jax.vjp(lambda x: reference(**in_xla | x), exact)
             cotangent = jax.tree.map(_noise_like, got)
             (gradients,) = pull_back_exactly(jax.tree.map(jnp.float32, cotangent))
         results = jax.tree.leaves(jax.tree.map(_relative_error, got, wanted))
@@ -119,6 +122,10 @@ def _errors(call: KernelCall, mesh: Mesh) -> dict[str, float]:
 
     errors = jax.jit(errors_of, out_shardings=jax.P())(values)
     return {name: float(errors[name]) for name in sorted(errors, reverse=True)}
+
+
+def _without_ring(axis_name: str | None = None, **arguments: Any) -> Any:
+    return kernels.flash_attention(**arguments)
 
 
 def _within_memory(arguments: dict[str, Any]) -> dict[str, Any]:

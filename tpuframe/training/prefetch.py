@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import logging
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from tpuframe.checkpoint.reader import as_plain_data
 from tpuframe.data.repacking import RepackedBatches
 from tpuframe.errors import UserError
 from tpuframe.parallel import pod
+from tpuframe.parallel.mesh_config import CONTEXT
+from tpuframe.parallel.readers import place_shares, row_reader
 from tpuframe.parallel.sharding import batch_sharding, batch_shards
 from tpuframe.parallel.votes import cast_vote
 from tpuframe.training.agreement import Offer, agreed_shape, channel_of, describe_shapes, vote_on
@@ -38,8 +41,11 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
             raise UserError(f"a batch holds arrays of numbers, but one holds {rows.dtype} values.")
         _refuse_overflow(path, rows)
         sharding = _over_all_devices(mesh) if _hosts_share_rows(mesh) else batch_sharding(mesh)
-        if rows.ndim == 0 or not _divides(rows.shape[0] * jax.process_count(), row_multiple(mesh)):
+        readers = row_reader(mesh).parts
+        if rows.ndim == 0 or not _divides(len(rows) * readers, row_multiple(mesh), readers):
             sharding = NamedSharding(mesh, PartitionSpec())
+        elif CONTEXT in mesh.shape:
+            return place_shares(rows, mesh)
         return jax.make_array_from_process_local_data(sharding, rows)
 
     return jax.tree.map_with_path(place, batch)
@@ -53,6 +59,8 @@ def row_multiple(mesh: Mesh) -> int:
 @functools.cache
 def _hosts_share_rows(mesh: Mesh) -> bool:
     """Whether the tensor axis crosses hosts, so that a device needs rows that another host read."""
+    if CONTEXT in mesh.shape:  # Each host then reads all the rows that its devices need.
+        return False
     groups = mesh.devices.reshape(batch_shards(mesh), -1)
     return any(len({device.process_index for device in group}) > 1 for group in groups)
 
@@ -74,8 +82,8 @@ def _final_sharding(leaf: jax.Array, mesh: Mesh) -> jax.sharding.Sharding:
 
 
 @functools.cache  # To warn once.
-def _divides(rows: int, shards: int) -> bool:
-    if rows % shards == 0 and shards % jax.process_count() == 0:
+def _divides(rows: int, shards: int, readers: int) -> bool:
+    if rows % shards == 0 and shards % readers == 0:
         return True
     problem = f"a batch of {rows} rows cannot be split {shards} ways"
     if jax.process_count() > 1:
@@ -294,7 +302,19 @@ class Prefetcher:
         # A copy, since a generator may refill the same array while the device still reads it.
         batch = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
         placed = place_batch(batch, self._mesh)
-        return Offer([True], lambda _: placed, describe_shapes(placed), position)
+        return Offer(
+            [True], lambda _: placed, describe_shapes(placed), position, self._shared_rows(batch)
+        )
+
+    def _shared_rows(self, batch: Any) -> tuple[int, int]:
+        """Which part of the batch this host reads and a checksum of it, if others read it too."""
+        reader, checksum = row_reader(self._mesh), 0
+        if reader.parts == jax.process_count():
+            return 0, 0
+        for leaf in jax.tree.leaves(batch):
+            if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+                checksum = zlib.crc32(np.asarray(leaf).tobytes(), checksum)
+        return reader.number, checksum
 
     def _source_state(self) -> Any:
         source: Any = self.source

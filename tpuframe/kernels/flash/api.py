@@ -79,9 +79,7 @@ def flash_attention(
     v = attention.drop_values(v, dropout_rate, dropout_key)
     chip = dispatch.target_chip(q, k, v)
     bidirectional = not causal if bidirectional is None else bidirectional
-    if implementation == "xla" or (
-        implementation == "auto" and not dispatch.flash_is_preferred(chip)
-    ):
+    if not dispatch.uses_flash(implementation, chip):
         return attention.xla_attention(
             *(q, k, v, relative_bias, causal, bidirectional, max_distance),
             q_segment_ids=q_segment_ids,
@@ -94,12 +92,9 @@ def flash_attention(
         )
 
     dtype = q.dtype
-    if dtype == jnp.float16:  # A TPU has no float16 arithmetic.
-        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
-    if not isinstance(scale, numbers.Real):
-        q, scale = (q * jnp.asarray(scale, jnp.float32)).astype(q.dtype), 1.0
-    options = _Options(
-        *(chip, bool(causal), bool(bidirectional), max_distance, float(scale)),
+    q, k, v, scale = with_static_scale(q, k, v, scale)
+    options = Options(
+        *(chip, bool(causal), bool(bidirectional), max_distance, scale),
         attention.checked_window(window),
         attention.checked_soft_cap(soft_cap),
         bool(return_logsumexp),
@@ -110,7 +105,9 @@ def flash_attention(
     return (out.astype(dtype), logsumexp) if return_logsumexp else out.astype(dtype)
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
+    """The arguments of a call that are no arrays, once they have been checked."""
+
     chip: Chip | None
     causal: bool
     bidirectional: bool
@@ -124,19 +121,17 @@ class _Options(NamedTuple):
 # Under jit, all the layers of a stack share one trace of the kernels.
 @functools.partial(jax.jit, static_argnums=0)
 def _attend_on_mesh(
-    options: _Options, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array | None
+    options: Options, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array | None
 ) -> tuple[jax.Array, jax.Array | None]:
     dims: dispatch.Dims = ("batch", None, "heads")
-    if k.shape[2] > 1:  # Each shard needs whole heads of its own; a single one is shared.
-        heads = math.lcm(k.shape[2], dispatch.head_shards(q, dims))
-        k, v = (attention.repeat_heads(x, heads) for x in (k, v))
+    k, v = with_own_heads(q, k, v)
     rest_dims: list[dispatch.Dims] = [(None, "heads"), ("batch",), ("batch",), ("batch", "heads")]
     on_shard = functools.partial(_attend_on_shard, options)
     return dispatch.per_shard(on_shard, (q, k, v, *rest), [dims, dims, dims, *rest_dims], dims)
 
 
 def _attend_on_shard(
-    options: _Options,
+    options: Options,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -145,35 +140,72 @@ def _attend_on_shard(
     kv_ids: jax.Array | None,
     mask: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array | None]:
-    chip, causal, bidirectional, max_distance, scale, window, soft_cap, has_logsumexp = options
-    (_, q_length, heads, _), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
+    q_length, k_length, value_dim = q.shape[1], k.shape[1], v.shape[-1]
+    offset = attention.query_offset(q_length, k_length, options.causal)
     layout = bias = None
     if table is not None:
-        offset = attention.query_offset(q_length, k_length, causal)
         layout = BiasLayout.covering(
-            q_length, k_length, offset, len(table), bidirectional, max_distance
+            q_length, k_length, offset, len(table), options.bidirectional, options.max_distance
         )
         bias = bias_blocks(table.astype(jnp.float32), layout)
     if mask is not None:  # In the narrowest type that every chip can compare.
         mask = jnp.broadcast_to(mask, (*mask.shape[:2], q_length, k_length)).mT.astype(jnp.bfloat16)
+    q, k, v = (length_last(x) for x in (q, k, v))
+    settings = kernel_settings(options, q, v, layout, offset, has_mask=mask is not None)
+    q_ids, kv_ids = (None if x is None else x.astype(jnp.int32)[:, None] for x in (q_ids, kv_ids))
+    out, logsumexp = _attend(settings, Inputs(q, k, v, bias, q_ids, kv_ids, mask))
+    return in_callers_layout(out, logsumexp, value_dim)
+
+
+def kernel_settings(
+    options: Options,
+    q: jax.Array,
+    v: jax.Array,
+    layout: BiasLayout | None,
+    q_offset: int,
+    has_mask: bool = False,
+) -> Settings:
+    """Chooses the tiling for one device's queries and values, which have their length last."""
+    chip, causal, _, _, scale, window, soft_cap, has_logsumexp = options
+    (_, heads, head_dim, q_length), (_, kv_heads, value_dim, k_length) = q.shape, v.shape
     window_keys = None
     if window is not None:
         window_keys = window[0] + 1 + (0 if causal else window[1])
         window = min(window[0], q_length + k_length), min(window[1], q_length + k_length)
-    q, k, v = (_length_last(x) for x in (q, k, v))
-    widest, blocks = max(q.shape[2], v.shape[2]), layout.blocks if layout else 0
+    widest, blocks = max(head_dim, value_dim), layout.blocks if layout else 0
     sizes = heads, widest, q_length, k_length, q.dtype.itemsize, blocks
-    shape = AttentionShape(*sizes, heads // kv_heads, mask is not None, window_keys)
-    tiling = choose_tiling(chip, shape)
-    settings = Settings(tiling, layout, causal, scale, window, soft_cap, has_logsumexp)
-    q_ids, kv_ids = (None if x is None else x.astype(jnp.int32)[:, None] for x in (q_ids, kv_ids))
-    out, logsumexp = _attend(settings, Inputs(q, k, v, bias, q_ids, kv_ids, mask))
+    tiling = choose_tiling(chip, AttentionShape(*sizes, heads // kv_heads, has_mask, window_keys))
+    return Settings(tiling, layout, causal, scale, window, soft_cap, has_logsumexp, q_offset)
+
+
+def with_static_scale(
+    q: jax.Array, k: jax.Array, v: jax.Array, scale: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array, float]:
+    """The operands in a type that a TPU computes with, and a scale that is a Python number."""
+    if q.dtype == jnp.float16:  # A TPU has no float16 arithmetic.
+        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    if isinstance(scale, numbers.Real):
+        return q, k, v, float(scale)
+    return (q * jnp.asarray(scale, jnp.float32)).astype(q.dtype), k, v, 1.0
+
+
+def with_own_heads(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Repeats keys and values until each device has whole heads. A single head is shared."""
+    if k.shape[2] == 1:
+        return k, v
+    heads = math.lcm(k.shape[2], dispatch.head_shards(q, ("batch", None, "heads")))
+    return attention.repeat_heads(k, heads), attention.repeat_heads(v, heads)
+
+
+def in_callers_layout(
+    out: jax.Array, logsumexp: jax.Array | None, value_dim: int
+) -> tuple[jax.Array, jax.Array | None]:
     if logsumexp is not None:
         logsumexp = jnp.where(logsumexp == LOWEST, -jnp.inf, logsumexp)[:, :, 0].mT
     return out[:, :, :value_dim].transpose(0, 3, 1, 2), logsumexp
 
 
-def _length_last(x: jax.Array) -> jax.Array:
+def length_last(x: jax.Array) -> jax.Array:
     """The kernels' layout. XLA folds the transpose into the matmul that makes `x`."""
     padding = -x.shape[-1] % (_BYTES_A_LANE // x.dtype.itemsize)
     return jnp.pad(x.transpose(0, 2, 3, 1), ((0, 0), (0, 0), (0, padding), (0, 0)))

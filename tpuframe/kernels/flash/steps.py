@@ -45,12 +45,14 @@ def step_table(
     kv_ids: jax.Array | None,
     outer: Literal["q", "k"],
     window: Window | None = None,
+    q_offset: int | None = None,
 ) -> jax.Array:
     """The steps of each batch row, [batch or 1, steps]; those of one `outer` tile are adjacent."""
     q, k = tiling.q, tiling.k
     q_tile, k_tile = np.indices((q.tiles, k.tiles), np.int32)
     listed = np.ones(q_tile.shape, bool)
-    first_query = q_tile * q.tile + query_offset(q.length, k.length, causal)
+    q_offset = query_offset(q.length, k.length, causal) if q_offset is None else q_offset
+    first_query = q_tile * q.tile + q_offset
     if causal or window:
         ahead = window[1] if window and not causal else 0
         listed &= k_tile * k.tile < first_query + q.tile + ahead
@@ -61,7 +63,8 @@ def step_table(
     if steps > _MAX_ENTRIES:
         raise ValueError(
             f"flash attention over {q.length} x {k.length} positions needs {steps} tiles, and the "
-            f"TPU's scalar memory lists at most {_MAX_ENTRIES}; attend to shorter sequences"
+            f"TPU's scalar memory lists at most {_MAX_ENTRIES}; split the rows over more devices "
+            "with mesh.context, or attend to shorter sequences"
         )
 
     def entries(runs: Any) -> Any:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpuframe.kernels.attention import Window, matmul_precision, query_offset
+from tpuframe.kernels.attention import Window, matmul_precision
 from tpuframe.kernels.dispatch import pallas_call
 from tpuframe.kernels.flash.bias import BiasLayout
 from tpuframe.kernels.flash.steps import Flag, Index, Ref, Step, read_step, step_table
@@ -37,6 +37,8 @@ class Settings:
     window: Window | None
     soft_cap: float | None
     has_logsumexp: bool
+    q_offset: int
+    """The index of the key that stands at the first query's position."""
 
 
 class Inputs(NamedTuple):
@@ -57,7 +59,9 @@ class Grid:
     def __init__(self, settings: Settings, inputs: Inputs, outer: Literal["q", "k"]) -> None:
         self.settings, self.tiling, self.inputs = settings, settings.tiling, inputs
         ids = inputs.q_ids, inputs.kv_ids
-        self.table = step_table(self.tiling, settings.causal, *ids, outer, settings.window)
+        self.table = step_table(
+            self.tiling, settings.causal, *ids, outer, settings.window, settings.q_offset
+        )
 
     def blocks(self, x: Any, along: Literal["q", "k"]) -> pl.BlockSpec | None:
         """The step's heads and tile of a [batch, heads or kv_heads, features, length] array."""
@@ -234,7 +238,7 @@ class Tile:
         causal, window = self.settings.causal, self.settings.window
         if causal or window:
             lead = self.step.q_tile * q.tile - self.step.k_tile * k.tile
-            own_key = _iota((1, 1, q.tile), 2) + (lead + query_offset(q.length, k.length, causal))
+            own_key = _iota((1, 1, q.tile), 2) + (lead + self.settings.q_offset)
             keys = _iota(shape, 1)
             near = keys <= (own_key + window[1] if window and not causal else own_key)
             if window:

@@ -16,6 +16,7 @@ def row_work(config: GemmaStacks, *settings: Any) -> Work:
     options: dict[str, Any] = {
         "norms_a_part": 2,
         "has_decoder_table": isinstance(config, T5GemmaConfig),
+        "sliding_layers": [config.types_of(x).count("sliding") for x in ("encoder", "decoder")],
     }
     return encoder_decoder_work(config, sizes, *settings, **options)
 

@@ -33,6 +33,8 @@ def table_problems(config: RunConfig) -> Iterator[Problem]:
         yield "train.microbatches", "must be 1, since tables are updated from whole batches."
     if config.tpu.gradient_compression:
         yield "tpu.gradient_compression", "does not apply to a recommender; remove it."
+    if config.mesh.context not in ("auto", 1):
+        yield "mesh.context", "splits long rows of text, and not a recommender's; remove it."
 
 
 def table_schedule(config: RunConfig, peak: float, earlier_steps: int = 0) -> optax.Schedule:

@@ -12,6 +12,7 @@ from tpuframe.data.shapes import CompileCost, RowCost
 from tpuframe.data.text_rows import TextRows
 from tpuframe.parallel import pod
 from tpuframe.parallel.chips import chip_for_device_kind
+from tpuframe.parallel.sharding import length_shards
 from tpuframe.training.prefetch import row_multiple
 
 # The attention kernels pad a row to whole lanes, so a shorter one would save nothing.
@@ -28,7 +29,8 @@ _FEWEST_STEPS = 100
 
 def tiling_on(mesh: Mesh, attention: str | None) -> Tiling:
     has_kernel = mesh.devices.flat[0].platform == "tpu" and attention != "local"
-    return Tiling(row_multiple(mesh), _KERNEL_LANES) if has_kernel else Tiling(row_multiple(mesh))
+    tiling = Tiling(row_multiple(mesh), _KERNEL_LANES) if has_kernel else Tiling(row_multiple(mesh))
+    return tiling._replace(length=tiling.length * length_shards(mesh))
 
 
 def compile_cost(mesh: Mesh, steps: int | None, decay_steps: int | None) -> CompileCost:

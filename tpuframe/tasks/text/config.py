@@ -16,7 +16,7 @@ from tpuframe.config.imports import is_import_path
 from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.data.corpus.prepared import prepare
 from tpuframe.data.examples import ExampleMaker
-from tpuframe.errors import ConfigError, RunError, UserError
+from tpuframe.errors import ConfigError, UserError
 from tpuframe.generation.decoding import GenerationConfig
 from tpuframe.generation.lowering import DecodeInputs
 from tpuframe.layers.lora import LoraConfig
@@ -76,11 +76,6 @@ class TextRunConfig(RunConfig):
                 yield name, f"{unread}; remove it, or set data.objective={name}."
 
     def problems(self) -> Iterator[Problem]:
-        if self.data.tokenizer is None and self.model.pretrained is None:
-            try:  # The section alone cannot tell that it has only the byte tokenizer's sentinels.
-                dataclasses.replace(self.data, tokenizer="bytes")
-            except ConfigError as error:
-                yield from ((f"data.{key}", message) for key, message in error.problems)
         watched, key = self.train.watched_metric, self.train.watching_key
         if watched and not self.data.has_eval:
             yield key, "needs evaluation; set data.eval or data.holdout."
@@ -105,6 +100,8 @@ class TextRunConfig(RunConfig):
             yield "data.document_prefix", "is for data.objective=contrastive; remove it."
         if self.data.train and self.data.truncate_field and objective.texts_per_example:
             yield "data.truncate_field", "does not apply to a query, which loses its end; unset it."
+        if self.model.spec == "fused_softmax" and self.mesh.context not in ("auto", 1):
+            yield "model.spec", "fused_softmax needs whole rows; with mesh.context, set it to auto."
         if self.lora.rank and self.model.pretrained is None:
             yield "lora.rank", "freezes the model's weights, so it needs model.pretrained."
 
@@ -129,23 +126,11 @@ class TextRunConfig(RunConfig):
                 yield "data.objective", objective.partition(":")[0]
 
     def check_without_data(self) -> None:
-        try:
-            config = resolve(self, Reading.EVERYTHING)
-            tokenizer, lengths = config.open_tokenizer(), config.data.lengths()
-        except RunError:  # The tokenizer is on the hub.
-            self._check_with_usual_sentinels()
-            raise
+        config = resolve(self, Reading.EVERYTHING)
+        tokenizer, lengths = config.open_tokenizer(), config.data.lengths()
         for source in config.data.all_sources():
             for converter in source.converter.mixture():
                 ExampleMaker(converter, source.prefix, tokenizer, lengths)
-
-    def _check_with_usual_sentinels(self) -> None:
-        usual = self.data.sentinels or self.model.architecture_class.num_sentinels
-        for source in self.data.all_sources():
-            for converter in source.converter.mixture():
-                for key, message in converter.problems(self.data.lengths(), usual):
-                    assumed = f"The tokenizer is not here, so its {usual} sentinels are assumed."
-                    raise ConfigError(f"data.{key}: {message}. {assumed}")
 
     def prepare(self, out_dir: str, on_progress: Callable[[Mapping[str, int]], None]) -> str:
         totals = prepare(
@@ -174,7 +159,9 @@ class TextRunConfig(RunConfig):
         return (self.filled_in(Reading.MODEL) if needs_family else self).open_tokenizer()
 
     def workload(self) -> Workload:
-        return self.model.architecture().workload() if self.model.has_architecture else Workload()
+        model = self.model.architecture().workload() if self.model.has_architecture else Workload()
+        has_ring = self.model.spec != "fused_softmax"
+        return dataclasses.replace(model, row_length=max(self.data.lengths()) if has_ring else None)
 
     def row_work(self, memory: MemoryConfig, tensor: int, chip: Chip) -> Work | None:
         shape = self.model.architecture() if self.model.has_architecture else None

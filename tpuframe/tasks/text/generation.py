@@ -17,6 +17,8 @@ from tpuframe.layers.lora import LoraConfig
 from tpuframe.models.family import TextModel
 from tpuframe.parallel.compiler import compiler_options
 from tpuframe.parallel.mesh import arrange_mesh
+from tpuframe.parallel.mesh_config import even_meshes
+from tpuframe.parallel.sharding import batch_shards, length_shards
 from tpuframe.tasks.resolution import Hardware, Reading, least_split_mesh, resolve
 from tpuframe.training.config import TrainConfig
 from tpuframe.training.optimizer import OptimizerConfig
@@ -24,6 +26,10 @@ from tpuframe.training.weights import ModelLayout
 
 if TYPE_CHECKING:
     from tpuframe.tasks.text.config import TextRunConfig
+
+# Beyond this many tokens, a command splits an input over devices. With so many on each, ring
+# attention's transfers still take no longer than its arithmetic.
+_TOKENS_A_DEVICE = 4096
 
 
 def max_new_tokens(config: TextRunConfig) -> int:
@@ -37,8 +43,24 @@ def mesh_for_commands(config: TextRunConfig, devices: Sequence[jax.Device]) -> t
     Training's fastest mesh may not hold them. It counts on splitting them over `data` along with
     the optimizer's state, which a command does not do.
     """
-    sizes, batch_size = least_split_mesh(config, Hardware.of(devices, config.tpu))
-    return arrange_mesh(config.tpu, sizes, devices), batch_size
+    axes = dataclasses.replace(config.mesh, context=_context_size(config, len(devices)))
+    hardware = Hardware.of(devices, config.tpu)
+    sizes, batch_size = least_split_mesh(dataclasses.replace(config, mesh=axes), hardware)
+    mesh = arrange_mesh(config.tpu, sizes, devices)
+    if length_shards(mesh) > 1:
+        rows_a_ring = _TOKENS_A_DEVICE * length_shards(mesh) // config.data.input_length
+        batch_size = min(batch_size, batch_shards(mesh) * max(1, rows_a_ring))
+    return mesh, batch_size
+
+
+def _context_size(config: TextRunConfig, devices: int) -> int:
+    """The size that the user set, or else the least that gives no device too much of an input."""
+    if config.mesh.context != "auto":
+        return config.mesh.context
+    one_row = dataclasses.replace(config.workload(), microbatch_size=1)
+    meshes = even_meshes(config.mesh, devices, config.tpu.num_slices, one_row)
+    sizes = sorted(int(mesh.context) for mesh in meshes) or [1]
+    return next((n for n in sizes if n * _TOKENS_A_DEVICE >= config.data.input_length), sizes[-1])
 
 
 def placed_for_commands(config: TextRunConfig, model: TextModel) -> TextModel:
