@@ -16,6 +16,7 @@ def follow_card(folder, inputs):
         blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", section, re.M | re.S))
         if "sh" in blocks:
             sys.argv = shlex.split(blocks["sh"])
+            gc.freeze()  # The converter collects garbage after every layer, which is slow.
             converter.main()
         if library != "tpuframe":
             exec(blocks["python"], names := {})
@@ -24,7 +25,6 @@ def follow_card(folder, inputs):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # The converter collects garbage after every layer, which is slow otherwise.
     requests, answers = map(pathlib.Path, sys.argv[1:])
     asked = json.loads(requests.read_text())
     answers.write_text(json.dumps({folder: follow_card(folder, x) for folder, x in asked.items()}))

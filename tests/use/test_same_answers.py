@@ -12,6 +12,10 @@ from tests.use.support import KINDS, MACHINE, RECORDS, tpuframe
 from tpuframe import pipeline
 
 PYTHON = os.environ.get("TPUFRAME_TRANSFORMERS_PYTHON")
+TEXTS = [record["input"] for record in RECORDS]
+needs_peers = pytest.mark.skipif(
+    not PYTHON, reason="set TPUFRAME_TRANSFORMERS_PYTHON to a Python with PyTorch"
+)
 pytestmark = pytest.mark.slow
 
 
@@ -30,23 +34,32 @@ def test_the_command_and_the_pipeline_agree_on_a_run_and_on_its_export(trained, 
         assert pipeline(model, overrides=MACHINE)(RECORDS) == expected
 
 
-@pytest.mark.skipif(not PYTHON, reason="set TPUFRAME_TRANSFORMERS_PYTHON to a Python with PyTorch")
-def test_transformers_and_ctranslate2_agree_as_the_model_card_shows(trained, tmp_path):
-    texts = [record["input"] for record in RECORDS]
-    models = {trained(kind).parent / "export": trained(kind) for kind in KINDS}
-    inputs = {str(x): RECORDS if run == trained("template") else texts for x, run in models.items()}
-    others = {"adapter": ("lora", "--adapter"), "mean": ("prefix", "--checkpoint", "40,60")}
-    for name, (kind, *flags) in others.items():
-        tpuframe("export", trained(kind), tmp_path / name, *flags)
-        models[tmp_path / name], inputs[str(tmp_path / name)] = trained(kind), texts
-    (tmp_path / "requests").write_text(json.dumps(inputs))
+def from_the_cards(inputs, tmp_path):
+    """The outputs for each folder's inputs, from each library that its card names."""
+    (tmp_path / "requests").write_text(json.dumps({str(x): own for x, own in inputs.items()}))
     script = pathlib.Path(__file__).with_name("peer_side.py")
     command = [PYTHON, script, tmp_path / "requests", tmp_path / "answers"]
     subprocess.run(command, check=True, timeout=900)
+    return read_json(tmp_path / "answers")
 
-    answers = read_json(tmp_path / "answers")
-    for folder, run in models.items():
+
+@needs_peers
+def test_transformers_and_ctranslate2_agree_as_the_model_card_shows(trained, tmp_path):
+    runs = {trained(kind).parent / "export": trained(kind) for kind in KINDS}
+    tpuframe("export", trained("prefix"), tmp_path / "mean", "--checkpoint", "40,60")
+    runs[tmp_path / "mean"] = trained("prefix")
+    inputs = {x: RECORDS if run == trained("template") else TEXTS for x, run in runs.items()}
+    answers = from_the_cards(inputs, tmp_path)
+    for folder, run in runs.items():
         expected = from_the_command(folder if folder.name == "mean" else run, run)
-        libraries = ["transformers"] + ["CTranslate2"] * (folder.name != "adapter")
-        assert answers[str(folder)] == dict.fromkeys(libraries, expected), folder
+        assert answers[str(folder)] == {"transformers": expected, "CTranslate2": expected}, folder
     assert max(len(x.split()) for x in from_the_command(trained("prefix"), trained("prefix"))) > 20
+
+
+@needs_peers
+@pytest.mark.exhaustive
+def test_peft_agrees_as_an_adapters_card_shows(trained, tmp_path):
+    run = trained("lora")
+    tpuframe("export", run, folder := tmp_path / "adapter", "--adapter")
+    answers = from_the_cards({folder: TEXTS}, tmp_path)
+    assert answers[str(folder)] == {"transformers": from_the_command(run, run)}
