@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from tpuframe import pipeline
 from tpuframe.data import load_tokenizer
 from tpuframe.errors import UserError
 
+EMBEDDER = pathlib.Path(__file__).parents[1] / "embedders/cases/sentence-transformers/dense"
 FORMAT = ("data.prefix=small yellow: ", "data.input_template=under {input}", *MACHINE)
 
 
@@ -63,6 +65,15 @@ def test_scores_and_vectors_are_the_commands_and_compile_once(model, tmp_path, c
     with jax.log_compiles():
         longer = ["river " * 64, "stone"]
         model.score(longer, longer), model.embed(longer)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.slow
+def test_an_embedder_gives_its_own_vectors_and_compiles_once(caplog):
+    model = pipeline(EMBEDDER, overrides=MACHINE)
+    assert np.linalg.norm(model.embed("a")) == pytest.approx(1, abs=1e-5)
+    with jax.log_compiles():
+        model.embed("a" * 64)
     assert "Compiling" not in caplog.text
 
 

@@ -39,7 +39,8 @@ def from_the_cards(inputs, tmp_path):
     (tmp_path / "requests").write_text(json.dumps({str(x): own for x, own in inputs.items()}))
     script = pathlib.Path(__file__).with_name("peer_side.py")
     command = [PYTHON, script, tmp_path / "requests", tmp_path / "answers"]
-    subprocess.run(command, check=True, timeout=900)
+    # On so small a model, further threads only spin.
+    subprocess.run(command, check=True, timeout=900, env=os.environ | {"OMP_NUM_THREADS": "1"})
     return read_json(tmp_path / "answers")
 
 

@@ -77,7 +77,9 @@ def test_every_familys_model_is_known_whatever_its_kernels_and_precision(name):
     config = family.config.preset(next(iter(family.config.presets)), **depths)
     execution = Execution(dtype=jax.numpy.bfloat16, scan_layers=True)
     build = functools.partial(family.build, config, "flash", execution, LoraConfig(4))
-    assert stock_architecture(abstract(build)) == config
+    model = abstract(build)
+    assert stock_architecture(model) == config
+    assert stock_architecture(model.without_decoder()).num_decoder_layers == 0
 
 
 class Sharpened(T5):

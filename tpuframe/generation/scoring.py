@@ -92,6 +92,7 @@ def map_inputs(
     inputs: Sequence[Ids],
     batch_size: int,
     compiler_options: Mapping[str, Any] | None = None,
+    shortest: int = FIRST_BUCKET,
 ) -> np.ndarray:
     """[inputs, ...]: what `function(model, static, ids, segment ids)` gives for each."""
     if not len(inputs):
@@ -99,7 +100,8 @@ def map_inputs(
     runner, order, results = Runner(model, compiler_options), [], []
     rows = runner.rows(len(inputs), batch_size)
     for indices in batches([len(x) for x in inputs], rows):
-        found = runner(function, static, *padded([inputs[i] for i in indices], rows))
+        batch = padded([inputs[i] for i in indices], rows, shortest=shortest)
+        found = runner(function, static, *batch)
         order += indices
         results.append(np.asarray(found)[: len(indices)])
     return np.concatenate(results)[np.argsort(order)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tpuframe.data import DataConfig, Tokenizer
 from tpuframe.errors import DataError
-from tpuframe.generation.batching import for_host
+from tpuframe.generation.batching import FIRST_BUCKET, for_host
 from tpuframe.generation.scoring import map_inputs
 from tpuframe.layers.pooling import text_vectors
 from tpuframe.objectives.contrastive import encoder_inputs, prompt_length, room_for_text
@@ -27,6 +27,8 @@ class TextScorer:
     compiler_options: Mapping[str, Any] | None = None
     #: How many texts each message applies to.
     warnings: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    #: An embedder pads its texts to at least this length.
+    shortest: int = FIRST_BUCKET
 
     def check_lengths(
         self, lengths: np.ndarray, room: int, limit: int, where: Sequence[str] | None
@@ -63,7 +65,7 @@ class Embedder(TextScorer):
         encoded = tokenizer.encode_many([prefix + text for text in texts], sentinels=True)
         self.check_lengths(encoded.lengths, room_for_text(tokenizer, limit), limit, where)
         inputs, static = encoder_inputs(tokenizer, encoded, limit), prompt_length(tokenizer, prefix)
-        options = self.batch_size, self.compiler_options
+        options = self.batch_size, self.compiler_options, self.shortest
         return map_inputs(model, _vectors, static, list(inputs), *options)
 
 

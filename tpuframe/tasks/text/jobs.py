@@ -154,7 +154,8 @@ class TextJobs:
             model, generator = self.load()
             options = generator.batch_size, generator.compiler_options, self._warnings
             texts, where = [pair.input for pair in pairs], [pair.where for pair in pairs]
-            found = Embedder(self.data, self.tokenizer, *options).queries(model, texts, where)
+            embedder = Embedder(self.data, self.tokenizer, *options, self._shortest(file))
+            found = embedder.queries(model, texts, where)
             return ({"embedding": x} for x in found)
 
         settings = {"model.embedder": config.to_mapping()}
