@@ -47,6 +47,8 @@ def stock_architecture(model: Any) -> Architecture:
     config = dataclasses.replace(model.config, encoder_spec=None, decoder_spec=None)
     if hasattr(model, "without_decoder") and not hasattr(model, "decoder"):
         config = dataclasses.replace(config, num_decoder_layers=0)
+        if hasattr(config, "vision") and not hasattr(model, "vision"):  # It goes with the decoder.
+            config = dataclasses.replace(config, vision=None)
     if part := next(_differences(model, _stock_model(config)), None):
         raise UserError(
             f"this model differs from its family's own in {part}, so no other program would "
@@ -81,6 +83,8 @@ def _differences(model: Any, stock: Any) -> Iterator[str]:
     """The dotted paths of the parts that are not as in `stock`."""
     modules = dict(nnx.iter_modules(model))
     for path, expected in nnx.iter_modules(stock):
+        if isinstance(expected, nnx.Dict) and not len(expected):
+            continue  # It holds nothing, so it may be absent.
         if path not in modules or not _is_alike(modules[path], expected):
             yield ".".join(map(str, path)) or "its class"
     ours, theirs = named_leaves(nnx.state(model)), named_leaves(nnx.state(stock))
