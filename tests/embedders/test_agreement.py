@@ -106,6 +106,8 @@ def test_each_family_comes_in_trains_and_goes_out(family, ask, tmp_path):
     head = [{"out_features": 8, "activation": "Identity"}]
     ask("save", source=source, folder=saved, pooling={}, head=head, prompts=PROMPTS)
     assert_same_vectors(ask, saved, saved, tmp_path, "encode_query", "--prompt=query")
+    # The case's own file lacks the rule for spaces that GemmaTokenizer adds as it loads.
+    shutil.copy(saved / "tokenizer.json", base)
     train("embedder", base, run, "model.embedder.dense=[{size: 8}]", "data.prefix=a ")
     tpuframe("export", run, tmp_path / "out")
     assert_same_vectors(ask, tmp_path / "out", run, tmp_path)
