@@ -82,10 +82,11 @@ class Work(NamedTuple):
 
     def times(self, count: int) -> "Work":
         """The work of an example that takes `count` such rows."""
-        fixed = ("layer_parameters", "is_frozen", "head_parameters", "lookups")
+        fixed = ("layer_parameters", "is_frozen", "head_parameters", "lookups", "ring")
         grown = {name: x * count for name, x in self._asdict().items() if name not in fixed}
         lookups = tuple(x._replace(tokens=x.tokens * count) for x in self.lookups)
-        return self._replace(**grown, lookups=lookups)
+        ring = RingWork(*(x * count for x in self.ring))
+        return self._replace(**grown, lookups=lookups, ring=ring)
 
 
 def memory_settings(optimization: str, custom: MemoryConfig | None) -> MemoryConfig:
