@@ -53,10 +53,10 @@ def test_no_array_holds_a_whole_row():
 
 def test_beside_a_tensor_axis_no_array_holds_a_whole_row_either():
     words = "mesh.context=4 mesh.tensor=2 model.num_heads=2 tpu.memory_optimization=memory"
-    _, counts = counted(8, f"{words} data.target_length=128")
+    _, counts = counted(8, f"{words} data.target_length=128 model.num_encoder_layers=2")
     assert longest_side(counts) <= 2 * SHARD + HALO
     # What remat keeps of each layer is split over both axes.
-    assert any(x.shape == (1, 1, SHARD, 256) for x in results(counts))
+    assert any(x.shape == (2, 1, SHARD, 256) for x in results(counts))
 
 
 def test_the_program_does_not_grow_with_the_ring():
