@@ -22,6 +22,8 @@ class Execution:
     """The type in which devices sum the gradients of weight matrices."""
     remat: Remat = "none"
     scan_layers: bool = False
+    remat_above_tokens: int = 0
+    """A stack that gets at most this many tokens, with those of its memory, does no remat."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,6 +45,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# The activations of so few tokens take less memory than the optimizer's state, while on a CPU remat
+# slows the compile, the loading of the cached step, and every step.
+_FEW_TOKENS = 1024
+
 
 def text_job(config: TextRunConfig, context: JobContext) -> Job:
     """Opens the data, and joins it with the model and its evaluation."""
@@ -92,11 +96,14 @@ def text_job(config: TextRunConfig, context: JobContext) -> Job:
 def text_task(config: TextRunConfig, mesh: Mesh) -> TextTask:
     memory = config.memory_settings
     fastest = fastest_spec(chip_for_device_kind(mesh.devices.flat[0].device_kind))
+    is_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+    skips_remat = is_one_cpu and config.tpu.memory_optimization == "balanced"
     execution = Execution(
         dtype=jnp.bfloat16 if config.tpu.mixed_precision else jnp.float32,
         gradient_dtype=jnp.bfloat16 if config.tpu.gradient_compression else jnp.float32,
         remat=memory.remat,
         scan_layers=memory.scan_layers,
+        remat_above_tokens=_FEW_TOKENS if skips_remat else 0,
     )
     has_source = config.model.pretrained is not None
     return TextTask(
