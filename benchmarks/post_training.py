@@ -49,28 +49,29 @@ class Experiments:
         self.data, self.runs, self.overrides = data, runs, overrides
 
     def distill(self) -> None:
-        print(f"teacher: {self._g2p('teacher', 'finetune', NEW_MODEL, TEACHER)[0]:.1f}")
+        print(f"teacher: {self._g2p('teacher', 'finetune', NEW_MODEL, TEACHER):.1f}")
         taught = f"distill.teacher={self.runs / 'teacher'} {' '.join(self.overrides)}"
         for config, settings in (("finetune", ""), ("distill", taught)):
             scores = [
                 self._g2p(f"{config}-{seed}", config, NEW_MODEL, STUDENT, f"seed={seed}", settings)
                 for seed in SEEDS
             ]
-            matches = [round(match, 1) for match, _ in scores]
+            matches = [round(match, 1) for match in scores]
             print(f"{config}: exact match {matches}, mean {statistics.fmean(matches):.1f}")
 
     def grpo_metric(self) -> None:
-        """Goes on from a trained student, with GRPO or with as many CPU seconds of the labels."""
-        print(f"start: {self._g2p('finetune-0', 'finetune', NEW_MODEL, STUDENT, 'seed=0')[0]:.1f}")
-        start = f"model.pretrained={self.runs / 'finetune-0'} seed=1"
-        settings = f"{start} train.steps=300 train.global_batch_size=16 {' '.join(self.overrides)}"
-        match, budget = self._g2p("grpo", "grpo", settings)
+        """Goes on from the teacher, with GRPO or with as many CPU seconds of the labels."""
+        print(f"start: {self._g2p('teacher', 'finetune', NEW_MODEL, TEACHER):.1f}")
+        start = f"model.pretrained={self.runs / 'teacher'} seed=1"
+        settings = f"{start} train.steps=150 train.global_batch_size=16 {' '.join(self.overrides)}"
+        match, budget = self._g2p("grpo", "grpo", settings), self._seconds("grpo")
         print(f"GRPO: exact match {match:.1f} after {budget:.0f} s")
-        labels, steps, seconds = f"{start} train.global_batch_size=32", 0, 0.0
-        while seconds < 0.9 * budget:  # The rate is constant, so the run can simply be extended.
-            steps = round(steps * budget / seconds) if steps else 1000
-            match, spent = self._g2p("labels", "finetune", labels, f"train.steps={steps}")
-            seconds += spent
+        labels = f"{start} train.global_batch_size=32"
+        steps = _log(self.runs / "labels")[-1]["step"] if self._seconds("labels") else 1000
+        match = self._g2p("labels", "finetune", labels, f"train.steps={steps}")
+        while (seconds := self._seconds("labels")) < 0.9 * budget:
+            steps = round(steps * budget / seconds)  # The rate is constant, so the run can go on.
+            match = self._g2p("labels", "finetune", labels, f"train.steps={steps}")
         print(f"labels: exact match {match:.1f} after {seconds:.0f} s, in {steps} steps")
 
     def dpo(self) -> None:
@@ -92,19 +93,28 @@ class Experiments:
         self._translations(str(self._translator("grpo-length", "grpo", settings)))
 
     def _train(self, name: str, config: str, *words: str) -> pathlib.Path:
-        common = f"{CPU} {ONLY_AT_THE_END} run_dir={self.runs / name}".split()
-        began = time.process_time()
-        if cli.main(["train", config, *common, *words]):
-            raise SystemExit(f"the run {name} failed")
-        print(f"{name} took {time.process_time() - began:.0f} CPU seconds", flush=True)
-        return self.runs / name
+        run = self.runs / name
+        common = f"{CPU} {ONLY_AT_THE_END} run_dir={run}".split()
+        began, before = time.process_time(), _log(run)
+        status = cli.main(["train", config, *common, *words])
+        if _log(run) != before:
+            seconds = self._seconds(name) + time.process_time() - began
+            (self.runs / f"{name}.seconds").write_text(f"{seconds:.1f}")
+            print(f"{name} has taken {seconds:.0f} CPU seconds", flush=True)
+        if status:
+            raise SystemExit(status)
+        return run
 
-    def _g2p(self, name: str, config: str, *settings: str) -> tuple[float, float]:
-        """The exact match, and the CPU seconds that the run took."""
+    def _seconds(self, name: str) -> float:
+        """The CPU time of a run so far, with its compiles and evaluations."""
+        file = self.runs / f"{name}.seconds"
+        return float(file.read_text()) if file.exists() else 0
+
+    def _g2p(self, name: str, config: str, *settings: str) -> float:
+        """The held-out exact match."""
         files = f"data.train={self.data}/train.tsv data.eval={self.data}/eval.tsv"
-        began = time.process_time()
-        log = _log(self._train(name, config, *" ".join([G2P, files, *settings]).split()))
-        return log[-1]["eval_exact_match"], time.process_time() - began
+        run = self._train(name, config, *" ".join([G2P, files, *settings]).split())
+        return _log(run)[-1]["eval_exact_match"]
 
     def _translator(self, name: str, config: str, settings: str) -> pathlib.Path:
         words = f"model.pretrained={TRANSLATOR} {settings}"
@@ -128,7 +138,8 @@ class Experiments:
 
 
 def _log(run: pathlib.Path) -> list[dict[str, Any]]:
-    return list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
+    file = run / "metrics.jsonl"
+    return list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
 
 
 def main() -> None:

@@ -91,7 +91,7 @@ def test_on_policy_steps_are_the_same_on_any_mesh_and_after_a_resume():
 def test_a_new_student_learns_span_corruption_in_packed_rows():
     write_records("text.jsonl", [{"text": x["input"] * 3} for x in RECORDS])
     settings = "data.objective=span_corruption data.train=text.jsonl data.pack=true train.steps=8"
-    train("distill", "spans", ONE, SMALL, "model.preset=tiny", settings)
+    train("distill", "spans", ONE, SMALL, "model.preset=tiny optimizer.name=adamw", settings)
     assert logged("spans", "kl")[-1] < logged("spans", "kl")[0]
 
 
