@@ -89,6 +89,8 @@ class EarlyCompile:
             return
         with stopwatch.phase("tracing", overlaps=True), recording() as self._kernel_calls:
             lowered = self._program.lower(batch)
+            if self._program.rollout:  # It runs first, and decides the shape of the step.
+                lowered = self._program.lower_sampling(batch)
         with stopwatch.phase("compiling", overlaps=True):
             lowered.compile()
 
