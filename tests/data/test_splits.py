@@ -325,3 +325,23 @@ def test_a_mixture_says_how_often_each_source_is_seen_and_can_follow_their_sizes
     assert len(set(pairs_in(take(by_size, 250)))) > 960
     assert by_size.fingerprint() != even.fingerprint()
     assert "75% of the rows" in open_batches(4, size_exponent=0.5, **settings).summary()
+
+
+@pytest.mark.parametrize("split", ["train", "eval", "holdout", None])
+@pytest.mark.parametrize(
+    ("names", "card", "message"),
+    [
+        ("", None, r"no data file \(.*\)$"),
+        ("train.en train.de", None, "only train.de, train.en.*data.input_field=en"),
+        ("", card_of({"config_name": "default"}), "no such data file|no data file|no holdout"),
+    ],
+)
+def test_a_folder_without_data_files_is_refused(tmp_path, names, card, message, split):
+    with pytest.raises(DataError, match=message):
+        taken(write_folder(tmp_path, names, card), split)
+
+
+def test_the_log_names_no_other_files_where_there_are_none(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "tpuframe")
+    taken(write_folder(tmp_path, "train.jsonl"), "train")
+    assert caplog.messages == [f"{tmp_path}: taking the train split, train.jsonl"]

@@ -113,9 +113,13 @@ def _in_folder(folder: str, config: DataConfig, split: str | None) -> Found:
         _log_choice(folder, choice, names, split.rpartition("/")[2])
         taken = choice.names
     if not taken:
+        remedy = (
+            f", only {first_few(visible)}. For other extensions, set data.format. For line-aligned "
+            "files such as train.en and train.de, set data.input_field=en data.target_field=de"
+        )
         raise DataError(
             f"the folder {folder} holds no data file (.txt, .jsonl, .csv, .tsv, .parquet, .arrow, "
-            ".tfrecord or .array_record). For other extensions, set data.format"
+            f".tfrecord or .array_record){remedy if visible else ''}"
         )
     if others := set(visible).difference(names, taken):
         is_expected = all(_is_companion(name, files) for name in others)
@@ -156,9 +160,9 @@ def _is_trained_on(folder: str, config: DataConfig) -> bool:
 def _log_choice(folder: str, choice: Choice, names: list[str], wanted: str) -> None:
     if choice.split:
         of = f" of the subset {choice.subset}" if choice.subset else ""
-        rest = first_few(set(names) - set(choice.names)) or "nothing"
+        rest = first_few(set(names) - set(choice.names))
         taken = f"the {choice.split} split{of}, {first_few(choice.names)}"
-        _log_once(logging.INFO, f"{folder}: taking {taken}; not {rest}")
+        _log_once(logging.INFO, f"{folder}: taking {taken}" + (f"; not {rest}" if rest else ""))
     is_training = SPLIT_WORDS.get(wanted) == "train"
     foreign = [
         name

@@ -54,6 +54,8 @@ def split_words(text: str) -> list[str]:
 
 def subsets_by_name(folder: str, names: Sequence[str]) -> dict[str, Subset]:
     """The subsets and splits that the paths alone show. There are none if no path names a split."""
+    if not names:
+        return {}
     shards = {name: match for name in names if (match := _SHARD.fullmatch(name))}
     # This is the layout of `push_to_hub`, in which any name before the shard number is a split.
     pushed = {name: match[2] for name, match in shards.items() if match[1] == _SHARDS_FOLDER}
