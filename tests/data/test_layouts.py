@@ -330,3 +330,21 @@ def test_the_truncation_warning_names_the_key_to_raise(tmp_path, caplog, side):
     held_out(path, input_length=8, target_length=9)
     trained(path, 1, input_length=8, target_length=9)
     assert [x.split("cut to fit ")[1][:-2] for x in caplog.messages] == [f"data.{side}_length"] * 2
+
+
+@pytest.mark.parametrize(
+    ("values", "template", "advice", "absent"),
+    [
+        ({"hint": None}, "{q} {hint}", "write {hint?} in the template", "Name yours"),
+        ({}, "{q} {hint}", "Name yours with data.input_template", "data.input_field"),
+        ({}, None, "data.input_field", "template"),
+    ],
+)
+def test_the_advice_for_a_missing_field_suits_the_setting_that_names_it(
+    tmp_path, values, template, advice, absent
+):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"q": "a", "target": "b"} | values))
+    with pytest.raises(DataError) as raised:
+        held_out(path, input_template=template)
+    message = str(raised.value).replace(str(path), "")
+    assert advice in message and absent not in message

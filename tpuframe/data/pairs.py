@@ -58,14 +58,17 @@ def fields_of(
     listed = [x.only_field for x in targets if x.only_field]
     listed = [name for name in listed if sum(name in templates[f.name].fields for f in fields) == 1]
     optional = [name for x in used if x.endswith(OPTIONAL) for name in names_in_records(x)]
+    templated = [name for name, _ in fields if not templates[name].is_bare_field]
     wanted = Fields(
         tuple(dict.fromkeys(name for name in used if not name.endswith(OPTIONAL))),
         tuple(dict.fromkeys(optional)),
         listed=tuple(name for x in listed for name in names_in_records(x)),
         is_pair=bool(targets),
         unnest=unnest,
+        in_templates=tuple(x for name in templated for x in templates[name].required),
     )
-    keys = [f"data.{name}_field" for name, _ in fields if hasattr(DataConfig, f"{name}_field")]
+    own_keys = [f"{name}_{'template' if name in templated else 'field'}" for name, _ in fields]
+    keys = [f"data.{key}" for key in own_keys if hasattr(DataConfig, key)]
     if all(key in wanted.config_keys for key in keys):
         return wanted
     return replace(wanted, config_keys=" or ".join(keys))

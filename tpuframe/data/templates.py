@@ -51,6 +51,11 @@ class Template:
         return self.fields[0] if len(set(self.fields)) == 1 else None
 
     @property
+    def is_bare_field(self) -> bool:
+        """Whether the text is just one field's value."""
+        return self.literals == ("", "")
+
+    @property
     def required(self) -> tuple[str, ...]:
         """The fields that every record must have, each once."""
         return tuple(field for field in dict.fromkeys(self.fields) if not field.endswith(OPTIONAL))

@@ -102,6 +102,8 @@ class Fields:
     config_keys: str = _TEXT_FIELD_KEYS
     #: The dotted path of a nested list, each of whose items is a record. See `nesting`.
     unnest: str | None = None
+    #: The fields that a template names, and so could make optional.
+    in_templates: tuple[str, ...] = ()
 
     def of_line(self, text: str, where: str) -> Record:
         record = Line([(self.line_field or self.required[0], text)], where)
@@ -157,10 +159,10 @@ class Fields:
         for field in self.required:
             try:
                 record[field] = self._value(field, _look_up(values, field, self.config_keys))
-            except _MissingField as cause:
-                if not (self.is_pair or self.line_field):
+            except (_MissingField, _NoValue) as cause:
+                if field not in self.in_templates:
                     raise
-                remedy = f"If only some records have it, write {{{field}?}} in a template"
+                remedy = f"If only some records have it, write {{{field}?}} in the template"
                 raise BadRecord(f"{cause}. {remedy}") from None
         for field in self.optional:
             with contextlib.suppress(_MissingField):
@@ -181,7 +183,7 @@ class Fields:
 
     def _single(self, field: str, value: Any) -> Any:
         if value is None or _is_nan(value):
-            raise BadRecord(f"{field!r} has no value")
+            raise _NoValue(f"{field!r} has no value")
         if not self.as_text:
             return value
         if isinstance(value, bytes):
@@ -207,6 +209,10 @@ class Unlabelled(int):
 
 class _MissingField(BadRecord):
     """A record lacks a field, which is an error unless the field is optional."""
+
+
+class _NoValue(BadRecord):
+    """A record has a field, but it is null."""
 
 
 def _is_nan(value: Any) -> bool:
