@@ -98,3 +98,8 @@ def test_any_tokenizer_keeps_the_text_on_both_sides(name, tmp_path):
             start, end = (letters(tokenizer.encode(side)) for side in (before, after))
             assert len(found) in (shortening.room, fewest)
             assert letters(found).startswith(start) and letters(found).endswith(end)
+
+
+def test_a_run_that_cuts_a_template_names_the_setting(tmp_path, caplog):
+    trained_on(data_config(tmp_path, truncate_field=None))
+    assert "data.input_length=32; to cut one field" in caplog.text

@@ -297,7 +297,10 @@ class TrainingBatches:
     def _warn_of_losses(self, window: Window) -> None:
         """Warns of truncated examples and skipped records, the first time that each occurs."""
         for setting in sorted(set(window.exceeded_settings) - self._exceeded_settings):
-            logger.warning("some training examples are cut to fit %s", setting)
+            is_template_cut = self.config.input_template and "input_length" in setting
+            remedy = "; to cut one field instead of the template's end, set data.truncate_field"
+            remedy = remedy if is_template_cut and not self.config.truncate_field else ""
+            logger.warning("some training examples are cut to fit %s%s", setting, remedy)
             self._exceeded_settings.add(setting)
         if window.tally["skipped"] and not self._skipped_records:
             logger.warning("skipping bad records; their number is given when the run ends")
