@@ -24,6 +24,15 @@ def test_data_shows_each_example_of_a_packed_row(tmp_path):
     assert printed.count("  example ") == printed.count("(3 tokens): 'ab</s>'") == 2
 
 
+def test_data_shows_an_empty_target_and_the_overlap_with_held_out_data(tmp_path):
+    (tmp_path / "train.csv").write_text("input,target\nab,\n")
+    (tmp_path / "test.csv").write_text("input,target\nab,c\nd,e\n")
+    words = f"data.train={tmp_path}", f"data.eval={tmp_path}"
+    printed, _ = tpuframe("data", "finetune", *words, "--rows", "1")
+    assert "1 of 2 eval inputs also occur in the training data" in printed
+    assert printed.endswith("(3 tokens): 'ab</s>'\n    target_ids (1 token): '</s>'\n")
+
+
 def test_data_shows_the_arrays_of_any_other_task():
     printed, _ = tpuframe("data", "examples/spiral.yaml", "--rows", "2")
     assert printed.count("    point: [") == printed.count("    arm: ") == 2

@@ -21,7 +21,9 @@ def preview(
     with contextlib.closing(batches):
         yield batches.summary(packing=data.pack)
         if data.has_eval:
-            yield f"held out: {EvalBatches(data, tokenizer, batch_size=1).num_examples:,} examples"
+            held_out = EvalBatches(data, tokenizer, batch_size=1)
+            yield f"held out: {held_out.num_examples:,} examples"
+            yield from map(str, batches.overlap(held_out))
         for number, row in enumerate(itertools.islice(rows_of(batches), rows), start=1):
             yield "\n".join([f"\nrow {number}", *_examples(row, batches.groups, tokenizer)])
 
@@ -35,17 +37,19 @@ def _examples(row: Batch, groups: Sequence[FeatureGroup], tokenizer: Tokenizer) 
         for group in groups:
             values = {name: row[name][row[group.segment_ids] == segment] for name in group.features}
             for name, own in values.items():
+                others = [values[x] for x in group.tokens if x != name]
                 if name not in group.tokens:
                     yield f"    {name}: {' '.join(f'{x:g}' for x in own)}"
-                elif not _is_decoder_input(own, [values[x] for x in group.tokens if x != name]):
-                    yield f"    {name} ({len(own)} tokens): {_spelled(own, tokenizer)!r}"
+                elif not _is_decoder_input(own, others, tokenizer.eos_id):
+                    size = "1 token" if len(own) == 1 else f"{len(own)} tokens"
+                    yield f"    {name} ({size}): {_spelled(own, tokenizer)!r}"
 
 
-def _is_decoder_input(ids: np.ndarray, others: Sequence[np.ndarray]) -> bool:
+def _is_decoder_input(ids: np.ndarray, others: Sequence[np.ndarray], eos_id: int) -> bool:
     """Whether they are only another feature's ids, shifted right by one."""
-    return len(ids) > 1 and any(
-        np.array_equal(ids[1:], other[:-1]) and ids[0] != other[0] for other in others
-    )
+    if len(ids) <= 1:  # An empty target is EOS alone, and the decoder reads only its start.
+        return eos_id not in ids and any(eos_id in other for other in others)
+    return any(np.array_equal(ids[1:], other[:-1]) and ids[0] != other[0] for other in others)
 
 
 def _spelled(ids: np.ndarray, tokenizer: Tokenizer) -> str:
