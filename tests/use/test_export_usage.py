@@ -126,7 +126,8 @@ def test_a_resume_keeps_the_format_that_the_run_began_with(trained, tmp_path):
 @pytest.mark.parametrize("kind", ["prefix", "lora"])
 def test_an_average_is_the_mean_of_its_checkpoints(trained, kind, tmp_path):
     def exported(steps):
-        tpuframe("export", trained(kind), tmp_path / steps, "--checkpoint", steps)
+        _, log = tpuframe("export", trained(kind), tmp_path / steps, "--checkpoint", steps)
+        assert ("the mean of these 3 checkpoints" in log) == ("," in steps)
         return safetensors.numpy.load_file(tmp_path / steps / "model.safetensors")
 
     each, mean = [exported(step) for step in ("20", "40", "60")], exported("20,40,60")

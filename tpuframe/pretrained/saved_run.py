@@ -117,6 +117,8 @@ class SavedRun:
                 total[name] += weights.pop(name)
         for name in averaged:
             total[name] /= len(steps)
+        if len(steps) > 1:
+            logger.info("model: the mean of these %d checkpoints", len(steps))
         return total
 
     def read_adapted(self, targets: Targets) -> Adapted:
