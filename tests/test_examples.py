@@ -90,7 +90,7 @@ def test_the_spirals_run_classifies_new_points(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.exhaustive), 8])
 def test_experts_train_resume_evaluate_and_generate(devices, tmp_path, monkeypatch, capsys):
     trainers, steps = [], Trainer.steps
     monkeypatch.setattr(Trainer, "steps", lambda *a, **k: trainers.append(a[0]) or steps(*a, **k))

@@ -65,7 +65,7 @@ def test_damage_and_a_full_disk_lose_no_good_checkpoint(processes, unbroken, tmp
     assert run.weights == unbroken[1]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_a_survivor_stops_within_30_seconds_with_no_launcher(processes, tmp_path, victim):
     # The survivor is held outside any collective, as it would be on a TPU: no socket tells it.
     planned = faults(tmp_path, ("kill", victim, 3), ("pause", 1 - victim, 3))
@@ -157,6 +157,7 @@ def test_a_closed_terminal_saves(environment, tmp_path, request):
     assert os.listdir(tmp_path / "checkpoints") == [str(losses(tmp_path)[-1][0])]
 
 
+@pytest.mark.exhaustive
 def test_a_flaky_bucket_and_an_installed_tensorflow_change_nothing(processes, unbroken, tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
     path = os.pathsep.join([str(tmp_path), str(ROOT)])

@@ -69,17 +69,19 @@ def one_device_losses(tmp_path_factory):
     return logged(run_dir)
 
 
-def slow(overrides):
-    return pytest.param(overrides, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     "overrides",
     [
         "model.spec=flash tpu.num_cores=8 mesh.data=2 mesh.fsdp=2 mesh.tensor=2",
-        slow("tpu.num_cores=8 mesh.data=8 train.microbatches=2"),
-        slow("tpu.num_cores=8 mesh.fsdp=8 tpu.memory_optimization=memory"),
-        slow("model.spec=fused_softmax tpu.num_cores=8 mesh.tensor=8"),
+        pytest.param(
+            "tpu.num_cores=8 mesh.data=8 train.microbatches=2", marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "tpu.num_cores=8 mesh.fsdp=8 tpu.memory_optimization=memory", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "model.spec=fused_softmax tpu.num_cores=8 mesh.tensor=8", marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_no_spec_mesh_or_memory_setting_changes_the_losses(tmp_path, one_device_losses, overrides):

@@ -78,7 +78,10 @@ def test_lora_changes_only_its_targets_and_the_vision_weights_come_back(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["umt5-base", "t5gemma-9b-2b", "t5gemma-2-1b-1b"])
+@pytest.mark.parametrize(
+    "preset",
+    ["umt5-base", pytest.param("t5gemma-9b-2b", marks=pytest.mark.exhaustive), "t5gemma-2-1b-1b"],
+)
 def test_a_preset_is_planned(preset, capsys):
     words = f"""t5_1_1_base model.preset={preset} tpu.tpu_version=v5p tpu.num_cores=64
         model.num_encoder_layers=2 model.num_decoder_layers=2""".split()

@@ -50,7 +50,14 @@ def test_token_ids(name):
             assert [*tokenizer.encode(case[side], sentinels=True), 1] == case[f"{side}_ids"]
 
 
-@pytest.mark.parametrize("spec", ["local", "fused_softmax", "flash"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param("local", marks=pytest.mark.exhaustive),
+        pytest.param("fused_softmax", marks=pytest.mark.exhaustive),
+        "flash",
+    ],
+)
 def test_loss_logits_and_gradients(name, model, spec):
     # Scanned layers compile several times faster.
     task = TextTask(model.config, spec, Execution(scan_layers=True))
@@ -77,7 +84,10 @@ def test_loss_logits_and_gradients(name, model, spec):
         np.testing.assert_allclose(norms, [case[key] for key in keys], rtol=1e-3)
 
 
-@pytest.mark.parametrize(("beams", "key"), [(1, "greedy_ids"), (4, "beam4_ids")])
+@pytest.mark.parametrize(
+    ("beams", "key"),
+    [pytest.param(1, "greedy_ids", marks=pytest.mark.exhaustive), (4, "beam4_ids")],
+)
 def test_generated_ids(name, model, beams, key):
     inputs = [case["input_ids"] for case in PUBLISHED[name]]
     config = GenerationConfig(beams=beams, max_new_tokens=32)
