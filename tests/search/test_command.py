@@ -135,3 +135,17 @@ def test_a_repeated_id_is_refused(model, files):
     write_jsonl(files[0], [{"id": 1, "text": "a"}, {"id": "1", "text": "b"}])
     error = tpuframe("search", model, *files, *EXACT, status=2)[1]
     assert "line 2: the id '1' is that of" in error
+
+
+def test_an_exported_reranker_is_known_as_one(model, files, tmp_path):
+    first, again = tmp_path / "first", tmp_path / "again"
+    tpuframe("export", model, first, "data.objective=rerank", "data.negative_field=negatives")
+    tpuframe("export", first, again)
+    assert "This is a monoT5" in (again / "README.md").read_text()
+    assert "as --candidates" in tpuframe("search", again, *files, *EXACT, status=2)[1]
+    lists = [{"input": "a", "target": "b", "negatives": ["c"]}]
+    command = "eval", again, write_jsonl(tmp_path / "lists.jsonl", lists), "--metrics=mrr", "--json"
+    output, log = tpuframe(*command, "data.negative_field=negatives", *EXACT)
+    wanted = 1 if relevance("a", "b") > relevance("a", "c") else 0.5
+    assert json_lines(output) == [{"mrr": wanted, "queries": 1}]
+    assert "not known as" not in log

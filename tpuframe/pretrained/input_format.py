@@ -38,6 +38,8 @@ class InputFormat(Section):
     """Those of a mixture whose sources differ in them. The user must then choose one."""
     trained_on_documents: bool = False
     """Whether it was last trained on running text, whose lengths say nothing about a task."""
+    is_reranker: bool = False
+    """Whether it was last trained as a monoT5, which nothing in its weights shows."""
     seed: int = 0
     mixed_precision: bool | None = None
     default_max_new_tokens: PositiveInt | None = None
@@ -59,6 +61,7 @@ class InputFormat(Section):
             _checked({key: data[key] for key in _STORED_KEYS if key in data}),
             tuple(prefixes) if len(prefixes) > 1 else (),
             not is_import_path(objective) and are_documents(find_objective(objective).fields),
+            objective == "rerank",
             untyped(values.get("seed", 0)),
             untyped((values.get("tpu") or {}).get("mixed_precision")),
         )

@@ -55,7 +55,6 @@ def export(
         usage_of,
         *(out_dir, shape, tokenizer, input_format, config.generate, config.model.pretrained),
         prompts=prompts,
-        is_reranker=config.data.objective == "rerank",
     )
     if adapter:
         _export_adapter(config, targets, tokenizer, usage, folder, dtype)

@@ -33,13 +33,12 @@ class ModelCard:
     generation: GenerationConfig | None
     base: AdapterBase | None = None
     is_embedder: bool = False
-    is_reranker: bool = False
 
     def text(self) -> str:
         library = "sentence-transformers" if self.is_embedder else "transformers"
         parts = [f"---\nlibrary_name: {'peft' if self.base else library}\n---"]
         parts += ["# A model exported by tpuframe", *self._format()]
-        parts += self._as_monot5() if self.is_reranker else self._uses()
+        parts += self._as_monot5() if self.input_format.is_reranker else self._uses()
         return "\n\n".join(parts) + "\n"
 
     def _uses(self) -> list[str]:

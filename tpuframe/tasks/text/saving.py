@@ -46,11 +46,9 @@ def save_pretrained(
     fitted = _fitted(tokenizer, shape)
     pod.on_leader(lambda: unused_folder(out_dir))
     input_format = InputFormat.of_config({"data": data.to_mapping()}) if data else InputFormat()
-    options: dict[str, Any] = {}
-    if data:
-        options = {"prompts": prompts_of(data, None), "is_reranker": data.objective == "rerank"}
+    prompts = prompts_of(data, None) if data else None
     usage = usage_of(
-        out_dir, shape, fitted, input_format, generate or GenerationConfig(), **options
+        out_dir, shape, fitted, input_format, generate or GenerationConfig(), prompts=prompts
     )
     weights = stock_weights(model, shape, _on_leaders_host)
     pod.on_leader(

@@ -141,7 +141,9 @@ class TrainedTextModel(TrainedModel):
         sets = RankedSets(data, self.tokenizer, self.config.eval, self._role)
         metrics: dict[str, float] = {}
         samples = ""
-        if (self._role and sets.have_loss) or self.config.eval.metric_names:
+        # Without a retrieval objective, the loss would be that of generating the documents.
+        has_loss = self._role and sets.have_loss and self._objective != "seq2seq"
+        if has_loss or self.config.eval.metric_names:
             metrics, samples = self._loss_and_text_metrics(file)
         found, count = sets.metrics(self._ranker)
         return metrics | found | {"queries": count}, samples
@@ -243,6 +245,7 @@ class TrainedTextModel(TrainedModel):
             InputFormat.of_config(self._values),
             prefixes=self._format.prefixes,
             trained_on_documents=self._format.trained_on_documents,
+            is_reranker=self._role == "reranker",
         )
         options: dict[str, Any] = {"dtype": dtype, "adapter": adapter, "prompts": self._prompts}
         export(self.config, self._source, self.tokenizer, kept, out_dir, **options)
@@ -270,7 +273,8 @@ class TrainedTextModel(TrainedModel):
 
     @property
     def _role(self) -> Role:
-        return role_of(self._objective, self.config.model.architecture())
+        objective = "rerank" if self._format.is_reranker else self._objective
+        return role_of(objective, self.config.model.architecture())
 
     def _ranker(self, data: DataConfig) -> Ranker:
         model, generator = self._loaded

@@ -23,7 +23,6 @@ def usage_of(
     base: AdapterBase | None = None,
     *,
     prompts: Prompts | None = None,
-    is_reranker: bool = False,
 ) -> Usage:
     """`source` names the model that is exported. Its settings that we do not apply are kept."""
     generates = getattr(shape, "num_decoder_layers", 1) > 0
@@ -34,9 +33,7 @@ def usage_of(
     input_format = dataclasses.replace(input_format, default_max_new_tokens=default_limit)
     embedder, prompts = shape.embedder, prompts or Prompts()
     generation = settings if generates else None
-    card = ModelCard(
-        out_dir, input_format, tokenizer, generation, base, embedder is not None, is_reranker
-    )
+    card = ModelCard(out_dir, input_format, tokenizer, generation, base, embedder is not None)
     return Usage(
         their_settings(settings.to_mapping(), source),
         prompts.max_length if embedder else input_format.data.get("input_length"),
