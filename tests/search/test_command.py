@@ -149,3 +149,14 @@ def test_an_exported_reranker_is_known_as_one(model, files, tmp_path):
     wanted = 1 if relevance("a", "b") > relevance("a", "c") else 0.5
     assert json_lines(output) == [{"mrr": wanted, "queries": 1}]
     assert "not known as" not in log
+
+
+def test_the_corpus_need_not_hold_the_candidates_of_other_queries(model, tmp_path):
+    folder = write_beir(tmp_path / "beir", test=[("q0", "d1", 1)])
+    lists = [{"id": "q0", "top100": ["d1", "d2"]}, {"id": "q1", "top100": ["absent"]}]
+    file = write_jsonl(tmp_path / "bm25.jsonl", lists)
+    scores = {name: relevance(QUERIES["q0"], DOCUMENTS[name]) for name in ("d1", "d2")}
+    output = tpuframe("search", model, folder, "--queries", folder, "--candidates", file, *EXACT)[0]
+    assert_ranked_by(output, {"q0": scores}, 2)
+    words = "--metrics=recall@2", "--json", f"eval.candidates={file}"
+    assert json_lines(tpuframe("eval", model, folder, *words, *EXACT)[0])[0]["recall_at_2"] == 1

@@ -106,7 +106,8 @@ class SearchJob:
         return ranker.embedder.queries(ranker.model, [_text_of(x) for x in queries], places)
 
     def _settings(self) -> Row:
-        lists = self._candidates and checksum_of(self._candidates.of_query.items())
+        found = self._candidates
+        lists = found and checksum_of([name, *own] for name, own in found.of_query.items())
         return self._corpus_settings | {"--top": self.top, "the candidates' checksum": lists}
 
     def _finish(self) -> None:
@@ -130,14 +131,12 @@ class SearchJob:
         if BeirFolder.named_by(self.queries_path):  # It has a record for each relevant document.
             queries = list({query.id: query for query in queries}.values())
         by_id: dict[str, Text] = {}
-        for query in queries if self._writes_trec or self._candidates else ():
+        for query in queries if self._writes_trec or self.candidates_path else ():
             if (first := by_id.setdefault(query.id, query)).text != query.text:
                 cause = f"the id {query.id!r} is that of another query, in {first.record.where}"
                 raise DataError(f"{query.record.where}: {cause}; give each query its own")
             if self._writes_trec:
                 check_trec_id(query.id, query.record.where)
-        if self._candidates:
-            self._candidates.check_queries(by_id)
         return list(by_id.values()) if self._writes_trec else queries
 
     @functools.cached_property
@@ -156,7 +155,10 @@ class SearchJob:
 
     @functools.cached_property
     def _candidates(self) -> Candidates | None:
-        return None if self.candidates_path is None else read_candidates(self.candidates_path)
+        if self.candidates_path is None:
+            return None
+        ids = dict.fromkeys(query.id for query in self._queries)
+        return read_candidates(self.candidates_path).for_queries(ids)
 
     @functools.cached_property
     def _corpus(self) -> Corpus:

@@ -63,8 +63,8 @@ def beir_judgments(
         grades[x.query_id][places.setdefault(x.document_id, len(places))] = x.grade
     lists = None
     if candidates:
+        candidates = candidates.for_queries(queries)
         candidates.check_documents(texts, folder.corpus)
-        candidates.check_queries(queries)
         lists = [sorted(places[x] for x in candidates.of_query.get(name, ())) for name in queries]
     inputs = [text_pair(text, folder.queries, data).input for text in queries.values()]
     return Judgments(inputs, [texts[name] for name in ids], list(grades.values()), lists)

@@ -41,9 +41,13 @@ class Candidates:
     """The documents that a first stage found for each query."""
 
     path: str
-    of_query: dict[str, list[str]]
-    places: dict[str, str]
-    """For each document, the first line that names it."""
+    of_query: dict[str, dict[str, str]]
+    """For each query, its documents in order, with the line that names each."""
+
+    @property
+    def places(self) -> dict[str, str]:
+        """For each document, a line that names it."""
+        return {name: where for own in self.of_query.values() for name, where in own.items()}
 
     def check_documents(self, known: Container[str], corpus: str) -> None:
         for name, where in self.places.items():
@@ -51,7 +55,8 @@ class Candidates:
                 remedy = "give the corpus that the candidates were found in"
                 raise DataError(f"{where}: {corpus} has no document {name!r}; {remedy}")
 
-    def check_queries(self, ids: Collection[str]) -> None:
+    def for_queries(self, ids: Collection[str]) -> "Candidates":
+        """Those of other queries are left out, so the corpus need not hold them."""
         missing = [name for name in ids if name not in self.of_query]
         if len(missing) == len(ids):
             theirs = f"its first is {next(iter(self.of_query))!r}, and theirs is {missing[0]!r}"
@@ -59,19 +64,17 @@ class Candidates:
         if missing:
             message = "%s has no candidates for %d of %d queries, such as %r"
             logger.warning(message, self.path, len(missing), len(ids), missing[0])
+        return Candidates(self.path, {x: self.of_query[x] for x in ids if x in self.of_query})
 
 
 def read_candidates(path: str) -> Candidates:
     """From a TREC run, or from records with a query's id and a list of documents."""
-    of_query: dict[str, dict[str, None]] = {}
-    places: dict[str, str] = {}
+    of_query: dict[str, dict[str, str]] = {}
     for query, documents, where in _trec_lists(path) if is_trec_run(path) else _record_lists(path):
-        of_query.setdefault(query, {}).update(dict.fromkeys(documents))
-        for document in documents:
-            places.setdefault(document, where)
-    if not places:
+        of_query.setdefault(query, {}).update(dict.fromkeys(documents, where))
+    if not any(of_query.values()):
         raise DataError(f"there is no candidate in {path}")
-    return Candidates(path, {query: list(found) for query, found in of_query.items()}, places)
+    return Candidates(path, of_query)
 
 
 def _trec_lists(path: str) -> Lists:
