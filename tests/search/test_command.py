@@ -70,7 +70,8 @@ def test_a_beir_folder_gives_the_corpus_and_the_judged_queries(model, cosines, t
 
 def test_a_trec_run_is_reranked_by_monot5s_score(model, cosines, files, tmp_path):
     run = tmp_path / "first.trec"
-    tpuframe("search", model, *files, "--top=4", "--out", run, *EXACT)
+    log = tpuframe("search", model, *files, "--top=4", "--out", run, *EXACT)[1]
+    assert log.count("is complete") == 1
     lines = [line.split() for line in run.read_text().splitlines()]
     assert [line[:4] for line in lines] == [
         [query, "Q0", name, str(rank)]
@@ -160,3 +161,10 @@ def test_the_corpus_need_not_hold_the_candidates_of_other_queries(model, tmp_pat
     assert_ranked_by(output, {"q0": scores}, 2)
     words = "--metrics=recall@2", "--json", f"eval.candidates={file}"
     assert json_lines(tpuframe("eval", model, folder, *words, *EXACT)[0])[0]["recall_at_2"] == 1
+
+
+def test_mistakes_in_the_command_are_named(model, files, tmp_path):
+    corpus, flag, queries = files
+    error = tpuframe("search", model, queries, flag, corpus, *EXACT, status=2)[1]
+    assert re.search("read as the corpus: there is no field 'text'.* data.target_field", error)
+    assert ".trec" in tpuframe("search", model, *files, "--out", tmp_path / "a.tsv", status=2)[1]

@@ -131,6 +131,20 @@ def test_what_cannot_be_scored_is_refused(model, tmp_path, metric, record, messa
     assert message in tpuframe("eval", model, file, "--metrics", metric, *EXACT, status=2)[1]
 
 
+def test_grades_under_another_name_are_pointed_out(model, tmp_path):
+    (file := tmp_path / "qa.csv").write_text("input,label,target\na,1,b\na,0,c\n")
+    command = "eval", model, file, "--metrics=map", *EXACT
+    assert "every pair counts as relevant" in tpuframe(*command)[1]
+    assert "every pair" not in tpuframe(*command, "eval.score_field=label")[1]
+
+
+def test_a_misspelt_metric_is_one_problem(model, tmp_path):
+    words = "--metrics=ndcg10", "data.objective=contrastive"
+    error = tpuframe("eval", model, write_beir(tmp_path, test=QRELS), *words, status=2)[1]
+    assert "Did you mean 'ndcg@K'" in error
+    assert "generated text" not in error
+
+
 @pytest.mark.slow
 def test_a_run_on_a_beir_folder_keeps_its_best_checkpoint_by_ndcg(model, tmp_path):
     folder, run = write_beir(tmp_path / "beir", train=QRELS, dev=QRELS), tmp_path / "run"

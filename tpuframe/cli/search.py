@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CORPUS",
         help="the documents: a data file, a BEIR folder, or what `tpuframe embed` wrote",
     )
-    parser.add_argument("--queries", metavar="FILE", required=True, help="a data file of queries")
+    parser.add_argument(
+        "--queries", metavar="FILE", required=True, help="a data file or a BEIR folder of queries"
+    )
     parser.add_argument(
         "--top", metavar="K", type=int, help="the results for each query: 10, or all candidates"
     )
@@ -45,6 +47,6 @@ def _job(args: argparse.Namespace) -> "FileJob":
     if args.top is not None and args.top < 1:
         raise UserError(f"--top must be at least 1, got {args.top}.")
     if args.out is not None:
-        check_unused(args.out, args.queries)
+        check_unused(args.out, args.queries, also=", or .trec for a TREC run")
     model = model_arguments.open_model(args)
     return model.search(args.file, args.queries, args.candidates, args.top, args.out)

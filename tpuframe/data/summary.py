@@ -4,10 +4,13 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tpuframe.data.config import DataConfig, Source
 from tpuframe.data.features import Sequences
 from tpuframe.data.streams import Stream, by_source, rows_per_pass
 from tpuframe.data.text_checks import check_texts
+from tpuframe.data.text_lists import TextLists
 from tpuframe.data.tokenizers import Tokenizer
 
 _SAMPLE_WINDOWS = 4
@@ -106,6 +109,8 @@ def _filling(stream: Stream, packs: bool) -> tuple[str, str]:
 
 def _first_example(sequences: Sequences, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
     for name, values in sequences.items():
+        if isinstance(values, TextLists):  # One text shows their form, and a list may be empty.
+            values = values.texts.take(np.arange(values.counts[:1].sum()))
         for first in itertools.islice(values, 1):
             if first.dtype.kind == "f":
                 yield name, " ".join(f"{number:g}" for number in first)

@@ -51,6 +51,8 @@ class FileJob:
     """Reads the records' own fields afresh, to learn before any work whether Parquet holds them."""
     as_text: AsText | None = None
     """How the output file holds a record with its result, where that is not as JSON."""
+    is_temporary: bool = False
+    """Whether the output only serves another job, so that the log need not name it."""
 
     def results(self) -> Iterator[tuple[Row, Any, Row]]:
         """For each record: its own fields, what `process` was given of it, and its new fields."""
@@ -115,7 +117,8 @@ class FileJob:
                 logger.info("%s records done, %s a second", f"{done.records:,}", f"{rate:,.1f}")
         pod.on_each(lambda: file and file.complete())
         self.finish()
-        logger.info("%s is complete, with %s results", out, f"{done.records:,}")
+        if not self.is_temporary:
+            logger.info("%s is complete, with %s results", out, f"{done.records:,}")
 
     def _chunks(self, records: Iterator[Any], first: int) -> Iterator[tuple[int, list[Any]]]:
         """Chunks start small, so that results soon appear. A resume cuts them at the same places.

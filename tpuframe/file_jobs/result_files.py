@@ -66,11 +66,15 @@ def is_parquet(out: str) -> bool:
     return out.lower().endswith(".parquet")
 
 
-def check_unused(out: str, source: str | None = None) -> None:
-    """Refuses at once what no job could write to, whatever its settings."""
+def check_unused(out: str, source: str | None = None, *, also: str = "") -> None:
+    """Refuses at once what no job could write to, whatever its settings.
+
+    `also` tells of a further format that the command writes.
+    """
     path = to_path(out)
     if path.suffix.lower() in _OTHER_FORMATS:
-        raise UserError(f"--out {out}: results are JSON lines or Parquet; use .jsonl or .parquet.")
+        remedy = f"use .jsonl or .parquet{also}"
+        raise UserError(f"--out {out}: results are JSON lines or Parquet; {remedy}.")
     if out.endswith("/") or path.is_dir():
         raise UserError(f"--out {out} is a folder; name a file, such as results.jsonl.")
     if source and "://" not in source.removeprefix("gs://"):

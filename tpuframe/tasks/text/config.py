@@ -44,6 +44,7 @@ from tpuframe.tasks.text import job, post_training
 from tpuframe.tasks.text.frozen import with_teacher
 from tpuframe.tasks.text.generation import decode_inputs
 from tpuframe.tasks.text.inheritance import with_inherited, with_input_format
+from tpuframe.tasks.text.metrics import METRICS
 from tpuframe.tasks.text.outputs import TextGenerator
 from tpuframe.tasks.text.preview import preview
 from tpuframe.tasks.text.sections import EvalConfig, LossConfig
@@ -82,7 +83,8 @@ class TextRunConfig(RunConfig):
         if self.data.holdout is not None and self.data.eval is not None:
             yield "data.holdout", "takes the place of data.eval; set one of them to null."
         objective = self.objective
-        if self.eval.metric_names and not (objective.prompt and objective.reference):
+        scores_text = any(name in METRICS for name in self.eval.metric_names)
+        if scores_text and not (objective.prompt and objective.reference):
             yield "eval.metrics", "scores generated text, and this objective has none; remove it."
         ranks = isinstance(objective, RetrievalObjective)
         if self.data.train and self.eval.retrieval_metrics and not ranks:

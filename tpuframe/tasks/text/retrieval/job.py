@@ -196,7 +196,8 @@ class SearchJob:
             return [{"embedding": x} for x in ranker.embedder.documents(ranker.model, some, places)]
 
         records: Iterator[tuple[Row, int]] = (({}, row) for row in range(len(texts)))
-        job = FileJob(records, encode, lambda: self._corpus_settings, ranker.embedder.batch_size)
+        size = ranker.embedder.batch_size
+        job = FileJob(records, encode, lambda: self._corpus_settings, size, is_temporary=True)
         if self._vectors_path is None:
             return np.stack([new["embedding"] for _, _, new in job.results()])
         job.run(self._vectors_path)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -97,10 +98,12 @@ def read_graded_pairs(
     fields = dataclasses.replace(fields, optional=optional, listed=listed)
     pairs: list[GradedPair] = []
     is_scored = None
+    queries: Counter[str] = Counter()
     for record in pipeline.encoder.kept(
         read_fields(source.paths, fields, data, None, source.split)
     ):
         query = templates["input"].render(record)
+        queries[query] += 1
         is_scored = score_field in record if is_scored is None else is_scored
         grade = grade_of(
             record.get(score_field, "" if is_scored else "1"), record.where, score_field
@@ -108,6 +111,10 @@ def read_graded_pairs(
         pairs += _graded(query, templates["target"].render_each(record), grade)
         negatives = next(filter(None, map(record.get, names)), ())
         pairs += _graded(query, [negatives] if isinstance(negatives, str) else negatives, 0.0)
+    if not is_scored and not negative and len(queries) < queries.total():
+        remedy = "if the pairs have grades, name their field in eval.score_field"
+        message = "%s has no field %r, so every pair counts as relevant; %s"
+        logger.info(message, source.name, score_field, remedy)
     return pairs, bool(is_scored)
 
 

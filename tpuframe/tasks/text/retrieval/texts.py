@@ -14,7 +14,7 @@ from tpuframe.data.features import Field
 from tpuframe.data.pairs import fields_of
 from tpuframe.data.records.beir import BeirFolder, titled
 from tpuframe.data.records.reader import read_fields
-from tpuframe.data.records.record import Fields, Record
+from tpuframe.data.records.record import Fields, Record, missing_field
 from tpuframe.data.templates import Template
 from tpuframe.errors import DataError
 
@@ -26,14 +26,17 @@ _VECTOR_FIELD = "embedding"
 class Side(NamedTuple):
     """How files name the parts of a query, or of a document."""
 
+    name: str
     role: str
     """The objective's field, whose `data.ROLE_field` and `data.ROLE_template` come first."""
     text_fields: tuple[str, ...]
     id_fields: tuple[str, ...]
 
 
-QUERY = Side("input", ("query", "question", "text"), ("query_id", "qid", "_id", "id"))
-DOCUMENT = Side("target", ("text", "contents", "passage"), ("doc_id", "docid", "pid", "_id", "id"))
+QUERY = Side("queries", "input", ("query", "question", "text"), ("query_id", "qid", "_id", "id"))
+DOCUMENT = Side(
+    "corpus", "target", ("text", "contents", "passage"), ("doc_id", "docid", "pid", "_id", "id")
+)
 
 
 class Text(NamedTuple):
@@ -55,7 +58,7 @@ class TextReader:
         """The first record decides which fields are read."""
         names = self.field_names(path, side)
         id_field, has_vectors = first_of(side.id_fields, names), _VECTOR_FIELD in names
-        fields, text_of = self._text_source(names, side)
+        fields, text_of = self._text_source(path, names, side)
         used = [*fields.optional, *fields.required, *([_VECTOR_FIELD] if has_vectors else [])]
         ids = f"the field {id_field}" if id_field else "the records' numbers, from 1"
         logger.info("%s: reading %s; ids are %s", path, " and ".join(dict.fromkeys(used)), ids)
@@ -64,7 +67,7 @@ class TextReader:
             yield Text(id_of(record, id_field, number), text_of(record), vector, record)
 
     def _text_source(
-        self, names: Collection[str], side: Side
+        self, path: str, names: Sequence[str], side: Side
     ) -> tuple[Fields, Callable[[Record], str | None]]:
         """The fields to read, and how a record's text is made from them."""
         template = self.data.template(side.role)
@@ -73,8 +76,10 @@ class TextReader:
         if is_given or has_fields(names, template):
             return own
         if (usual := first_of(side.text_fields, names)) is None:
-            only_vectors = Fields((_VECTOR_FIELD,), raw=True), lambda _: None
-            return only_vectors if _VECTOR_FIELD in names else own
+            if _VECTOR_FIELD in names:
+                return Fields((_VECTOR_FIELD,), raw=True), lambda _: None
+            cause = missing_field(side.text_fields[0], names, f"data.{side.role}_field")
+            raise DataError(f"{path}, read as the {side.name}: {cause}")
 
         def text_of(record: Record) -> str:
             """It fills a template of one field, as `generate --text` does."""
