@@ -102,5 +102,6 @@ def _job(args: argparse.Namespace, make_job: MakeJob) -> "FileJob":
     from tpuframe.file_jobs.result_files import check_unused
 
     if args.out is not None:
-        check_unused(args.out, getattr(args, "input", None) or getattr(args, "file", None))
+        source = getattr(args, "input", None) or getattr(args, "file", None)
+        check_unused(args.out, source, also=getattr(args, "other_formats", ""))
     return make_job(args)

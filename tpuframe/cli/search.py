@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="a .jsonl, a .parquet, or a .trec for a TREC run; the same command resumes it",
     )
+    parser.set_defaults(other_formats=", or .trec for a TREC run")
 
 
 def check(args: argparse.Namespace) -> None:
@@ -47,6 +48,6 @@ def _job(args: argparse.Namespace) -> "FileJob":
     if args.top is not None and args.top < 1:
         raise UserError(f"--top must be at least 1, got {args.top}.")
     if args.out is not None:
-        check_unused(args.out, args.queries, also=", or .trec for a TREC run")
+        check_unused(args.out, args.queries)
     model = model_arguments.open_model(args)
     return model.search(args.file, args.queries, args.candidates, args.top, args.out)
