@@ -148,7 +148,7 @@ def test_a_misspelt_field_of_negatives_is_an_error(tmp_path):
 @pytest.mark.parametrize(
     ("config", "words", "key"),
     [
-        ("reranker", [], "data.negative_field"),
+        ("reranker", ["data.negative_field=null"], "data.negative_field"),
         ("finetune", ["data.negative_field=n"], "data.negative_field"),
         ("finetune", ["data.document_prefix=d"], "data.document_prefix"),
         ("finetune", ["contrastive.temperature=1"], "contrastive"),
