@@ -78,5 +78,5 @@ def test_losses_and_weights_match(method, devices):
 
 
 def test_a_command_loads_the_model_without_its_reference(devices):
-    model, _ = TrainedTextModel(f"dpo-{devices}", [ONE]).load()
+    model, _ = TrainedTextModel(f"dpo-{devices}", [ONE, "tpu.simulate=true"]).load()
     assert hasattr(model, "decoder") and not hasattr(model, "frozen_model")
