@@ -42,6 +42,13 @@ def test_an_export_tells_transformers_its_lengths(export):
     assert 'prefix: "007"' in (export / "README.md").read_text()
 
 
+def test_the_card_leaves_out_a_field_that_a_template_replaces(tmp_path):
+    keys = "data.input_field=input", "data.input_template=Q: {q}", "data.target_field=answer"
+    tpuframe("export", BASE, tmp_path / "export", *keys)
+    card = (tmp_path / "export" / "README.md").read_text()
+    assert "input_field" not in card and "input_template:" in card and "target_field:" in card
+
+
 def test_an_export_of_an_export_keeps_the_format(export, tmp_path):
     tpuframe("export", export, tmp_path / "again")
     assert read_input_format(str(tmp_path / "again")) == read_input_format(str(export))

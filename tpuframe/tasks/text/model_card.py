@@ -74,7 +74,9 @@ class ModelCard:
 
     def _format(self) -> list[str]:
         data = self.input_format.data
-        lines = [f"{key}: {_literal(data[key])}" for key in FORMAT_KEYS if data.get(key)]
+        unused = [f"{side}_field" for side in ("input", "target") if data.get(f"{side}_template")]
+        keys = [key for key in FORMAT_KEYS if data.get(key) and key not in unused]
+        lines = [f"{key}: {_literal(data[key])}" for key in keys]
         if prefixes := self.input_format.prefixes:
             lines.append(f"# Start each input with one of {_literal(prefixes)}.")
         if not lines:
