@@ -62,7 +62,7 @@ def test_a_compile_costs_a_slice_more_than_a_cpu_and_a_pod_more_than_a_slice():
 def test_the_first_part_of_a_run_prices_shapes_as_the_whole_run_does():
     mesh = slice_mesh(None)
     assert compile_cost(mesh, 500, 5000) == compile_cost(mesh, 5000, None)
-    assert compile_cost(mesh, 3, None) == compile_cost(mesh, 6, None)
+    assert compile_cost(mesh, 3, None).steps == compile_cost(mesh, 6, None).steps
 
 
 def test_a_run_starts_in_one_roomy_shape_and_takes_up_another_after_each_compile():
@@ -73,3 +73,12 @@ def test_a_run_starts_in_one_roomy_shape_and_takes_up_another_after_each_compile
     commonest_first = np.argsort(buckets.shares[:2])[::-1]
     delays = np.array(buckets.delays)[commonest_first]
     assert delays == pytest.approx([a_compile, 2 * a_compile], abs=1)
+
+
+def test_a_trial_has_a_longer_runs_shapes_but_uses_only_those_that_it_repays():
+    whole, trial, nearly_whole = (
+        choose_buckets(LENGTHS, PADDED, 1, Tiling(), positions, CompileCost(COMPILE, 5000, steps))
+        for steps in (None, 100, 4999)
+    )
+    assert trial.shapes == whole.shapes and nearly_whole == whole
+    assert 0 < max(whole.delays) < 100 and trial.delays == [5000, 5000, 0, 0]

@@ -49,6 +49,8 @@ class CompileCost(NamedTuple):
     work: float = 0.0
     """The work, in the units of a `RowCost`, that all devices could do during one compile."""
     steps: int = 1
+    trial_steps: int | None = None
+    """For a run that stops short of `steps`: how many it takes."""
 
 
 FREE_COMPILES = CompileCost()
@@ -143,6 +145,11 @@ def choose_buckets(
     holds = np.array([fits[index][: len(steps)] for index in chosen])
     shares = np.bincount(holds.argmax(0), minlength=len(chosen)) / len(steps)
     delays = _delays(holds.mean(1), shares, compiles.work / (pools * costs[chosen]))
+    if compiles.trial_steps:  # A trial leaves out a tight shape that only a longer run would repay.
+        gains = pools * shares * (costs[chosen[delays.index(0)]] - costs[chosen])
+        for index, delay in enumerate(delays):
+            if delay and gains[index] * (compiles.trial_steps - delay) < compiles.work:
+                delays[index] = max(delay, compiles.steps)
     return ShapeBuckets([shapes[index] for index in chosen], shares.tolist(), delays)
 
 

@@ -84,13 +84,12 @@ def run_layers(
     layer's output. State that a layer changes, such as an auxiliary loss, is written back to it.
     """
     outputs = [x]
-    tokens = sum(y.shape[0] * y.shape[1] for y in (x, context.memory) if y is not None)
-    remat = execution.remat if tokens > execution.remat_above_tokens else "none"
-    if remat == "none" and not execution.scan_layers:
+    if execution.remat == "none" and not execution.scan_layers:
         for layer, key in zip(layers, dropout_keys, strict=True):
             outputs.append(layer(outputs[-1], context, key))
         return outputs
 
+    tokens = sum(y.shape[0] * y.shape[1] for y in (x, context.memory) if y is not None)
     kinds = _layer_kinds(layers)
     graphs = {kind: nnx.graphdef(layers[kind]) for kind in set(kinds)}
 
@@ -99,9 +98,11 @@ def run_layers(
         def call(state: nnx.State, *arguments: object) -> tuple[jax.Array, Changes]:
             return call_on_copy(lambda layer: layer(*arguments), graphs[kind], state)
 
-        if remat == "none":
+        if execution.remat == "none":
             return call
-        policy = jax.checkpoint_policies.save_only_these_names(*_SAVED[remat])
+        if tokens <= execution.remat_above_tokens:
+            return jax.jit(call)
+        policy = jax.checkpoint_policies.save_only_these_names(*_SAVED[execution.remat])
         return jax.checkpoint(call, policy=policy, prevent_cse=not is_scanned)
 
     def run_one(i: int, x: jax.Array) -> list[jax.Array]:

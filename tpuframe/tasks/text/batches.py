@@ -23,7 +23,7 @@ _CHANNEL = "packing"
 # shapes. docs/data.md says where these figures come from.
 _TPU_COMPILE_SECONDS, _TPU_MFU = 300, 0.5
 _CPU_COMPILE_SECONDS, _CPU_FLOPS = 8, 1e11
-# Shorter runs all get the same shapes, so that a trial can be extended with no new compile.
+# Shorter runs all get the same shapes, so that a trial can be extended in those it has compiled.
 _FEWEST_STEPS = 100
 
 
@@ -43,7 +43,10 @@ def compile_cost(mesh: Mesh, steps: int | None, decay_steps: int | None) -> Comp
         flops = _TPU_COMPILE_SECONDS * _TPU_MFU * chip.flops_per_device * mesh.size
     else:  # Simulated devices share one CPU.
         flops = _CPU_COMPILE_SECONDS * _CPU_FLOPS
-    return CompileCost(flops, max(steps or 0, decay_steps or 0, _FEWEST_STEPS))
+    length = max(steps or 0, decay_steps or 0)
+    return CompileCost(
+        flops, max(length, _FEWEST_STEPS), length if length < _FEWEST_STEPS else None
+    )
 
 
 def repacked(
