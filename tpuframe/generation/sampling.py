@@ -102,8 +102,8 @@ def _gathered(model: Any) -> Any:
         with unsplit("embed", "fsdp"):
             return variable.replace(constrain(weight, *(list(axes) or [None] * weight.ndim)))
 
-    graph, weights, rest = nnx.split(model, nnx.Param, ...)
-    return nnx.merge(graph, nnx.map_state(gather, weights), rest)
+    graph, weights, *rest = nnx.split(model, nnx.Param, ...)
+    return nnx.merge(graph, nnx.map_state(gather, weights), *rest)
 
 
 def _kernels_for_a_cpu(model: Any, hypotheses: int) -> weights_first.Kernels:
