@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 from tpuframe.config import Section
 from tpuframe.config.imports import is_import_path
 from tpuframe.config.sources import merge, parse_overrides
-from tpuframe.config.values import Unquoted
 from tpuframe.data import DataConfig, EvalBatches, EvalExample
 from tpuframe.data.framing import input_head
 from tpuframe.data.pairs import InMemory
@@ -32,7 +31,6 @@ from tpuframe.parallel import pod
 from tpuframe.parallel.devices import find_devices
 from tpuframe.pretrained.input_format import (
     InputFormat,
-    drop_stale_truncate_field,
     read_input_format,
 )
 from tpuframe.pretrained.saved_run import SavedRun, open_run
@@ -40,6 +38,7 @@ from tpuframe.pretrained.sentence_transformers import Prompts
 from tpuframe.tasks.config import Seed, TrainedModel
 from tpuframe.tasks.resolution import Reading, resolve
 from tpuframe.tasks.text.allowed_texts import AllowedTexts
+from tpuframe.tasks.text.command_values import OBJECTIVE_SECTIONS, models_own_values, overridden
 from tpuframe.tasks.text.config import TextRunConfig
 from tpuframe.tasks.text.embedder import text_limit
 from tpuframe.tasks.text.export import export
@@ -50,7 +49,7 @@ from tpuframe.tasks.text.job import held_out_batches
 from tpuframe.tasks.text.jobs import TextJobs
 from tpuframe.tasks.text.outputs import TextGenerator, describe, scored_examples
 from tpuframe.tasks.text.post_training import reward_of
-from tpuframe.tasks.text.prompts import data_of_folder, prompt_text, prompts_of
+from tpuframe.tasks.text.prompts import prompt_text, prompts_of
 from tpuframe.tasks.text.retrieval.evaluation import RankedSets
 from tpuframe.tasks.text.retrieval.job import SearchJob
 from tpuframe.tasks.text.retrieval.ranker import Ranker, Role, role_of, uses_reranker
@@ -66,10 +65,6 @@ logger = logging.getLogger(__name__)
 _LONGEST = 4096
 # Texts of up to this many tokens share one compiled program.
 _SENTENCE_TOKENS = 64
-# What a run hands on: how it read data and computed, but not where it ran.
-_OBJECTIVE_SECTIONS = tuple(TextRunConfig().objective_sections())
-_INHERITED_SECTIONS = ("seed", "data", "eval", "memory", *_OBJECTIVE_SECTIONS)
-_INHERITED_TPU_KEYS = ("mixed_precision", "batch_size_per_core", "memory_optimization")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,11 +95,11 @@ class TrainedTextModel(TrainedModel):
         # Checked apart from the mesh, since any batch size will do where rows can be padded.
         self._train = _TrainSection.from_mapping({"train": given.pop("train", None)}).train
         self._format = read_input_format(name)
-        inherited = merge(_inherited(name), self._format.config_values)
-        values = merge(_overridden(inherited, given), {"model": {"pretrained": name}})
+        inherited = merge(models_own_values(name), self._format.config_values)
+        values = merge(overridden(inherited, given), {"model": {"pretrained": name}})
         # Only `evaluate` needs the objective's own section, or a user's own objective, whose module
         # may not be at hand.
-        self._sections = {x: values.pop(x) for x in _OBJECTIVE_SECTIONS if x in values}
+        self._sections = {x: values.pop(x) for x in OBJECTIVE_SECTIONS if x in values}
         self._given_sections = self._sections.keys() & given.keys()
         self._objective = str(values["data"].get("objective", DataConfig.objective))
         if is_import_path(self._objective):
@@ -389,40 +384,3 @@ class TrainedTextModel(TrainedModel):
             logging.getLogger("tpuframe").setLevel(logging.ERROR)
         # `__init__` has read the model and its tokenizer.
         return mesh_for_commands(resolve(self.config, Reading.NOTHING), devices)
-
-
-def _overridden(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A model's own config values, with a command's on top."""
-    values = merge(inherited, given)
-    data, given_data = values["data"], given.get("data") or {}
-    if not isinstance(data, dict):
-        return values
-    for side in ("input", "target"):  # A template would hide the field that was asked for.
-        if f"{side}_field" in given_data and f"{side}_template" not in given_data:
-            data.pop(f"{side}_template", None)
-    if "truncate_field" not in given_data:
-        drop_stale_truncate_field(data)
-    steps = values["model"].get("checkpoint") if isinstance(values.get("model"), dict) else None
-    if isinstance(steps, str) and "," in steps:  # As in `--checkpoint 100,200`.
-        values["model"]["checkpoint"] = [Unquoted(step.strip()) for step in steps.split(",")]
-    return values
-
-
-def _inherited(name: str) -> dict[str, Any]:
-    """The config values that a model brings along."""
-    run = open_run(name)
-    if run is None:
-        data = data_of_folder(name)
-        return {"data": data | {"objective": "contrastive" if data else "seq2seq"}}
-    stored = run.values
-    values = {section: stored[section] for section in _INHERITED_SECTIONS if section in stored}
-    values["tpu"] = {
-        key: x for key, x in stored.get("tpu", {}).items() if key in _INHERITED_TPU_KEYS
-    }
-    forgotten = {
-        "data": dict.fromkeys(("train", "eval", "holdout", "tokenizer", "sentinels"))
-        | {"added_tokens": []},
-        "eval": {"max_examples": None, "samples": 0, "candidates": None},
-    }
-    # A run that does not say was trained on label numbers, not on class names.
-    return merge(merge({"data": {"reader_version": 1}}, values), forgotten)
