@@ -5,7 +5,8 @@
 Both train the same model in float32, without dropout, on the same 16 pairs a step, and both run a
 frozen copy as the reference. transformers takes the chosen and the rejected outputs as one batch,
 padded to its longest example, and uses fused AdamW. Steps alternate, so that both meet the same
-noise. A step in a new shape compiles, and is reported apart.
+noise. They are the last of a run of 1,000, which by then uses all its shapes. A step in a new shape
+compiles, and is reported apart.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-BATCH_SIZE, BETA, LEARNING_RATE = 16, 0.1, 5e-5
+BATCH_SIZE, BETA, LEARNING_RATE, RUN_LENGTH = 16, 0.1, 5e-5, 1000
 SEQUENCES = ("input", "chosen", "rejected")
 
 
@@ -91,9 +92,10 @@ def tpuframe_run(args: argparse.Namespace) -> tuple[list[Any], Iterator[tuple[fl
     overrides += [f"data.prefix={json.dumps(args.prefix)}", f"dpo.beta={BETA}"]
     overrides += [f"optimizer.learning_rate={LEARNING_RATE}", "optimizer.clip_norm=1"]
     overrides += [f"train.global_batch_size={BATCH_SIZE}", "tpu.mixed_precision=false"]
+    overrides += [f"train.steps={RUN_LENGTH}"]
     config, mesh, _ = load_config("dpo", overrides).placed_on(jax.devices())
     job = config.job(config.context(mesh, BATCH_SIZE))
-    batches = list(itertools.islice(job.batches, args.steps))
+    batches = list(itertools.islice(job.batches, RUN_LENGTH - args.steps, RUN_LENGTH))
     trainer = Trainer(job.task, make_optimizer(config.optimizer), config.tpu, mesh=mesh)
 
     def steps() -> Iterator[tuple[float, float]]:

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sacrebleu
+import yaml
 
 from tpuframe import cli
 
@@ -64,10 +65,14 @@ class Experiments:
         print(f"start: {self._g2p('teacher', 'finetune', NEW_MODEL, TEACHER):.1f}")
         start = f"model.pretrained={self.runs / 'teacher'} seed=1"
         settings = f"{start} train.steps=150 train.global_batch_size=16 {' '.join(self.overrides)}"
-        match, budget = self._g2p("grpo", "grpo", settings), self._seconds("grpo")
-        print(f"GRPO: exact match {match:.1f} after {budget:.0f} s")
+        budget = 0.0
+        for reward in ("chrf", "exact_match"):
+            match = self._g2p(name := f"grpo-{reward}", "grpo", settings, f"grpo.reward={reward}")
+            print(f"{name}: exact match {match:.1f} after {self._seconds(name):.0f} s")
+            budget = max(budget, self._seconds(name))
         labels = f"{start} train.global_batch_size=32"
-        steps = _log(self.runs / "labels")[-1]["step"] if self._seconds("labels") else 1000
+        saved = self.runs / "labels/config.yaml"
+        steps = yaml.safe_load(saved.read_text())["train"]["steps"] if saved.exists() else 1000
         match = self._g2p("labels", "finetune", labels, f"train.steps={steps}")
         while (seconds := self._seconds("labels")) < 0.9 * budget:
             steps = round(steps * budget / seconds)  # The rate is constant, so the run can go on.
