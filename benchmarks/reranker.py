@@ -22,7 +22,7 @@ SETTINGS = (
     "model.pretrained=google/flan-t5-small",
     "data.negative_field=negatives",
     "data.input_length=128",
-    "train.epochs=2",
+    "train.epochs=1",
     "tpu.mixed_precision=false",
 )
 

@@ -137,6 +137,12 @@ def test_a_prepared_corpus_gives_the_same_batches_and_keeps_its_prefixes(tmp_pat
         open_batches(train=folder, **SETTINGS)
 
 
+def test_the_summary_gives_the_share_of_records_that_are_cut(tmp_path):
+    records = [{"input": "q" * n, "target": ["a", "b", "c"], "negatives": []} for n in (1, 99)]
+    file = write_records(tmp_path / "a.jsonl", records)
+    assert "truncated  1 (50.00%)" in open_batches(train=file, **SETTINGS).summary()
+
+
 def test_a_misspelt_field_of_negatives_is_an_error(tmp_path):
     file = write_lines(
         tmp_path / "a.jsonl", [json.dumps({"input": "q", "target": "p", "negs": []})]

@@ -63,7 +63,9 @@ def _facts(
     if (left_out := made - len(examples)) > 0:
         reason = stream.maker.converter.left_out_because
         yield "left out", f"{estimate(left_out)} ({_rate(left_out, made)}), because {reason}"
-    rate = _rate(truncated, made)
+    # `truncated` counts records, and one that lists several positives makes several examples.
+    has_lists = stream.maker.converter.texts_per_example
+    rate = _rate(truncated, len(next(iter(documents.fields.values()))) if has_lists else made)
     yield "truncated", f"{estimate(truncated) if truncated else 0} ({rate})"
     if totals["shortened"]:
         yield "shortened", f"{show(totals['shortened'])} inputs, in data.truncate_field"
