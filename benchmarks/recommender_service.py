@@ -25,7 +25,12 @@ from tpuframe.run.loading import open_model
 from tpuframe.tasks.sequential.events import EventDataConfig, Events, read_events
 from tpuframe.tasks.sequential.item_vectors import read_vectors
 
-WARM_KEYS = ["train.epochs=2", "optimizer.learning_rate=0.002", "optimizer.warmup_steps=10"]
+WARM_KEYS = [
+    "train.epochs=5",
+    "optimizer.learning_rate=0.002",
+    "optimizer.weight_decay=0.5",
+    "optimizer.warmup_steps=10",
+]
 REMOVED_SHARE = 0.05
 K = 10
 
@@ -105,19 +110,20 @@ def new_items(log: str, vectors_file: str, work: pathlib.Path, keys: list[str]) 
     by_id = dict(zip(file.items, file.vectors, strict=True))
     vectors = np.stack([by_id[item] for item in events.items])
 
-    def recall(scores: np.ndarray, targets: np.ndarray | list[int]) -> float:
+    def recall(scores: np.ndarray, targets: np.ndarray | list[int], k: int = K) -> float:
         own = scores[np.arange(len(scores)), targets]
-        return float(np.mean((scores >= own[:, None]).sum(axis=1) <= K))
+        return float(np.mean((scores >= own[:, None]).sum(axis=1) <= k))
 
     ours = recall(scores[:, removed], targets)
     print(f"{len(removed):,} removed items, {len(targets):,} users; Recall@{K} among those items:")
-    print(f"  {'the model':36}{ours:.4f}\n  {'chance':36}{K / len(removed):.4f}")
+    print(f"  {'the model':40}{ours:.4f}\n  {'chance':40}{K / len(removed):.4f}")
     for title, centre in {"": 0, ", centred vectors": vectors.mean(axis=0)}.items():
         unit = (vectors - centre) / np.linalg.norm(vectors - centre, axis=1, keepdims=True)
         means = np.stack([unit[history].mean(axis=0) for history in histories])
         cosine = recall(means @ unit[removed].T, targets)
-        print(f"  {'cosine to the history' + title:36}{cosine:.4f} ({ours / cosine:.2f}x)")
-    print(f"the model's, among all items: {recall(scores, removed[targets]):.4f}", flush=True)
+        print(f"  {'cosine to the history' + title:40}{cosine:.4f} ({ours / cosine:.2f}x)")
+    for k in (K, 10 * K):
+        print(f"the model's Recall@{k} among all items: {recall(scores, removed[targets], k):.4f}")
     whole = train(
         work / run_dir.name.replace("cold", "whole"), f"data.train={log}", with_vectors, *keys
     )

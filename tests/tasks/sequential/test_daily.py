@@ -8,12 +8,15 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from flax import nnx
 
 from tests.tasks.sequential.test_run import SAMPLE, logged
+from tpuframe import create_mesh
 from tpuframe.cli import main
 from tpuframe.errors import UserError
 from tpuframe.run import load_config
@@ -22,6 +25,7 @@ from tpuframe.run.train import train
 from tpuframe.tasks.sequential.events import EventDataConfig
 from tpuframe.tasks.sequential.item_vectors import ItemVectors, read_vectors
 from tpuframe.training.saved_weights import load_weights
+from tpuframe.training.weights import ModelLayout
 
 ROOT = pathlib.Path(__file__).parents[3]
 TINY = (
@@ -179,9 +183,6 @@ def test_a_rate_of_zero_changes_no_score_from_1_device_to_8(tmp_path, monkeypatc
 
 
 def test_rows_bring_their_optimizer_state(tmp_path):
-    from tpuframe import create_mesh
-    from tpuframe.training.weights import ModelLayout
-
     config = load_config("sequential", [*rate_zero(tmp_path), "optimizer.decay_steps=9"])
     config = config.with_sources_read()
     task = config.job(config.context(mesh := create_mesh(), 8)).task
@@ -196,6 +197,24 @@ def test_rows_bring_their_optimizer_state(tmp_path):
     # Adam's bias correction goes on from step 2, while the schedule starts again.
     rate, first_correction, _ = task.optimizer.coefficients(weights["embedding.step"])
     assert (rate, first_correction) == pytest.approx((0, 1 - 0.9**3))
+
+
+def test_a_new_event_weighs_more_in_the_loss(tmp_path):
+    keys = *rate_zero(tmp_path), "optimizer.decay_steps=9", "model.new_event_weight=3"
+    config = load_config("sequential", keys).with_sources_read()
+    job = config.job(config.context(mesh := create_mesh(), 8))
+    batch = next(job.batches)
+    is_new, is_event = batch["weights"] == 3, batch["segment_ids"] != 0
+    assert (is_new >= (batch["targets"] >= 15)).all()  # The earlier run had 15 items.
+    assert 0 < is_new.sum() < is_event.sum()
+
+    def total_weight(batch):
+        model = job.task.build(nnx.Rngs(0))
+        rows = {"items": np.zeros((8, job.task.lookups_per_row, 8), np.float32)}
+        return job.task.loss(model, batch | {"activations": rows}, None)[1]
+
+    with jax.set_mesh(mesh):
+        assert jax.jit(total_weight)(batch | {"ids": None}) == is_event.sum() + 2 * is_new.sum()
 
 
 @pytest.mark.exhaustive

@@ -91,8 +91,12 @@ def test_an_epoch_has_all_events_but_the_held_out(held_out):
 
 def test_a_warm_epoch_has_the_windows_with_new_events_and_as_many_others():
     items, new = Ragged.from_lengths(np.arange(100), [5] * 20), [4, 51, 99]
-    targets = TrainingRows(items, 4, 0, 0, learned=~np.isin(items.values, new)).targets
-    assert set(new) < set(targets) and len(set(targets)) == len(targets) == 6 * 4
+    rows = TrainingRows(items, 4, 0, 0, learned=~np.isin(items.values, new))
+    assert set(new) < set(rows.targets) and len(set(rows.targets)) == len(rows.targets) == 6 * 4
+    positions = np.arange(3, 15)
+    _, targets, _ = rows.take(positions)
+    np.testing.assert_array_equal(rows.new_targets(positions), np.isin(targets, new))
+    assert TrainingRows(items, 4, 0, 0).new_targets(positions) is None
 
 
 @pytest.mark.parametrize("exclude_seen", [True, False])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tpuframe.config import Fraction, NonNegativeFloat, PositiveInt, Problem, Section
+from tpuframe.config import Fraction, NonNegativeFloat, PositiveFloat, PositiveInt, Problem, Section
 from tpuframe.layers.config import Execution, LayerConfig
 from tpuframe.models.family import SpecName
 
@@ -34,6 +34,8 @@ class SequentialConfig(Section):
     """The most principal components of `data.item_vectors` that are kept."""
     row_dropout_rate: Fraction = 0.3
     """The share of scored items that training ranks by their vectors alone."""
+    new_event_weight: PositiveFloat = 8.0
+    """In a warm start's loss, the weight of an event that no earlier run has trained on."""
 
     def problems(self) -> Iterator[Problem]:
         if self.d_model % self.num_heads:

@@ -55,8 +55,9 @@ class TrainingRows:
         ends = targets.repeat(counts) - positions_in(counts) * length
         self._lengths = np.minimum(ends, length)
         self._starts = histories.starts.repeat(counts) + ends - self._lengths
-        if learned is not None and learned.any():
-            self._keep_new_windows(learned)
+        self._is_new = ~learned if learned is not None and learned.any() else None
+        if self._is_new is not None:
+            self._keep_new_windows(self._is_new)
         self._slots = find_slots(self._lengths, length)
         self._epoch = functools.lru_cache(maxsize=2)(self._deal)
 
@@ -69,18 +70,23 @@ class TrainingRows:
 
     def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The inputs, targets and segment ids at rising positions of the endless sequence."""
-        epochs, places = np.divmod(positions, len(self))
-        parts = [self._take(int(epoch), places[epochs == epoch]) for epoch in np.unique(epochs)]
-        inputs, targets, segment_ids = map(np.concatenate, zip(*parts, strict=True))
+        inputs, segment_ids = self._filled(self._items, positions, shift=0)
+        targets, _ = self._filled(self._items, positions, shift=1)
         return inputs, targets, segment_ids
 
-    def _keep_new_windows(self, learned: np.ndarray) -> None:
-        new_before = offsets_of(~learned)
+    def new_targets(self, positions: np.ndarray) -> np.ndarray | None:
+        """bool [rows, length]: the targets that no earlier run learned. None if none ran."""
+        if self._is_new is None:
+            return None
+        return self._filled(self._is_new, positions, shift=1)[0] == 1
+
+    def _keep_new_windows(self, is_new: np.ndarray) -> None:
+        new_before = offsets_of(is_new)
         is_kept = new_before[self._starts + self._lengths + 1] > new_before[self._starts + 1]
         if not is_kept.any():
             return  # With nothing new, the run goes over the whole log again.
         # The size of the log is in the seed, so that each day replays other windows.
-        rng = np.random.default_rng([self._seed, 2, len(learned)])
+        rng = np.random.default_rng([self._seed, 2, len(is_new)])
         is_kept[rng.permutation(np.flatnonzero(~is_kept))[: is_kept.sum()]] = True
         self._starts, self._lengths = self._starts[is_kept], self._lengths[is_kept]
 
@@ -89,14 +95,17 @@ class TrainingRows:
         windows = self._slots.occupants(self._lengths, rng.permutation(len(self._lengths)))
         return rng.permutation(len(self)), windows
 
-    def _take(self, epoch: int, places: np.ndarray) -> tuple[np.ndarray, ...]:
-        order, windows = self._epoch(epoch)
-        slots, rows = self._slots.in_rows(order[places])
-        starts, lengths = self._starts[windows[slots]], self._slots.lengths[slots]
-        where = rows, self._slots.columns[slots], (len(places), self._length)
-        inputs, segment_ids = fill_rows(Ragged.from_slices(self._items, starts, lengths), *where)
-        targets, _ = fill_rows(Ragged.from_slices(self._items, starts + 1, lengths), *where)
-        return inputs, targets, segment_ids
+    def _filled(self, values: np.ndarray, positions: np.ndarray, shift: int) -> list[np.ndarray]:
+        """Rows of `values` [events], from `shift` events into each window, and the segment ids."""
+        epochs, places = np.divmod(positions, len(self))
+        parts = []
+        for epoch in np.unique(epochs):
+            (order, windows), own = self._epoch(int(epoch)), places[epochs == epoch]
+            slots, rows = self._slots.in_rows(order[own])
+            starts, lengths = self._starts[windows[slots]] + shift, self._slots.lengths[slots]
+            where = rows, self._slots.columns[slots], (len(own), self._length)
+            parts.append(fill_rows(Ragged.from_slices(values, starts, lengths), *where))
+        return list(map(np.concatenate, zip(*parts, strict=True)))
 
 
 class Candidates:
@@ -164,9 +173,10 @@ class HistoryBatches:
         batch_size: int,
         own_rows: np.ndarray,
         row_dropout: RowDropout | None = None,
+        new_event_weight: float = 1.0,
     ) -> None:
         self._layer, self._rows, self._candidates = layer, rows, candidates
-        self._row_dropout = row_dropout
+        self._row_dropout, self._new_event_weight = row_dropout, new_event_weight
         self._batch_size, self._own_rows = batch_size, own_rows
         self._step = 0
 
@@ -175,9 +185,12 @@ class HistoryBatches:
 
     def __next__(self) -> dict[str, Any]:
         size, own = self._batch_size, self._own_rows
-        inputs, targets, segment_ids = self._rows.take(self._step * size + own)
+        positions = self._step * size + own
+        inputs, targets, segment_ids = self._rows.take(positions)
         candidates, log_weights = (x[own] for x in self._candidates.draw(self._step, size))
         scored, batch = np.hstack([targets, candidates]), {}
+        if (is_new := self._rows.new_targets(positions)) is not None:
+            batch["weights"] = np.where(is_new, self._new_event_weight, 1).astype(np.float32)
         if self._row_dropout:
             batch["item_vectors"] = self._row_dropout.vectors.of(np.hstack([inputs, scored]))
             scored = self._row_dropout.apply(scored, self._step, own, size)

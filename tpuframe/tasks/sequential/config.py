@@ -57,6 +57,9 @@ class SequentialRunConfig(RunConfig):
         for key in () if self.data.item_vectors or self.model.pretrained else VECTOR_KEYS:
             if getattr(self.model, key) != getattr(SequentialConfig, key):
                 yield f"model.{key}", "has no input; remove it, or set data.item_vectors."
+        is_weighted = self.model.new_event_weight != SequentialConfig.new_event_weight
+        if is_weighted and not self.model.pretrained:
+            yield "model.new_event_weight", "is for a warm start; set model.pretrained too."
         names = [f"{name}_at_{k}" for k in self.model.recall_at for name in ("recall", "ndcg")]
         if (self.train.keep_best or "loss").removeprefix("eval_") not in ("loss", *names):
             known = f"evaluation gives loss, {', '.join(names)}; choose one."
@@ -114,7 +117,9 @@ class SequentialRunConfig(RunConfig):
         identity = {f"model.{key}": getattr(model, key) for key in (*_SHAPE_KEYS, "max_length")}
         return Job(
             task=task,
-            batches=HistoryBatches(layer, rows, candidates, batch_size, own_rows, row_dropout),
+            batches=HistoryBatches(
+                layer, rows, candidates, batch_size, own_rows, row_dropout, model.new_event_weight
+            ),
             evaluate=evaluation(self.data.held_out_events) if self.data.held_out_events else None,
             test=evaluation(1) if self.data.held_out_events == 2 else None,
             identity=identity | dataset.identity,

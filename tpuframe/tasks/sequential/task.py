@@ -88,6 +88,8 @@ class SequentialTask:
             constrain(batch["log_weights"].ravel(), None),
         )
         weights = (batch["segment_ids"] != 0).astype(jnp.float32)
+        if "weights" in batch:
+            weights *= batch["weights"]
 
         def losses_of(queries: jax.Array, targets: jax.Array, ids: jax.Array) -> jax.Array:
             return softmax_losses(queries, targets, ids, *candidates)

@@ -52,7 +52,8 @@ class TrainedSequential(SavedRecommender):
     def inherited(self, stored: dict[str, Any]) -> dict[str, Any]:
         # A run from before `data.keep_duplicates` existed kept them.
         values = merge({"data": {"keep_duplicates": True}}, super().inherited(stored))
-        model = {key: value for key, value in values["model"].items() if key not in VECTOR_KEYS}
+        for_training = (*VECTOR_KEYS, "new_event_weight")
+        model = {key: value for key, value in values["model"].items() if key not in for_training}
         return values | {"model": model | {"spec": "auto"}}
 
     def make_task(self, manifest: Manifest, mesh: Mesh, batch_size: int) -> SequentialTask:
