@@ -208,13 +208,15 @@ def test_a_new_event_weighs_more_in_the_loss(tmp_path):
     assert (is_new >= (batch["targets"] >= 15)).all()  # The earlier run had 15 items.
     assert 0 < is_new.sum() < is_event.sum()
 
-    def total_weight(batch):
+    def loss_of(batch):
         model = job.task.build(nnx.Rngs(0))
         rows = {"items": np.zeros((8, job.task.lookups_per_row, 8), np.float32)}
-        return job.task.loss(model, batch | {"activations": rows}, None)[1]
+        return job.task.loss(model, batch | {"activations": rows}, None)
 
     with jax.set_mesh(mesh):
-        assert jax.jit(total_weight)(batch | {"ids": None}) == is_event.sum() + 2 * is_new.sum()
+        loss = jax.jit(loss_of)(batch | {"ids": None})
+    assert loss.weight == is_event.sum() + 2 * is_new.sum()
+    assert loss.metrics == {"tokens": is_event.sum()}
 
 
 @pytest.mark.exhaustive

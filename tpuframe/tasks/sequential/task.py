@@ -88,8 +88,9 @@ class SequentialTask:
             constrain(batch["log_weights"].ravel(), None),
         )
         weights = (batch["segment_ids"] != 0).astype(jnp.float32)
-        if "weights" in batch:
-            weights *= batch["weights"]
+        metrics = {}
+        if "weights" in batch:  # Throughput still counts each event once.
+            metrics["tokens"], weights = weights.sum(), weights * batch["weights"]
 
         def losses_of(queries: jax.Array, targets: jax.Array, ids: jax.Array) -> jax.Array:
             return softmax_losses(queries, targets, ids, *candidates)
@@ -99,7 +100,7 @@ class SequentialTask:
         chunks = loss_chunk_count(self.loss_chunks, logit_bytes)
         with jax.named_scope("logits_and_loss"):
             losses = map_tokens(losses_of, chunks, queries, targets, batch["targets"])
-            return Loss(jnp.sum(losses * weights), weights.sum())
+            return Loss(jnp.sum(losses * weights), weights.sum(), metrics)
 
     def apply_gradients(
         self,
