@@ -25,12 +25,7 @@ from tpuframe.run.loading import open_model
 from tpuframe.tasks.sequential.events import EventDataConfig, Events, read_events
 from tpuframe.tasks.sequential.item_vectors import read_vectors
 
-WARM_KEYS = [
-    "train.epochs=5",
-    "optimizer.learning_rate=0.002",
-    "optimizer.weight_decay=0.5",
-    "optimizer.warmup_steps=10",
-]
+WARM_KEYS = ["train.epochs=5", "optimizer.weight_decay=0.5", "optimizer.warmup_steps=10"]
 REMOVED_SHARE = 0.05
 K = 10
 

@@ -200,11 +200,11 @@ def test_rows_bring_their_optimizer_state(tmp_path):
 
 
 def test_a_new_event_weighs_more_in_the_loss(tmp_path):
-    keys = *rate_zero(tmp_path), "optimizer.decay_steps=9", "model.new_event_weight=3"
+    keys = *rate_zero(tmp_path), "optimizer.decay_steps=9", "model.new_event_weight=5"
     config = load_config("sequential", keys).with_sources_read()
     job = config.job(config.context(mesh := create_mesh(), 8))
     batch = next(job.batches)
-    is_new, is_event = batch["weights"] == 3, batch["segment_ids"] != 0
+    is_new, is_event = batch["weights"] == 5, batch["segment_ids"] != 0
     assert (is_new >= (batch["targets"] >= 15)).all()  # The earlier run had 15 items.
     assert 0 < is_new.sum() < is_event.sum()
 
@@ -215,7 +215,7 @@ def test_a_new_event_weighs_more_in_the_loss(tmp_path):
 
     with jax.set_mesh(mesh):
         loss = jax.jit(loss_of)(batch | {"ids": None})
-    assert loss.weight == is_event.sum() + 2 * is_new.sum()
+    assert loss.weight == is_event.sum() + 4 * is_new.sum()
     assert loss.metrics == {"tokens": is_event.sum()}
 
 

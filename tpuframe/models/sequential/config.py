@@ -34,7 +34,7 @@ class SequentialConfig(Section):
     """The most principal components of `data.item_vectors` that are kept."""
     row_dropout_rate: Fraction = 0.3
     """The share of scored items that training ranks by their vectors alone."""
-    new_event_weight: PositiveFloat = 8.0
+    new_event_weight: PositiveFloat = 3.0
     """In a warm start's loss, the weight of an event that no earlier run has trained on."""
 
     def problems(self) -> Iterator[Problem]:
