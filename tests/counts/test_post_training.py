@@ -7,9 +7,10 @@ from tests.counts.test_training import DEVICES, NARROW, depth
 from tpuframe.models.family import Pretrained
 from tpuframe.models.t5.config import T5Config
 from tpuframe.plan.counts import count
+from tpuframe.pretrained.input_format import InputFormat
 from tpuframe.run import load_config
 from tpuframe.run.lowering import describe_step
-from tpuframe.tasks.text import frozen
+from tpuframe.tasks.text import frozen, inheritance
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,7 @@ def test_distillation_holds_no_whole_logits(monkeypatch):
     layers = {"num_encoder_layers": 1, "num_decoder_layers": 1}
     teacher = T5Config.preset("tiny", vocab_size=VOCABULARY, **layers)
     monkeypatch.setattr(frozen, "open_pretrained", lambda name: Pretrained(teacher, dict))
+    monkeypatch.setattr(inheritance, "read_input_format", lambda name: InputFormat())
     program, batch = program_of("distill", "distill.teacher=teacher")
     counts = count(program.lower(batch))
     check_counts(__file__, "distillation", counts)

@@ -7,6 +7,7 @@ import pathlib
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 from tests.models.t5.tiny_checkpoints import make_tensors, write_checkpoint
 from tests.post_training.support import ONE, RECORDS, train, words, write_records
@@ -16,10 +17,11 @@ from tpuframe.errors import ConfigError, UserError
 from tpuframe.models.t5gemma.config import T5GemmaConfig
 from tpuframe.objectives.distillation import OwnSamples, _kl_divergence
 from tpuframe.objectives.grpo import advantages
+from tpuframe.pretrained.input_format import FORMAT_FILE, InputFormat
 from tpuframe.run import load_config
 from tpuframe.run.lowering import describe_step
 from tpuframe.tasks.resolution import Reading, resolve
-from tpuframe.tasks.text.rewards import Reward
+from tpuframe.tasks.text.rewards import Reward, SampleLog
 
 REWARDS = "tests.post_training.rewards"
 
@@ -71,6 +73,7 @@ def test_a_bad_setting_is_named(method, setting, message):
         ("dpo", "data.chosen_field=best", "data.chosen_field or data.rejected_field"),
         ("grpo", "grpo.reward=chrf data.target_field=x", "line 1: the record has no target"),
         ("grpo", f"grpo.reward={REWARDS}:lenght", "Did you mean 'length'"),
+        ("grpo", f"grpo.reward={REWARDS}.py:length", "name it without .py"),
     ],
 )
 def test_a_run_that_cannot_work_says_why(method, setting, message):
@@ -138,6 +141,13 @@ def test_a_metric_rewards_each_output_against_its_own_references():
     assert Reward(f"{REWARDS}:length", 8)(["b c", "a"], prompts) == [3, 1]
 
 
+def test_a_group_of_equal_rewards_shows_two_samples(tmp_path, caplog):
+    log = SampleLog(epath.Path(tmp_path), groups=1, every=1)
+    with caplog.at_level("INFO", "tpuframe"):
+        log.write(1, [Prompt({}, "", "x", ())], [["one", "two"]], np.zeros((1, 2)))
+    assert "'one' (0)" in caplog.text and "'two' (0)" in caplog.text
+
+
 def test_advantages_ignore_the_unit_and_each_groups_level():
     rng = np.random.default_rng(0)
     rewards = rng.normal(size=(5, 3))
@@ -199,3 +209,21 @@ def test_a_new_student_takes_the_teachers_tokenizer_and_vocabulary():
     assert config.model.architecture().vocab_size == teacher["vocab_size"] != 384
     assert config.open_tokenizer().token_id("<sep>") is not None
     assert dataclasses.replace(config).distill == config.distill
+
+
+@pytest.mark.parametrize(
+    ("settings", "prefix"),
+    [
+        ("model.pretrained=null model.preset=tiny", "taught: "),
+        ("model.pretrained=student", "taught: "),
+        ("model.pretrained=tuned", "tuned: "),
+        ("model.pretrained=student data.prefix=mine", "mine"),
+    ],
+)
+def test_a_student_without_an_input_format_takes_the_teachers(settings, prefix):
+    for name in ("taught", "tuned"):
+        if not (folder := pathlib.Path(name)).exists():
+            write_checkpoint(folder, make_tensors())
+            (folder / FORMAT_FILE).write_text(InputFormat({"prefix": f"{name}: "}).to_json())
+    config, _ = placed("distill", "distill.teacher=taught", settings)
+    assert config.data.prefix == prefix

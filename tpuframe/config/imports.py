@@ -24,6 +24,8 @@ def import_named(key: str, path: str) -> Any:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
         message = f"no module {module_name!r}; install it, or run from the folder that holds it."
+        if module_name.endswith(".py"):
+            message = f"no module {module_name!r}; name it without .py."
         raise ConfigError([(key, message)]) from None
     if not hasattr(module, name):
         raise ConfigError([(key, f"{module_name} has no {name!r}.{suggestion(name, dir(module))}")])

@@ -25,19 +25,20 @@ _Config = TypeVar("_Config")
 def with_input_format(config: _Config) -> _Config:
     """A `TextRunConfig` with its pretrained model's input format, for the keys that it leaves out.
 
-    A resume takes them from the run itself, so that it goes on as it began.
+    A student that has none takes its teacher's, since the teacher reads the same inputs. A resume
+    takes them from the run itself, so that it goes on as it began.
     """
     own: Any = config
     data, name = own.data, own.model.pretrained
     if data.given_keys >= data.to_mapping().keys():  # It is written out in full, or resolved.
         return config
-    taken = {}
-    if name and (keys := _inheritable_keys(data)):
+    taken, sources = {}, [x for x in (name, own.distill.teacher) if x]
+    if sources and (keys := _inheritable_keys(data)):
         if run := own.resumed_run():
             section = run.values["data"] | {"train": None}  # Its sources keep their own keys.
-            found = InputFormat.of_config({"data": section})
+            name, found = sources[0], InputFormat.of_config({"data": section})
         else:
-            found = read_input_format(name)
+            name, found = _first_format(sources)
         if not found.trained_on_documents:
             taken = {k: x for k, x in found.data.items() if k in keys and x != getattr(data, k)}
     if name and own.objective.trains_embedder:  # Its two prefixes go together.
@@ -49,6 +50,15 @@ def with_input_format(config: _Config) -> _Config:
         listed = ", ".join(f"data.{key}={value!r}" for key, value in taken.items())
         logger.info("input format from %s: %s; set these keys to change it", name, listed)
     return dataclasses.replace(own, data=dataclasses.replace(data, **taken, inherit=()))
+
+
+def _first_format(models: list[str]) -> tuple[str, InputFormat]:
+    """The first of the models that was trained for a task, or else the last, and its format."""
+    for name in models:
+        found = read_input_format(name)
+        if found.data and not found.trained_on_documents:
+            break
+    return name, found
 
 
 def _inheritable_keys(data: DataConfig) -> set[str]:

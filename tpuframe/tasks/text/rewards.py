@@ -160,7 +160,8 @@ class SampleLog:
         self.folder.mkdir(exist_ok=True)
         write_atomically(self.folder / f"train-{step}.jsonl", "".join(lines))
         shown = [f"  input:  {prompts[0].input[:_SHOWN_CHARACTERS]!r}"]
-        for label, i in (("best: ", rewards[0].argmax()), ("worst:", rewards[0].argmin())):
+        order = rewards[0].argsort()  # So that a tie still shows two samples.
+        for label, i in (("best: ", order[-1]), ("worst:", order[0])):
             shown.append(f"  {label}  {texts[0][i][:_SHOWN_CHARACTERS]!r} ({rewards[0, i]:.4g})")
         logger.info("a group of samples at step %d, with rewards:\n%s", step, "\n".join(shown))
 
