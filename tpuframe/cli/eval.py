@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}))
         return
+    width = max([15, *map(len, metrics)])
     for name, value in metrics.items():
-        digits = 0 if isinstance(value, int) else 5 if name == "loss" or 0 < abs(value) < 1 else 2
-        print(f"{name:<16}{value:.{digits}f}")
+        is_fine = name in ("loss", "cross_entropy") or 0 < abs(value) < 1
+        digits = 0 if isinstance(value, int) else 5 if is_fine else 2
+        print(f"{name:<{width}} {value:.{digits}f}")
