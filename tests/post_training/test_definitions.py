@@ -16,7 +16,7 @@ from tpuframe.tasks.text.trained import TrainedTextModel
 
 PYTHON = os.environ.get("TPUFRAME_TRANSFORMERS_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="set TPUFRAME_TRANSFORMERS_PYTHON")
-DEVICES = {"one": ONE, "several": SEVERAL}
+DEVICES = {"one": ONE, "several": SEVERAL, "context": "tpu.num_cores=2 mesh.context=2"}
 
 
 @pytest.fixture(
@@ -24,6 +24,7 @@ DEVICES = {"one": ONE, "several": SEVERAL}
     params=[
         pytest.param("several", marks=pytest.mark.slow),
         pytest.param("one", marks=pytest.mark.exhaustive),
+        pytest.param("context", marks=pytest.mark.exhaustive),
     ],
 )
 def devices(request):
