@@ -66,8 +66,10 @@ class Experiments:
         start = f"model.pretrained={self.runs / 'teacher'} seed=1"
         settings = f"{start} train.steps=150 train.global_batch_size=16 {' '.join(self.overrides)}"
         budget = 0.0
-        for reward in ("chrf", "exact_match"):
-            match = self._g2p(name := f"grpo-{reward}", "grpo", settings, f"grpo.reward={reward}")
+        for reward, rate in (("chrf", "3e-4"), ("exact_match", "3e-4"), ("chrf", "5e-5")):
+            name = f"grpo-{reward}-{rate}"
+            own = f"grpo.reward={reward} optimizer.learning_rate={rate}"
+            match = self._g2p(name, "grpo", settings, own)
             print(f"{name}: exact match {match:.1f} after {self._seconds(name):.0f} s")
             budget = max(budget, self._seconds(name))
         labels = f"{start} train.global_batch_size=32"
