@@ -96,7 +96,8 @@ class Experiments:
         if not short.exists():
             short.write_text("".join(x for x in lines if len(json.loads(x)["input"]) <= SHORT))
         settings = f"""grpo.reward=benchmarks.post_training:short_and_good data.train={short}
-            train.steps=30 train.global_batch_size=4 data.input_length=32 data.target_length=32"""
+            train.steps=30 train.global_batch_size=4 data.input_length=32 data.target_length=32
+            optimizer.learning_rate=3e-4"""
         self._translations(str(self._translator("grpo-length", "grpo", settings)))
 
     def _train(self, name: str, config: str, *words: str) -> pathlib.Path:

@@ -10,5 +10,5 @@ grpo:
   group_size: 8
   kl_weight: 0.04
 optimizer:
-  learning_rate: 3e-4
+  learning_rate: 1e-4
   clip_norm: 1
