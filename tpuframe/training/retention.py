@@ -10,7 +10,7 @@ from tpuframe.errors import UserError, suggestion
 from tpuframe.training.config import TrainConfig
 
 _LOWER_IS_BETTER = (
-    r"loss|losses|perplexity|ppl|nll|entropy|bpb|bpc|errors?|err|[wct]er|r?mse|mae|mape|distance"
+    r"loss|losses|perplexity|ppl|nll|entropy|bpb|bpc|errors?|err|[wct]er|r?mse|mae|mape|distance|kl"
 )
 _HIGHER_IS_BETTER = r"accuracy|auc|bleu|chrf|f1|map|match|mrr|ndcg|precision|recall|rouge|spearman"
 
