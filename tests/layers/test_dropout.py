@@ -11,7 +11,13 @@ import pytest
 from tpuframe.kernels.attention import drop_values
 from tpuframe.kernels.hashing import keep_mask
 from tpuframe.layers import AttentionContext
-from tpuframe.layers.dropout import dropout, split_key, split_layer_key, with_origins
+from tpuframe.layers.dropout import (
+    dropout,
+    split_key,
+    split_layer_key,
+    with_a_mask_per_token,
+    with_origins,
+)
 
 AXES = ("step", "layer", "site", "example", "position", "feature")
 RATE = 0.3
@@ -52,6 +58,17 @@ def test_three_corners_of_a_square_say_nothing_of_the_fourth(deviations):
     for axes in itertools.combinations(range(len(AXES)), 2):
         x = np.moveaxis(deviations, axes, (0, 1))
         assert abs(z_score(x[::2, ::2] * x[1::2, ::2] * x[::2, 1::2] * x[1::2, 1::2])) < 4.5
+
+
+def test_masks_per_token_average_out_and_follow_their_example():
+    def dropped(segment_ids, example_ids):
+        context = AttentionContext(jnp.array([segment_ids]), example_ids=jnp.array([example_ids]))
+        x, own = jnp.ones((1, len(segment_ids), 64)), with_a_mask_per_token(with_origins(context))
+        return dropout(x, RATE, jax.random.key(0), own)[0]
+
+    alone = dropped([1] * 400, [7])
+    np.testing.assert_allclose(alone.mean(axis=0), 1, atol=0.15)
+    np.testing.assert_array_equal(dropped([1] * 5 + [2] * 400, [3, 7])[5:], alone)
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.99])

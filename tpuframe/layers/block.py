@@ -10,7 +10,7 @@ from flax import nnx
 from tpuframe.layers import kv_cache, residual, scan
 from tpuframe.layers.attention import bias_table
 from tpuframe.layers.config import AttentionContext, LayerConfig
-from tpuframe.layers.dropout import dropout, split_key, with_origins
+from tpuframe.layers.dropout import dropout, split_key, with_a_mask_per_token, with_origins
 from tpuframe.layers.kv_cache import Cursor
 from tpuframe.layers.layer import LayerCache, has_stock_decode
 from tpuframe.layers.norm import RMSNorm
@@ -66,6 +66,7 @@ class TransformerBlock(nnx.Module):
             memory=memory, memory_segment_ids=memory_segment_ids, example_ids=example_ids
         )
         context, layers = with_origins(context), list(self.layers)
+        context = with_a_mask_per_token(context) if execution.dropout_per_token else context
         attentions = (getattr(layer, "self_attention", None) for layer in layers)
         drops = rate or any(getattr(attention, "dropout_rate", 0) for attention in attentions)
         first_key, last_key, *keys = split_key(dropout_key if drops else None, len(layers) + 2)

@@ -24,6 +24,8 @@ class Execution:
     scan_layers: bool = False
     remat_above_tokens: int = 0
     """A stack that gets at most this many tokens, with those of its memory, does no remat."""
+    dropout_per_token: bool = False
+    """Gives each token of a numbered example its own dropout mask, in place of one for them all."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,9 @@ from tpuframe.kernels.hashing import keep_mask, random_bits, unfused_on_cpu
 from tpuframe.layers.config import AttentionContext
 from tpuframe.layers.scan import unstack
 
+# Odd, so that the numbers of different examples' tokens seldom meet when they overflow.
+_TOKEN_STRIDE = 65537
+
 
 def dropout(
     x: jax.Array, rate: float, key: jax.Array | None, context: AttentionContext | None = None
@@ -32,6 +35,14 @@ def with_origins(context: AttentionContext) -> AttentionContext:
         origins=_origins(context.segment_ids, ids, context.origins),
         memory_origins=_origins(context.memory_segment_ids, ids, context.memory_origins),
     )
+
+
+def with_a_mask_per_token(context: AttentionContext) -> AttentionContext:
+    """Numbers each token as an example of its own. Masks still do not depend on the packing."""
+    if (origins := context.origins) is None:
+        return context
+    tokens = origins.examples * _TOKEN_STRIDE + origins.positions
+    return context._replace(origins=origins._replace(examples=tokens))
 
 
 def _origins(

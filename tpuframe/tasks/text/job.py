@@ -104,6 +104,8 @@ def text_task(config: TextRunConfig, mesh: Mesh) -> TextTask:
         remat=memory.remat,
         scan_layers=memory.scan_layers,
         remat_above_tokens=_FEW_TOKENS if skips_remat else 0,
+        # The mean over a text's tokens averages out their own masks, but not one that they share.
+        dropout_per_token=config.objective.trains_embedder,
     )
     has_source = config.model.pretrained is not None
     return TextTask(
