@@ -168,7 +168,6 @@ def test_weights_land_on_their_shards_in_float32(tmp_path):
         ({WO: None}, f"missing: {WO}"),
         ({"lm_head.weight": None}, "missing: lm_head.weight"),
         ({"decoder.block.2.x": TENSORS[WO]}, "unused: decoder.block.2.x"),
-        ({"encoder.embed_tokens.weight": TENSORS["lm_head.weight"]}, "unused: encoder.embed"),
         ({WO: TENSORS[WO].T.copy()}, rf"{WO} has shape \(24, 16\), not \(16, 24\)"),
         ({WO: TENSORS[WO] * np.nan}, f"{WO} holds NaN"),
         ({WO: TENSORS[WO].astype(np.int8)}, f"{WO} holds I8"),

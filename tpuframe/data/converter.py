@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from tpuframe.config import Problem
 from tpuframe.config.imports import import_named, is_import_path
-from tpuframe.data.features import Role
 from tpuframe.errors import ConfigError, suggestion
 
 if TYPE_CHECKING:
@@ -137,6 +136,8 @@ def find_objective(name: str) -> type[FeatureConverter]:
 
 
 def _fault_in_fields(fields: Sequence[Field]) -> str | None:
+    from tpuframe.data.features import Role  # It imports NumPy, which a config alone must not.
+
     roles = [getattr(field, "role", None) for field in fields]
     if not roles or not set(roles) <= set(get_args(Role)):
         return "must list Field(name, role), with the roles input, target, document or number"
