@@ -32,8 +32,9 @@ def tuned(tmp_path_factory):
     pairs, run, base = home / "pairs.jsonl", home / "run", shutil.copytree(SOURCE, home / "base")
     pairs.write_text("\n".join(map(json.dumps, PAIRS)))
     words = f"train finetune model.pretrained={base} run_dir={run} data.train={pairs}".split()
-    words += ['data.added_tokens=["{", "}", "\\n"]', "lora.rank=4", "optimizer.learning_rate=0.03"]
+    words += ['data.added_tokens=["{", "}", "\\n"]', "lora.rank=4", "optimizer.learning_rate=0.02"]
     words += ["data.input_length=8", "data.target_length=8", "train.global_batch_size=3", *QUICK]
+    words += ["model.dropout_rate=0", "optimizer.schedule=cosine", "optimizer.decay_steps=80"]
     tpuframe(*words, "train.steps=1")
     tpuframe("export", run, home / "first")
     base.rename(home / "away")
@@ -61,8 +62,10 @@ def test_the_adapter_alone_comes_back_as_the_merged_model(tuned, tmp_path):
     assert "resize_token_embeddings(128)" in log
     assert read_json(tmp_path / "adapter_config.json")["r"] == 4
     merged = tensors_of(open_files(str(tmp_path)))
-    assert merged.keys() == tuned.last.keys()
-    for name, tensor in tuned.last.items():
+    tied = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
+    wanted = tuned.last | dict.fromkeys(tied, tuned.last["shared.weight"])
+    assert merged.keys() == wanted.keys()
+    for name, tensor in wanted.items():
         np.testing.assert_allclose(merged[name], tensor, atol=1e-5)
     _, log = tpuframe("export", SOURCE, tmp_path / "none", "--adapter", status=2)
     assert "has no adapter" in log
