@@ -69,7 +69,7 @@ def test_public_names_only(program):
     assert [(m, name) for m, name in names if name not in importlib.import_module(m).__all__] == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_decoder_learns_to_finish_a_line(tpu, tmp_path):
     text = write_lines(tmp_path / "text.txt", ["abcdefgh", "12345"] * 8)
     sizes = "--steps=40 --batch-size=8 --length=8 --width=16 --layers=1 --learning-rate=0.05"
@@ -89,8 +89,8 @@ def test_the_spirals_run_classifies_new_points(tmp_path):
     assert spiral.classify(str(tmp_path), points).tolist() == [0, 1, 2]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.exhaustive), 8])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 8])
 def test_experts_train_resume_evaluate_and_generate(devices, tmp_path, monkeypatch, capsys):
     trainers, steps = [], Trainer.steps
     monkeypatch.setattr(Trainer, "steps", lambda *a, **k: trainers.append(a[0]) or steps(*a, **k))
@@ -128,7 +128,7 @@ def test_experts_train_resume_evaluate_and_generate(devices, tmp_path, monkeypat
     assert capsys.readouterr().out == "no\nyes\n"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_embedder_learns_which_halves_belong_together(tpu, pretrained, tmp_path, capsys):
     # The halves share no token, and the held-out ones have lengths that training never saw.
     pairs = list(zip(string.ascii_lowercase[:8], string.ascii_uppercase, strict=False))
@@ -154,7 +154,7 @@ def test_an_embedder_learns_which_halves_belong_together(tpu, pretrained, tmp_pa
         np.testing.assert_allclose(embedder.load(f"{tmp_path}/out")(["aaaa"]), expected, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_student_learns_and_its_teacher_stays(tpu, pretrained, tmp_path, capsys):
     text = write_lines(tmp_path / "text.txt", ["abcabcabcabcabcab"] * 8)
     arguments = [f"--teacher={pretrained}", f"--train={text}", f"--eval={text}"]

@@ -40,7 +40,7 @@ def test_the_accelerators_plugin_follows_the_new_jax(devices, packages, extras):
     assert asked == ["./tpuframe", *(f"jax[{extra}]==9.9" for extra in extras)]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_notebook_fine_tunes_generates_and_survives_a_second_run(tmp_path, monkeypatch):
     source = ["train", "quickstart", "train.steps=1", "data.eval=null", f"run_dir={tmp_path}/tiny"]
     assert main(source) == 0

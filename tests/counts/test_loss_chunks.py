@@ -29,7 +29,7 @@ def assert_chunks_cost_no_traffic(overrides):
     assert sum(chunked.flops.values()) > sum(whole.flops.values())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "overrides",
     [

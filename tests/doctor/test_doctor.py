@@ -65,7 +65,7 @@ def test_a_version_out_of_bounds_is_named(monkeypatch):
         machine_checks.check_versions()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_on_a_pod(tmp_path):
     processes = Processes(tmp_path, child_environment(tmp_path))
     try:

@@ -59,6 +59,7 @@ def assert_same_vectors(ask, theirs, ours, folder, method="encode", *words):
     np.testing.assert_allclose(embed(ours, TEXTS, folder, *words), expected, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_folder_with_every_kind_of_module_comes_in_and_goes_out(ask, tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     head = [

@@ -50,7 +50,7 @@ def run_host(host, address, out):
     np.savez(f"{out}/{host}.npz", even=even, routed=routed, uneven=uneven)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_match_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -92,6 +92,7 @@ def test_greedy_and_beam_search_equal_transformers(folder):
     assert found[0] != found[1] != found[2]
 
 
+@pytest.mark.slow
 def test_the_command_writes_only_the_files_lines(folder, tmp_path):
     lines = ["yes", "yes, it is", "café"]
     (tmp_path / "allowed").write_bytes("\r\n".join([*lines, "", "yes"]).encode("utf-8-sig"))

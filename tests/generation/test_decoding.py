@@ -113,7 +113,7 @@ def test_beam_search(folder, model, penalty, axes):
     assert found != [reference_beams(inputs, 3, 14, 0.0) for inputs in INPUTS]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_slots_that_grow_and_shrink_change_no_output(folder, model):
     rng = np.random.default_rng(0)
     inputs = [rng.integers(1, VOCABULARY, n) for n in rng.permutation([*range(1, 21)] * 2)]

@@ -33,6 +33,7 @@ def no_storage(monkeypatch):
     assert not reached
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -258,7 +258,7 @@ def test_an_installed_wheel_ships_what_a_checkout_does(tmp_path):
     assert "tpuframe/bundled_configs/quickstart.yaml" in shipped.namelist()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_preempted_spot_slice_is_replaced_and_resumes(launch, cloud, tmp_path, monkeypatch):
     monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 2)
     shutil.copy(toy.__file__, "own_task.py")

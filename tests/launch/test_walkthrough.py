@@ -90,7 +90,7 @@ def test_a_jobs_local_files_are_shipped_and_its_words_stay_text(launch, cloud, t
     assert {"data.prefix=$(A) 'b'", "tpu.enable_pod_coordination=true"} <= set(args.overrides)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_trains_on_gke_and_its_jobs_run_on_every_target(
     launch, cloud, storage, tmp_path, monkeypatch
 ):

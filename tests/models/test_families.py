@@ -33,6 +33,7 @@ def _installed(tmp_path, monkeypatch):
     pathlib.Path("pairs.jsonl").write_text("".join(lines))
 
 
+@pytest.mark.slow
 def test_it_trains_resumes_evaluates_and_generates(capsys):
     assert main([*TRAIN, "train.steps=20"]) == 0
     assert main([*TRAIN, "train.steps=60"]) == 0

@@ -30,7 +30,7 @@ def architecture(*words):
     return load_config("quickstart", words).model.architecture()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_trains_resumes_plans_evaluates_and_generates(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     lines = (json.dumps({"input": x, "target": y}) + "\n" for x, y in PAIRS.items())

@@ -17,6 +17,7 @@ MODEL = """
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mesh", ["mesh.data=8", "mesh.fsdp=8", "mesh.data=4 mesh.tensor=2"])
 def test_arithmetic_is_within_a_tenth_of_the_count(mesh):
     step = lower_step("v5e", f"{MODEL} {mesh}")

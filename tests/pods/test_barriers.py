@@ -11,6 +11,7 @@ from tpuframe.launch.local import worker_settings
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_plain_steps_on_four_hosts_pass_no_barrier(processes, tmp_path):
     words = ["x" * n for n in np.random.default_rng(0).geometric(0.1, 400).clip(1, 60)]
     (tmp_path / "text.txt").write_text("".join(f"{word} and {word}\n" for word in words))

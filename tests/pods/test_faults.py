@@ -85,6 +85,7 @@ def test_one_hosts_bad_record_saves_and_ends_both_with_its_message(processes, tm
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["5", "6"]
 
 
+@pytest.mark.exhaustive
 def test_a_second_run_is_refused_and_workers_die_with_their_launcher(processes, tmp_path):
     run_dir = f"run_dir={tmp_path / 'run'}"
     first = processes.launch(TOY, 2, run_dir, *faults(tmp_path, ("pause", 0, 2)))

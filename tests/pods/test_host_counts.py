@@ -87,6 +87,7 @@ def test_two_processes_give_the_losses_of_one(on_one, on_two):
     assert_follows(on_two, on_one, "eval_loss", lines=1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("count", "mesh"), [(1, "{}"), (4, "{data: 1, fsdp: 2, tensor: 2}")])
 def test_a_run_saved_on_two_continues_its_curve(
     processes, folder, on_one, on_two, tmp_path, count, mesh

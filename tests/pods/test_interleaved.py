@@ -36,6 +36,7 @@ optimizer: {name: adamw, schedule: constant, warmup_steps: 0}
     return (folder / "clicks.yaml",)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("task", [t5, recommender])
 def test_interleaved_hosts_give_the_counts_and_metrics_of_one(processes, tmp_path, task):
     config, *words = task(tmp_path)

@@ -69,6 +69,7 @@ def one_device_losses(tmp_path_factory):
     return logged(run_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -76,9 +77,7 @@ def one_device_losses(tmp_path_factory):
         pytest.param(
             "tpu.num_cores=8 mesh.data=8 train.microbatches=2", marks=pytest.mark.exhaustive
         ),
-        pytest.param(
-            "tpu.num_cores=8 mesh.fsdp=8 tpu.memory_optimization=memory", marks=pytest.mark.slow
-        ),
+        "tpu.num_cores=8 mesh.fsdp=8 tpu.memory_optimization=memory",
         pytest.param(
             "model.spec=fused_softmax tpu.num_cores=8 mesh.tensor=8", marks=pytest.mark.exhaustive
         ),

@@ -82,13 +82,14 @@ def check_forward_and_backward(model, family, rows=1, place=lambda x: x):
     assert sum(x.size for x in gradients.values()) == model.config.num_parameters
 
 
+@pytest.mark.slow
 @every_family
 def test_a_packed_row_has_the_logits_and_gradients_of_its_examples(family, tmp_path):
     model = load_pretrained(write_folder(tmp_path, family), "local", Execution(scan_layers=True))
     check_forward_and_backward(model, family)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @every_family
 def test_so_it_has_with_flash_attention_and_remat_on_8_devices(family, tmp_path):
     mesh = create_mesh(TPUConfig(), {"data": 2, "fsdp": 2, "tensor": 2})

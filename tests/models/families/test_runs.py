@@ -34,7 +34,7 @@ def _pairs(tmp_path, monkeypatch):
     pathlib.Path("pairs.jsonl").write_text("".join(lines))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_preset_learns_and_its_export_generates(capsys):
     small = """model.preset=t5gemma-s-s model.vocab_size=384 model.d_model=16 model.d_ff=16
         model.d_kv=4 model.num_heads=2 model.num_encoder_layers=1 model.num_decoder_layers=1
@@ -48,7 +48,7 @@ def test_a_preset_learns_and_its_export_generates(capsys):
     assert capsys.readouterr().out.split() == list(PAIRS.values())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lora_changes_only_its_targets_and_the_vision_weights_come_back(capsys):
     config = copy.deepcopy(GOLDEN["t5gemma2"]["config"])
     config["decoder"]["vocab_size"] = config["encoder"]["text_config"]["vocab_size"] = 384
@@ -77,10 +77,10 @@ def test_lora_changes_only_its_targets_and_the_vision_weights_come_back(capsys):
     np.testing.assert_allclose(merged.T, expected, atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "preset",
-    ["umt5-base", pytest.param("t5gemma-9b-2b", marks=pytest.mark.exhaustive), "t5gemma-2-1b-1b"],
+    ["umt5-base", "t5gemma-9b-2b", "t5gemma-2-1b-1b"],
 )
 def test_a_preset_is_planned(preset, capsys):
     words = f"""t5_1_1_base model.preset={preset} tpu.tpu_version=v5p tpu.num_cores=64

@@ -87,6 +87,7 @@ def gradients(model):
     return jnp.concatenate([x.ravel() for x in jax.tree.leaves(found)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("execution", "tolerance"),
     [

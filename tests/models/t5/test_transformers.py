@@ -79,6 +79,7 @@ def trip(tmp_path_factory):
     return home, texts, dict(zip(RUNS, json.loads((home / "answers").read_text()), strict=True))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RUNS)
 def test_transformers_agrees_and_its_own_copy_comes_back(trip, name):
     home, texts, answers = trip

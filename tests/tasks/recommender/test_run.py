@@ -143,7 +143,7 @@ def test_missing_or_unusable_data_is_named(small, tmp_path):
         job_of([*small, "model.head=binary"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_resumes_exactly_and_on_other_meshes_and_hosts(small, tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     train(load_config("next_item", [*small, f"run_dir={whole}", "train.steps=9"]))
@@ -170,7 +170,7 @@ def test_a_run_resumes_exactly_and_on_other_meshes_and_hosts(small, tmp_path):
         train(load_config("next_item", [*small, f"run_dir={parts}", "model.embedding_dim=4"]))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_bundled_recommender_learns_tastes(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     command("train", "recommender", f"run_dir={tmp_path}")

@@ -63,6 +63,7 @@ def test_repacking_changes_no_loss_on_eight_devices(tmp_path, words, padded, cap
     assert len(padded) == 7 and "64 examples are packed" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_repacking_changes_no_loss_on_two_hosts(tmp_path, words, padded):
     processes = Processes(tmp_path, child_environment(tmp_path / "bytecode"))
     try:
@@ -73,6 +74,7 @@ def test_repacking_changes_no_loss_on_two_hosts(tmp_path, words, padded):
     assert figures(tmp_path / "run") == pytest.approx(padded, 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_an_examples_dropout_is_the_same_in_any_row_on_any_mesh_and_after_a_resume(
     tmp_path, words, padded
 ):
@@ -85,6 +87,7 @@ def test_an_examples_dropout_is_the_same_in_any_row_on_any_mesh_and_after_a_resu
     assert one[3, "loss"] > 1.01 * padded[3, "loss"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_published_data_set_fine_tunes_from_one_command(tmp_path, name):
     words = [f"data.{key}={value}" for key, value in RECIPES[name].items()]

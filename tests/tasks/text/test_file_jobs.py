@@ -92,7 +92,7 @@ def test_bad_requests_are_refused_before_the_model_loads(model, pairs):
         assert message in tpuframe(*words, status=2)[1]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_job_killed_again_and_again_writes_what_an_unbroken_one_does(model, tmp_path, processes):
     source = write_pairs(tmp_path / "in.jsonl", PAIRS * 150)
     command = "generate", model, "--input", source, "--temperature=1", "--max-new-tokens=8", *EXACT
@@ -111,7 +111,7 @@ def test_a_job_killed_again_and_again_writes_what_an_unbroken_one_does(model, tm
     assert out.read_bytes() == whole.read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_pod_stops_together_and_resumes_in_a_bucket(model, tmp_path, processes):
     source = write_pairs(tmp_path / "in.jsonl", PAIRS * 30)
     command = "generate", model, "--input", source, "--beams=2", "--max-new-tokens=4", *EXACT

@@ -99,6 +99,7 @@ def tuned(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_training_starts_from_the_pretrained_weights_and_learns(tuned):
     assert tuned.lines[0]["loss"] == pytest.approx(mean_loss(TENSORS, PAIRS, ">"), rel=1e-5)
     assert tuned.lines[-1]["eval_loss"] < 0.7 * tuned.lines[0]["loss"]
@@ -234,7 +235,7 @@ def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
     assert "tokenizer has 384 ids" in tpuframe("generate", folder, "--text", "a", status=2)[1]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_evaluate_together_and_one_prints(tuned, pairs):
     command = [sys.executable, "-m", "tpuframe", "eval", tuned.run, pairs, "--json", FAST]
     command += ["tpu.simulate=true", "tpu.num_cores=4", "tpu.enable_pod_coordination=true"]
