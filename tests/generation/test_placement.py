@@ -89,3 +89,13 @@ def test_a_tpu_compiles_for_few_sizes(is_long_job, expected):
     assert all(buckets.encoder_length(n) == buckets.memory_length(n) >= n for n in lengths)
     assert set(map(buckets.memory_length, lengths)) == expected
     assert {buckets.cache_length(n, 128) for n in range(256)} == {256}
+
+
+def test_a_cpu_pads_no_further_than_a_long_job_needs():
+    search = Search(256, start_id=0, stop_ids=(1,))
+    for longest in range(1, 700, 7):
+        buckets = ShapeBuckets(search, longest, is_long_job=True, is_tpu=False, is_one_cpu=True)
+        for length in map(buckets.encoder_length, range(1, longest + 1)):
+            assert length <= buckets.memory_length(length) <= 1.25 * longest + 1
+    caches = [buckets.cache_length(longest_output, 16) for longest_output in (0, 8, 9, 31, 32)]
+    assert caches == [16, 16, 32, 32, 64]

@@ -141,7 +141,7 @@ class ShapeBuckets:
 
     def encoder_length(self, longest: int) -> int:
         """The length at which a batch is encoded, given its longest input."""
-        length = self.memory_length(longest)
+        length = self._bucket(longest)
         if self.is_tpu or not self.is_long_job or self.length_shards > 1:
             return length
         step = length // (8 if self.is_one_cpu else 4)
@@ -149,6 +149,9 @@ class ShapeBuckets:
 
     def memory_length(self, longest: int) -> int:
         """The length of the encoder outputs in the loop's slots, given the longest input there."""
+        return min(self._bucket(longest), self.encoder_length(self.longest_input))
+
+    def _bucket(self, longest: int) -> int:
         lengths = longest, self.shortest, self.longest_input
         shards = self.length_shards
         return shards * self._shard_length(*(-(-length // shards) for length in lengths))
@@ -168,7 +171,9 @@ class ShapeBuckets:
         is_small = full_length * self.search.beams <= _SMALL_CACHE
         if self.is_tpu or not self.is_long_job or is_small:
             return full_length
-        return min(bucket(longest_output + 1, min(memory_length, 2 * _SHORTEST)), full_length)
+        # The shortest cache is only for outputs that are unlikely to outgrow it: resizing is slow.
+        is_short = max(memory_length, 2 * longest_output) <= _SHORTEST
+        return min(bucket(longest_output + 1, _SHORTEST if is_short else FIRST_BUCKET), full_length)
 
 
 def batches(sizes: Sequence[Any], rows: int) -> Iterator[list[int]]:

@@ -321,8 +321,21 @@ def _through_core(core: CoreDecode, q: jax.Array, sources: list[_KeySource]) -> 
 
 
 def _contract(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    precision = matmul_precision(b.dtype)
-    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
+    """An einsum of `a`, [r, h, q, ...], with keys or values `b`, [r, h, k, d]."""
+
+    def by_matmul() -> jax.Array:
+        precision = matmul_precision(b.dtype)
+        return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+    def by_summing_products() -> jax.Array:
+        if equation.endswith("k"):
+            return (a * b).sum(3)[:, :, None]
+        return (a.mT * b).sum(2, keepdims=True)
+
+    if a.shape[2] > 1 or not a.dtype == b.dtype == jnp.float32:
+        return by_matmul()
+    # For a single query, a CPU's reduction is faster than its matmul.
+    return jax.lax.platform_dependent(cpu=by_summing_products, default=by_matmul)
 
 
 def _sharded(rows: jax.Array) -> jax.Array:

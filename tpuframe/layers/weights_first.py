@@ -2,6 +2,7 @@
 
 XLA repacks a matmul's right operand at every call, which for a few rows takes as long as the
 arithmetic. The left operand it reads in place, so the weights go there, stored as [out, in].
+With more rows they stay on the right, where that layout is also the faster one to repack.
 """
 
 import contextlib
@@ -15,7 +16,8 @@ from flax import nnx
 
 Kernels = Mapping[str, jax.Array]
 
-USEFUL_ROWS = range(8, 65)
+USEFUL_ROWS = range(8, 257)
+_FEW_ROWS = 64
 
 # `Dense` reads this while a step is traced, so that no layer has to pass a flag down to it.
 is_on = contextvars.ContextVar("weights_first", default=False)
@@ -52,7 +54,9 @@ def using(model: Any, kernels: Kernels) -> Iterator[Any]:
 
 
 def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`x @ kernel.T`. The barriers keep the compiler from swapping the operands back."""
-    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-    product = jax.lax.optimization_barrier(jnp.matmul(kernel, columns))
+    """`x @ kernel.T`. The barrier keeps the compiler from swapping the operands back."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) > _FEW_ROWS:
+        return jnp.inner(x, kernel)
+    product = jax.lax.optimization_barrier(jnp.inner(kernel, rows))
     return product.T.reshape(*x.shape[:-1], -1)
