@@ -20,6 +20,8 @@ _WEIGHT_FILES = (".safetensors", ".bin", ".msgpack")
 Fetching = Literal["all", "headers", "nothing"]
 # Every family and tokenizer reads through `ModelFiles`, so none of them has to pass this on.
 _fetching = contextvars.ContextVar[Fetching]("fetching", default="all")
+_Answers = dict[tuple[str, str], epath.Path | None]
+_answers = contextvars.ContextVar[_Answers | None]("answers", default=None)
 
 
 @contextlib.contextmanager
@@ -34,6 +36,16 @@ def fetching(what: Fetching) -> Iterator[None]:
         yield
     finally:
         _fetching.reset(token)
+
+
+@contextlib.contextmanager
+def asking_once() -> Iterator[None]:
+    """Remembers where each hub file is. Several readers want the same ones, at a request each."""
+    token = _answers.set({})
+    try:
+        yield
+    finally:
+        _answers.reset(token)
 
 
 def fetches_weights() -> bool:
@@ -58,6 +70,14 @@ class ModelFiles:
         """Where a file can be read, or None if the model has no such file."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).exists() else None
+        answers = _answers.get()
+        if answers is None or not fetches_weights():
+            return self._find_on_hub(file)
+        if (self.name, file) not in answers:
+            answers[self.name, file] = self._find_on_hub(file)
+        return answers[self.name, file]
+
+    def _find_on_hub(self, file: str) -> epath.Path | None:
         import huggingface_hub
         from huggingface_hub import constants, errors
 

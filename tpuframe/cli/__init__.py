@@ -43,9 +43,12 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     name, args = _parse(list(sys.argv[1:] if argv is None else argv))
+    from tpuframe import hub  # Only now, so that `--help` is quick.
+
     _log_to_stderr()
     try:
-        with getattr(args, "context", contextlib.nullcontext)():  # `add_arguments` may set one.
+        # `add_arguments` may set a context.
+        with hub.asking_once(), getattr(args, "context", contextlib.nullcontext)():
             return importlib.import_module(f"{__name__}.{name}").run(args) or 0
     except UserError as error:
         return _report(f"error: {error}", status=2)
