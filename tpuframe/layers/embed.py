@@ -83,6 +83,8 @@ def _backward(
     def add_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
         return jnp.zeros(table.shape, jnp.float32).at[ids].add(rows.astype(jnp.float32))
 
+    if mesh.size <= 1:  # XLA can then add the rows straight into the gradient of a tied head.
+        return add_rows(ids, dy).astype(execution.gradient_dtype).astype(table.dtype), None
     sums = jax.vmap(add_rows)(ids.reshape(shards, -1), dy.reshape(shards, -1, table.shape[1]))
     sums = constrain(sums, *axes).astype(execution.gradient_dtype)
     return sums.sum(0, dtype=sums.dtype).astype(table.dtype), None

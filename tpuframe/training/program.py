@@ -19,6 +19,7 @@ from tpuframe.parallel.memory import MemoryConfig
 from tpuframe.parallel.sharding import AxisRules, batch_sharding, logical_axis_rules, spread
 from tpuframe.parallel.tpu_config import TPUConfig
 from tpuframe.training.creation import Creation
+from tpuframe.training.gradient_buffers import GradientBuffers
 from tpuframe.training.gradients import (
     Microbatches,
     SumFunction,
@@ -85,8 +86,15 @@ class TrainProgram:
         self._is_on_cpu = platform == "cpu"
         self.compiler_options = compiler_options(tpu.xla_optimization_level, platform)
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
-        outputs = self._shardings, self.replicated
-        self._step = jit(self._train_step, donate_argnums=0, out_shardings=outputs)
+        trained = {name: self._stacked_state["model"][name] for name in self._trained}
+        self._buffers = GradientBuffers(trained, self._is_on_cpu and mesh.size == 1)
+        outputs = self._shardings, self._buffers.shardings, self.replicated
+        self._step = jit(
+            self._train_step,
+            donate_argnums=(0, 1),
+            out_shardings=outputs,
+            keep_unused=bool(self._buffers.shapes),
+        )
         self._evaluate = jit(self._eval_step, out_shardings=self.replicated)
         rollout = getattr(task, "rollout", None)
         self.rollout = rollout if isinstance(rollout, Rollout) else None
@@ -123,14 +131,18 @@ class TrainProgram:
             steps_done = state["counters"]["step"]
             sample = functools.partial(self._run, self._sample, state["model"], steps_done)
             batch = self.rollout.step_batch(int(steps_done) + 1, batch, sample)
-        return self._run(self._step, state, batch)
+        state, gradients, metrics = self._run(self._step, state, self._buffers.take(), batch)
+        self._buffers.keep(gradients)
+        return state, metrics
 
     def evaluate(self, state: State, batch: Any) -> Loss:
+        self._buffers.free()
         self._stacks.stack_in_place(state["model"])
         return self._run(self._evaluate, state["model"], batch)
 
     def per_layer(self, state: State) -> State:
         """Puts `state` in the form of `abstract_state`, in place. All hosts must call it."""
+        self._buffers.free()
         self._stacks.unstack_in_place(state)
         return state
 
@@ -139,7 +151,7 @@ class TrainProgram:
         if self.rollout:
             sampled, rows = self.lower_sampling(batch).out_info, batch_sharding(self.mesh)
             batch = jax.tree.map(lambda x: x.update(sharding=rows), sampled)
-        return self._lower(self._step, self._stacked_state, batch)
+        return self._lower(self._step, self._stacked_state, self._buffers.shapes, batch)
 
     def lower_sampling(self, batch: Any) -> jax.stages.Lowered:
         """The program that samples before the step, for a task with a rollout."""
@@ -310,7 +322,8 @@ class TrainProgram:
         return in_microbatches(placed_sums, count) if count > 1 else placed_sums
 
     @remembering_stacks()
-    def _train_step(self, state: State, batch: Any) -> tuple[State, Arrays]:
+    def _train_step(self, state: State, reused: Arrays, batch: Any) -> tuple[State, Arrays, Arrays]:
+        """The new state, the gradients that take the place of `reused`, and the metrics."""
         stored, counters = state["model"], state["counters"]
         with jax.named_scope("optimizer"):
             params = {name: self._for_compute(name, stored[name]) for name in self._trained}
@@ -355,4 +368,5 @@ class TrainProgram:
         metrics |= {"skipped": counters["skipped"], "streak": counters["streak"]}
         if spikes:
             metrics |= {"is_spike": is_spike, "spikes_skipped": spikes[SPIKES]["skipped"]}
-        return {"model": model, "optimizer": optimizer, "counters": counters, **spikes}, metrics
+        state = {"model": model, "optimizer": optimizer, "counters": counters, **spikes}
+        return state, {name: dense[name] for name in reused}, metrics
