@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from tpuframe.kernels.fusion import unfused_on_cpu
+
 # 2**32 over the golden ratio. As in SplitMix, its multiples spread counters over all 32 bits.
 _STRIDE = np.uint32(0x9E3779B9)
 
@@ -33,16 +35,8 @@ def random_bits(key: jax.Array, *counters: ArrayLike) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def keep_mask(key: jax.Array, rate: float, *counters: ArrayLike) -> jax.Array:
     """Booleans in the shape of the broadcast `counters`, each false with probability `rate`."""
+    # Unfused, all hashes of one shape share one compiled kernel.
     return unfused_on_cpu(random_bits(key, *counters) >= np.uint32(int(rate * 2**32)))
-
-
-def unfused_on_cpu(x: jax.Array) -> jax.Array:
-    """Makes a CPU store `x`, so that all hashes of one shape share one compiled kernel.
-
-    XLA would copy the hash, and the making of its key, into everything that reads a mask, and then
-    compile each such kernel apart. An accelerator should do just that, to spare its memory.
-    """
-    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 def _mix(x: jax.Array) -> jax.Array:

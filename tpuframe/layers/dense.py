@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from tpuframe.kernels.attention import matmul_precision
+from tpuframe.kernels.fusion import unfused_on_cpu
 from tpuframe.layers import weights_first
 from tpuframe.layers.config import Execution, LayerConfig
 
@@ -32,7 +33,11 @@ class Dense(nnx.Module):
         self.kernel = weight_matrix(values, logical_axes, config.execution)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return checkpoint_name(matmul(x, self.kernel[...], self.execution), "dense")
+        y = matmul(x, self.kernel[...], self.execution)
+        if jax.sharding.get_abstract_mesh().size == 1 and not weights_first.is_on.get():
+            # The kernel's gradient needs y's transposed, which a CPU would compute a second time.
+            y = unfused_on_cpu(y)
+        return checkpoint_name(y, "dense")
 
 
 def weight_matrix(

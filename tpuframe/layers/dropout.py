@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from tpuframe.kernels.attention import TokenOrigins
-from tpuframe.kernels.hashing import keep_mask, random_bits, unfused_on_cpu
+from tpuframe.kernels.fusion import unfused_on_cpu
+from tpuframe.kernels.hashing import keep_mask, random_bits
 from tpuframe.layers.config import AttentionContext
 from tpuframe.layers.scan import unstack
 
