@@ -80,6 +80,7 @@ def test_prompts_and_the_length_limit_apply(folder, tmp_path):
     file = write_records(tmp_path / "long.jsonl", [{"input": "x"}, {"input": "x" * 99}])
     words = "embed", folder, file, "--out", tmp_path / "refused.jsonl", *QUICK
     assert "Did you mean 'query'?" in tpuframe(*words, "--prompt=qeury", status=2)[1]
+    assert "does not apply" in tpuframe(*words, "data.truncate_field=input", status=2)[1]
     assert "long.jsonl, line 2" in tpuframe(*words, "data.overlong=error", status=2)[1]
 
 

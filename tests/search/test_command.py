@@ -167,4 +167,6 @@ def test_mistakes_in_the_command_are_named(model, files, tmp_path):
     corpus, flag, queries = files
     error = tpuframe("search", model, queries, flag, corpus, *EXACT, status=2)[1]
     assert re.search("read as the corpus: there is no field 'text'.* data.target_field", error)
+    error = tpuframe("search", model, *files, "data.truncate_field=input", status=2)[1]
+    assert "data.truncate_field: does not apply to a query" in error
     assert ".trec" in tpuframe("search", model, *files, "--out", tmp_path / "a.tsv", status=2)[1]

@@ -238,7 +238,10 @@ class DataConfig(Section):
                 if role == "input" and source.truncate_field == asked
             ]
             uses = [sum(asked in names_in_records(x) for x in t.fields) for t in templates]
-            if not any(uses):
+            roles = {role for source in sources for _, role in source.converter.fields}
+            if "text" in roles and not templates:
+                yield "truncate_field", "does not apply to a query, which loses its end; unset it."
+            elif not any(uses):
                 known = [name for template in templates for name in template.fields]
                 remedy = suggestion(asked, known) or " Set that too, or remove this key."
                 yield "truncate_field", f"data.input_template has no {{{asked}}}.{remedy}"

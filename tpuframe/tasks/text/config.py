@@ -100,8 +100,6 @@ class TextRunConfig(RunConfig):
             yield "data.negative_field", "is for data.objective=contrastive or rerank; remove it."
         if self.data.train and self.data.document_prefix and not objective.trains_embedder:
             yield "data.document_prefix", "is for data.objective=contrastive; remove it."
-        if self.data.train and self.data.truncate_field and objective.texts_per_example:
-            yield "data.truncate_field", "does not apply to a query, which loses its end; unset it."
         if self.model.spec == "fused_softmax" and self.mesh.context not in ("auto", 1):
             yield "model.spec", "fused_softmax needs whole rows; with mesh.context, set it to auto."
         if self.lora.rank and self.model.pretrained is None:

@@ -222,6 +222,9 @@ class TrainedTextModel(TrainedModel):
         self, corpus: str, queries: str, candidates: str | None, top: int | None, out: str | None
     ) -> FileJob:
         data, reranks = self._pair_data, uses_reranker(self._role, has_candidates=bool(candidates))
+        if "truncate_field" in self._given_data and data.truncate_field:
+            message = "does not apply to a query, which loses its end; unset it."
+            raise ConfigError([("data.truncate_field", message)])
         if reranks and not candidates:
             remedy = "give a first stage's results, such as an embedder's, as --candidates"
             raise UserError(f"a reranker is too slow for a whole corpus; {remedy}.")
