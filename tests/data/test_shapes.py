@@ -82,3 +82,4 @@ def test_a_trial_has_a_longer_runs_shapes_but_uses_only_those_that_it_repays():
     )
     assert trial.shapes == whole.shapes and nearly_whole == whole
     assert 0 < max(whole.delays) < 100 and trial.delays == [5000, 5000, 0, 0]
+    assert trial.shares == pytest.approx([0, 0, sum(whole.shares[:3]), whole.shares[3]])

@@ -115,7 +115,10 @@ class RepackedBatches:
         return [self._empty(shape) for step, shape in sorted(expected) if step <= end]
 
     def describe(self) -> str:
-        shapes = [str(shape) for shape, _ in self.global_shapes()]
+        shapes = [
+            f"{shape} (from step {delay + 1:,})" if delay else str(shape)
+            for (shape, _), delay in zip(self.global_shapes(), self.buckets.delays, strict=True)
+        ]
         fill = self._tokens / self.buckets.mean(sum)
         each = self._batches.rows_per_example
         examples = f"{self._pools * self._pool_size // each} examples"

@@ -149,7 +149,8 @@ def choose_buckets(
         gains = pools * shares * (costs[chosen[delays.index(0)]] - costs[chosen])
         for index, delay in enumerate(delays):
             if delay and gains[index] * (compiles.trial_steps - delay) < compiles.work:
-                delays[index] = max(delay, compiles.steps)
+                delays[index], holds[index] = max(delay, compiles.steps), False
+        shares = np.bincount(holds.argmax(0), minlength=len(chosen)) / len(steps)
     return ShapeBuckets([shapes[index] for index in chosen], shares.tolist(), delays)
 
 
