@@ -102,6 +102,7 @@ def test_a_layer_takes_any_kind_of_key(key):
     assert len(set(map(int, draws))) == 6
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.10 fuses across a barrier")
 def test_a_cpu_keeps_the_hash_out_of_the_kernels_that_read_a_mask():
     """Each kernel with a copy of the hash would be compiled apart, which slows a start down."""
 
