@@ -334,7 +334,7 @@ def _contract(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
     # For a single query, a CPU's reduction is faster than its matmul. In JAX 0.10 it is slower.
     is_single = a.shape[2] == 1 and a.dtype == b.dtype == jnp.float32
-    if not is_single or jax.__version_info__ < (0, 12):
+    if not is_single or jax.version.__version_info__ < (0, 12):
         return by_matmul()
     return jax.lax.platform_dependent(cpu=by_summing_products, default=by_matmul)
 
